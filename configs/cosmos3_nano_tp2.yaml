@@ -1,0 +1,8 @@
+# Cosmos3-Nano on 2 devices. Each holds about 15 GB of the transformer in bfloat16.
+model: cosmos3
+node_groups:
+  - node_names: [dit]
+    ranks: [0, 1]
+    tp_size: 2
+  - node_names: [vae_encoder, vae_decoder]
+    ranks: [0]

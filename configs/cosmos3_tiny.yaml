@@ -1,0 +1,12 @@
+# Random weights on 1 CPU process: the pictures are noise. Needs no download.
+model: cosmos3_tiny
+device: cpu
+request_defaults:
+  size: 128x96
+  num_frames: 9
+  num_inference_steps: 4
+node_groups:
+  - node_names: [dit]
+    ranks: [0]
+  - node_names: [vae_encoder, vae_decoder]
+    ranks: [0]
