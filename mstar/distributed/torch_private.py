@@ -1,0 +1,56 @@
+"""The only file that touches torch's private names."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup, Store, distributed_c10d
+
+from mstar.distributed.errors import GroupStartupError
+from mstar.mesh import Ranks
+
+
+def _moved(what: str) -> GroupStartupError:
+    return GroupStartupError(
+        f"torch {torch.__version__} has moved or changed the private name distributed_c10d.{what}, which "
+        "mstar needs to name groups. Use a torch release from 2.9 to 2.14, or a newer mstar."
+    )
+
+
+def _private(path: str) -> Any:
+    found: Any = distributed_c10d
+    for name in path.split("."):
+        if not hasattr(found, name):
+            raise _moved(path)
+        found = getattr(found, name)
+    return found
+
+
+def default_store() -> Store:
+    store: Store = _private("_get_default_store")()
+    return store
+
+
+def group_count() -> int:
+    """The name of this process's next ordinary group."""
+    return int(_private("_world.group_count"))
+
+
+def set_group_count(count: int) -> None:
+    _private("_world").group_count = count
+
+
+def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta) -> ProcessGroup:
+    """Make a gloo group that meets under `name`. Only members call, and no counter is read."""
+    make, group_ranks = _private("_new_process_group_helper"), _private("_world.pg_group_ranks")
+    gloo = distributed_c10d.Backend("gloo")
+    group: ProcessGroup
+    try:
+        group, _ = make(
+            len(ranks), ranks.index(rank), list(ranks), gloo, default_store(), name, timeout=timeout
+        )
+    except TypeError as error:
+        raise _moved("_new_process_group_helper") from error
+    # Collectives that take a global rank, such as broadcast(src=...), look it up here.
+    group_ranks[group] = {member: place for place, member in enumerate(ranks)}
+    return group

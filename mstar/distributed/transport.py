@@ -1,0 +1,72 @@
+"""The process groups of one tuple, and the few primitives that `CommGroup` builds on."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mstar.mesh import Ranks
+
+
+class Transport:
+    """Shared by every `CommGroup` with the same members. Lists here are in ascending rank order."""
+
+    def __init__(self, ranks: Ranks, rank: int) -> None:
+        self.ranks = ranks
+        self.place = ranks.index(rank)
+        self.device_type = "cpu"
+        self.device_group: dist.ProcessGroup | None = None
+        self.cpu_group: dist.ProcessGroup | None = None
+        # Of the members of a stalled group, the one that has entered the fewest holds up the rest.
+        self.collectives_entered = 0
+        self.creation_seconds = 0.0
+
+    def all_reduce(self, x: Tensor) -> None:
+        dist.all_reduce(x, group=self._group_for(x))
+
+    def broadcast(self, x: Tensor, source: int) -> None:
+        dist.broadcast(_as_bytes(x), self.ranks[source], group=self._group_for(x))
+
+    def all_gather(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        """Each member's `x`, flat. `counts` has their numbers of elements."""
+        gathered = x.new_empty(len(counts), max(counts))
+        own = x.reshape(-1)
+        if len(own) < max(counts):  # gloo gathers equal sizes only
+            own = torch.cat([own, own.new_zeros(max(counts) - len(own))])
+        if max(counts):
+            dist.all_gather([_as_bytes(row) for row in gathered], _as_bytes(own), group=self._group_for(x))
+        return [row[:count] for row, count in zip(gathered, counts, strict=True)]
+
+    def exchange(self, pieces: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+        """Send each member its piece. Returns what each sent here, flat, with `counts` elements."""
+        sent = [piece.numel() for piece in pieces]
+        outgoing, incoming = pieces[0].new_empty(sum(sent)), pieces[0].new_empty(sum(counts))
+        for slot, piece in zip(outgoing.split(sent), pieces, strict=True):
+            slot.view(piece.shape).copy_(piece)
+        width = outgoing.element_size()
+        dist.all_to_all_single(
+            _as_bytes(incoming),
+            _as_bytes(outgoing),
+            [count * width for count in counts],
+            [count * width for count in sent],
+            group=self._group_for(outgoing),
+        )
+        return list(incoming.split(list(counts)))
+
+    def barrier(self) -> None:
+        # On a bound mixed group, dist.barrier would use the accelerator.
+        self.all_reduce(torch.zeros(1))
+
+    def close(self) -> None:
+        self.device_group = self.cpu_group = None
+
+    def _group_for(self, x: Tensor) -> dist.ProcessGroup:
+        group = self.device_group if x.device.type == self.device_type else self.cpu_group
+        assert group is not None
+        return group
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    """Backends that only move data then take every dtype."""
+    return x.reshape(-1).contiguous().view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)

@@ -1,0 +1,63 @@
+"""A deadline for calls that ignore their own."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from mstar.distributed.errors import GroupStartupError
+
+T = TypeVar("T")
+
+# Lets a call's own timeout, which can say more, come first.
+GRACE_S = 2.0
+
+
+class Watchdog:
+    """Runs start-up on a thread, and stops waiting for it when one stage overruns.
+
+    A store whose process is frozen blocks its clients past their timeout, and ncclCommSplit cannot be
+    interrupted. The thread is then left behind, and goes no further should it wake.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        self._changed = threading.Condition()
+        self._deadline = time.monotonic() + timeout_s + GRACE_S
+        self._overrun = GroupStartupError(f"group start-up did not begin within {timeout_s:g} s")
+        self.expired = False
+
+    def expect(self, seconds: float, overrun: GroupStartupError) -> None:
+        """Begin a stage. If no other begins within `seconds`, `run` raises `overrun`."""
+        with self._changed:
+            if self.expired:
+                raise self._overrun
+            deadline = time.monotonic() + seconds + GRACE_S
+            if deadline < self._deadline:
+                self._changed.notify()
+            self._deadline, self._overrun = deadline, overrun
+
+    def run(self, work: Callable[[], T]) -> T:
+        results: list[T] = []
+        errors: list[BaseException] = []
+
+        def attempt() -> None:
+            try:
+                results.append(work())
+            except BaseException as error:
+                errors.append(error)
+            with self._changed:
+                self._changed.notify()
+
+        thread = threading.Thread(target=attempt, name="mstar-group-startup", daemon=True)
+        with self._changed:
+            thread.start()
+            while not results and not errors:
+                left = self._deadline - time.monotonic()
+                if left <= 0:
+                    self.expired = True
+                    raise self._overrun
+                self._changed.wait(left)
+        thread.join(GRACE_S)
+        if errors:
+            raise errors.pop()
+        return results.pop()
