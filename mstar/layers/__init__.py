@@ -1,0 +1,1 @@
+"""Sharded building blocks that the model families share. Activations are [tokens, ...], with no batch."""

@@ -1,0 +1,40 @@
+"""The feed-forward block, with its hidden columns shared across a TP group."""
+
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from mstar.distributed import CommGroup
+from mstar.layers.linear import Linear, RowLinear
+from mstar.layers.weights import Weights
+from mstar.mesh import share
+
+
+class MLP:
+    """SiLU with a gate, or squared ReLU without one."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        hidden: int,
+        intermediate: int,
+        tp: CommGroup,
+        *,
+        activation: Literal["silu", "relu2"] = "silu",
+        bias: bool = False,
+    ) -> None:
+        own = share(range(intermediate), tp.world_size, tp.rank)
+        self.gated = activation == "silu"
+        projections = ("gate_proj", "up_proj") if self.gated else ("up_proj",)
+        parts = {f"{name}.{projection}": (intermediate, own) for projection in projections}
+        self.up = Linear.columns(weights, hidden, parts, bias=bias)
+        self.down = RowLinear.load(weights, f"{name}.down_proj", intermediate, hidden, own, tp, bias=bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        if not self.gated:
+            return self.down(x.relu_().square_())
+        gate, up = x.tensor_split(2, dim=-1)
+        return self.down(F.silu(gate).mul_(up))

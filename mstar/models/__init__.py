@@ -1,0 +1,22 @@
+"""A model is a flow, which runs in the HTTP process, and its nodes, which run on the ranks."""
+
+from mstar.models.checkpoint import Checkpoint
+from mstar.models.model import Model, Output, Refused, Request, Session
+from mstar.models.node import Call, Node, NodeContext, RequestState, batched_step, step
+from mstar.protocol.values import ResultFile
+
+__all__ = [
+    "Call",
+    "Checkpoint",
+    "Model",
+    "Node",
+    "NodeContext",
+    "Output",
+    "Refused",
+    "Request",
+    "RequestState",
+    "ResultFile",
+    "Session",
+    "batched_step",
+    "step",
+]

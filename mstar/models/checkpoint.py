@@ -1,0 +1,92 @@
+"""Checkpoints in a folder or on the Hugging Face hub."""
+
+import hashlib
+import io
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mstar.config import ConfigError
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Checkpoint(NamedTuple):
+    folder: str
+    repo: str | None = None  # set for a hub snapshot, whose weights may be still to come
+
+    def fingerprint(self) -> str:
+        """Equal on hosts that hold the same checkpoint, wherever they keep it. It samples large files."""
+        folder = Path(self.folder)
+        if self.repo:
+            return f"{self.repo}@{folder.name}"
+        digest = hashlib.sha256()
+        for file in sorted(folder.rglob("*")):
+            name = file.relative_to(folder).as_posix()
+            if (
+                file.suffix in (".json", ".jinja", ".safetensors")
+                and not name.startswith(".")
+                and file.is_file()
+            ):
+                size = file.stat().st_size
+                digest.update(f"{name} {size}".encode())
+                with file.open("rb") as content:
+                    for offset in sorted({0, size // 2, max(0, size - 2**16)}):
+                        content.seek(offset)
+                        digest.update(content.read(2**16))
+        return digest.hexdigest()[:16]
+
+
+def cache_folder() -> Path:
+    """Where mstar keeps what it builds."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mstar"
+    return Path(os.environ.get("MSTAR_CACHE_DIR") or default)
+
+
+def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
+    """Resolve a folder or a hub id. From the hub, only `small_files` are fetched."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return Checkpoint(str(folder.resolve()))
+    if folder.exists() or not HUB_ID.fullmatch(source):
+        raise ConfigError(f"checkpoint: {source!r} is neither a folder nor a hub id such as owner/name")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot = snapshot_download(
+            source, allow_patterns=list(small_files), local_files_only=offline, tqdm_class=_silent_bar(None)
+        )
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise ConfigError(
+            f"checkpoint: {source!r} is no folder here, and the hub did not give it: {cause}"
+        ) from None
+    return Checkpoint(snapshot, source)
+
+
+def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int, int], None]) -> None:
+    """Fetch `files` at the located revision, and report the bytes done and the bytes known of."""
+    if checkpoint.repo and files:
+        from huggingface_hub import snapshot_download
+
+        revision = Path(checkpoint.folder).name
+        snapshot_download(
+            checkpoint.repo, revision=revision, allow_patterns=list(files), tqdm_class=_silent_bar(report)
+        )
+
+
+def _silent_bar(report: Callable[[int, int], None] | None) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
+
+        def display(self, *args: Any, **options: Any) -> None:
+            if report and self.unit == "B" and self.total:
+                report(int(self.n), int(self.total))
+
+    return Bar

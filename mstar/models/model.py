@@ -1,0 +1,116 @@
+"""The half of a model that runs in the HTTP process. It must not import torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from mstar.config import DeploymentConfig
+from mstar.models.checkpoint import Checkpoint, locate
+from mstar.protocol.values import ResultFile
+
+Job = TypeVar("Job")
+
+
+class Refused(Exception):
+    """A request that will not be served. It is no fault: the client gets `status` and nothing restarts.
+
+    A node raises it before its first collective, and on every rank alike.
+    """
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None):
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a client asked for, whichever route it came by."""
+
+    modality: str  # of the output: "image", "video" or "text"
+    prompt: str
+    params: Mapping[str, Any] = field(default_factory=dict)  # the other fields, as the client sent them
+    files: tuple[bytes, ...] = ()
+    seed: int = 0  # the conductor moves params["seed"] here, or picks one
+
+
+@dataclass(frozen=True)
+class Output:
+    """One piece of an answer: an image, a video, or some text in UTF-8."""
+
+    modality: str
+    data: bytes | Path
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Session(Protocol):
+    """One run of one request on the mesh."""
+
+    async def call(self, node: str, method: str, /, **args: object) -> Any:
+        """Run a step on all ranks of the request's replica of `node`, and return its first rank's result.
+
+        Arguments and results are msgpack values, tensors (opaque in the flow) and `ResultFile`s.
+        Await nothing else between two calls, or a younger request takes the ranks meanwhile.
+        """
+
+    def replica(self, node: str) -> int:
+        """Which replica of `node` serves this request."""
+
+    async def fetch(self, file: ResultFile) -> Path:
+        """Bring a node's file to this host. It is deleted once the request has been answered."""
+
+    def emit(self, output: Output) -> None:
+        """Add to the answer. A streaming client gets it at once."""
+
+    def report_progress(self, fraction: float) -> None: ...
+
+
+class Model(ABC, Generic[Job]):
+    """A model family. `Job` is whatever `accept` makes of a request."""
+
+    nodes: ClassVar[Mapping[str, str]]
+    """Each node's name and its class as "package.module:Name", so that the flow need not import it."""
+    optional_nodes: ClassVar[frozenset[str]] = frozenset()
+    """Nodes that a deployment may leave unplaced."""
+    ignored_nodes: ClassVar[frozenset[str]] = frozenset()
+    """Names that a deployment may place to no effect."""
+    modalities: ClassVar[frozenset[str]] = frozenset({"text"})
+    default_checkpoint: ClassVar[str | None] = None
+    small_files: ClassVar[tuple[str, ...]] = ("*.json", "*.jinja", "*.txt")
+    """What `open` reads. From a hub, these come before the groups start and the weights after."""
+
+    def __init__(self, config: DeploymentConfig) -> None:
+        """Check what can be checked without the checkpoint, and raise `ConfigError`. Keep it quick."""
+        self.config = config
+
+    def notices(self) -> list[str]:
+        """What the operator should know, logged once."""
+        return []
+
+    def prepare(self) -> Checkpoint | None:
+        """Find the checkpoint. Runs once per host in a throwaway process, which may import torch."""
+        source = self.config.checkpoint or self.default_checkpoint
+        return locate(source, self.small_files) if source else None
+
+    def open(self, folder: Path | None) -> None:
+        """Read the small files, on a thread, before any weights load. Raise `ConfigError` for a bad mesh."""
+
+    def weight_bytes(self, node: str, tp_size: int, tp_rank: int) -> int | None:
+        """A rank's share of a node's weights, for `mstar plan`. None where that needs a download."""
+        return None
+
+    @abstractmethod
+    def accept(self, request: Request) -> Job:
+        """Check a request before it is queued, on a thread. Raise `Refused` for a bad one."""
+
+    def cost(self, job: Job) -> float:
+        """The work in a job, in any unit. Only a much cheaper job overtakes an older one."""
+        return 1.0
+
+    @abstractmethod
+    async def run(self, session: Session, job: Job) -> None:
+        """The flow: call steps and emit outputs. After a fault it runs again with the same job."""

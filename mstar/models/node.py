@@ -1,0 +1,89 @@
+"""The half of a model that runs on the ranks."""
+
+import contextlib
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+from mstar.config import DeploymentConfig
+from mstar.protocol.values import ResultFile
+
+if TYPE_CHECKING:
+    import torch
+
+    from mstar.distributed import CommGroup
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+STEP_MARK = "_mstar_batched"
+
+
+def step(method: Method) -> Method:
+    """Let flows call `method(self, state, **args)`.
+
+    It may return a `concurrent.futures.Future` for work that needs no collective, such as encoding a
+    video. The ranks are then free for other steps, and the flow gets the result when it is done.
+    """
+    setattr(method, STEP_MARK, False)
+    return method
+
+
+def batched_step(method: Method) -> Method:
+    """Merge waiting calls into one `method(self, calls)`, which returns a result or a `Refused` for each."""
+    setattr(method, STEP_MARK, True)
+    return method
+
+
+class RequestState(dict[str, Any]):
+    """What a node keeps for one request between steps. It is dropped however the request ends."""
+
+    def __init__(self, rank: int, folder: Path) -> None:
+        super().__init__()
+        self.cleanup = contextlib.ExitStack()
+        self._rank = rank
+        self._folder = folder
+
+    def new_file(self) -> tuple[Path, ResultFile]:
+        """A path for a large result, and the value to return to the flow once it is written."""
+        path = self._folder / uuid.uuid4().hex
+        self.cleanup.callback(path.unlink, missing_ok=True)
+        return path, ResultFile(self._rank, path.name)
+
+
+class Call(NamedTuple):
+    state: RequestState
+    args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """Everything a node is given. There are no global groups."""
+
+    config: DeploymentConfig
+    checkpoint: Path | None
+    device: "torch.device"
+    dtype: "torch.dtype"
+    tp: "CommGroup"
+    sp: "CommGroup"
+    advance: Callable[[], None] = lambda: None
+    """Call it as a long load gets on: `startup_timeout_s` counts time without progress."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank's results are the ones that the flow gets."""
+        return self.tp.rank == 0 and self.sp.rank == 0
+
+
+class Node:
+    """A model component. Its constructor loads its weights, and steps run one at a time without autograd."""
+
+    weight_files: ClassVar[tuple[str, ...]] = ()
+    """The files to download from a hub checkpoint before this node loads."""
+
+    def __init__(self, context: NodeContext) -> None:
+        self.context = context
+
+    def warm_up(self) -> None:
+        """Run something small on all ranks of the instance, once every rank has loaded."""

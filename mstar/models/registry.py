@@ -1,0 +1,70 @@
+"""From a config's `model` to a `Model` whose nodes are all placed."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.mesh import Layout
+from mstar.models.model import Model
+
+T = TypeVar("T")
+
+MODELS = {
+    "cosmos3": "mstar.models.cosmos3.flow:Cosmos3",
+    "cosmos3_super": "mstar.models.cosmos3.flow:Cosmos3Super",
+    "cosmos3_tiny": "mstar.models.cosmos3.flow:Cosmos3Tiny",
+    "llama": "mstar.models.llama.flow:Llama",
+}
+
+
+def import_class(path: str, base: type[T]) -> type[T]:
+    """Import "package.module:Name". The current folder is searched last."""
+    module, _, name = path.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise ConfigError(f"model: cannot import {path}: {type(error).__name__}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ConfigError(f"model: {path} is not a subclass of mstar.models.{base.__name__}")
+    return found
+
+
+def model_class(name: str) -> type[Model[Any]]:
+    if name not in MODELS and ":" not in name:
+        known = f"use one of {', '.join(MODELS)}, or package.module:Name for your own"
+        raise ConfigError(f"model: there is no model {name!r}{_suggestion(name, MODELS)}; {known}")
+    return import_class(MODELS.get(name, name), Model)  # type: ignore[type-abstract]
+
+
+def load_model(config: DeploymentConfig) -> Model[Any]:
+    family = model_class(config.model)
+    if faults := placement_faults(config, family):
+        raise ConfigError("\n".join(faults))
+    return family(config)
+
+
+def placement_faults(config: DeploymentConfig, family: type[Model[Any]]) -> list[str]:
+    """The nodes that the model lacks or that the config leaves unplaced."""
+    faults = [
+        f"node_groups[{index}].node_names: {config.model} has no node {node!r}"
+        f"{_suggestion(node, family.nodes)}; its nodes are {', '.join(family.nodes)}"
+        for index, entry in enumerate(config.node_groups)
+        for node in entry.node_names
+        if node not in family.nodes and node not in family.ignored_nodes
+    ]
+    placed = Layout.of(config).nodes
+    return faults + [
+        f"node_groups: the node {node} of {config.model} is on no rank; add it to an entry's node_names"
+        for node in family.nodes
+        if node not in placed and node not in family.optional_nodes
+    ]
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {match}?)" for match in difflib.get_close_matches(name, list(known), 1))

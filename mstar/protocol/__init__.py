@@ -1,0 +1,1 @@
+"""What the conductor, the hosts and the workers say to each other. msgpack, never pickle."""
