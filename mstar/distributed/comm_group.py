@@ -115,7 +115,7 @@ class CommGroup:
             sizes = [int(length) for length in self._exchange(lengths.unbind(), [[1]] * self.world_size)]
         elif len(sizes) != self.world_size or sizes[self.rank] != own.size(dim):
             raise ValueError(
-                f"sizes {list(sizes)} need {self.world_size} entries, with {own.size(dim)} at place {self.rank}"
+                f"sizes {list(sizes)} need {self.world_size} entries, with {own.size(dim)} at {self.rank}"
             )
         shapes = [list(own.shape) for _ in sizes]
         for shape, size in zip(shapes, sizes, strict=True):

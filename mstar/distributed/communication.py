@@ -56,8 +56,10 @@ class WorkerParallelGroups:
         self.node_to_tp_group: dict[str, CommGroup] = {}
         self.node_to_sp_group: dict[str, CommGroup] = {}
         self._owns_default_group = False
-        self._placements = [(each, *map(self._comm_group, each.groups_of(rank))) for each in instances]
-        for instance, tp, sp in self._placements:
+        self._placements: list[tuple[Instance, CommGroup, CommGroup]] = []
+        for instance in instances:
+            tp, sp = map(self._comm_group, instance.groups_of(rank))
+            self._placements.append((instance, tp, sp))
             for node in instance.nodes:
                 self.node_to_tp_group.setdefault(node, tp)
                 self.node_to_sp_group.setdefault(node, sp)

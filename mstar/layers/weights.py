@@ -51,8 +51,8 @@ class Weights:
                 stored = file.get_slice(key)
                 if stored.get_dtype() not in PLAIN_FLOATS:
                     raise CheckpointError(
-                        f"{key} is stored as {stored.get_dtype()}: FP8 and other quantised checkpoints are not "
-                        "served, so use the bfloat16 one"
+                        f"{key} is stored as {stored.get_dtype()}: FP8 and other quantised checkpoints "
+                        "are not served, so use the bfloat16 one"
                     )
                 if stored.get_shape() != list(shape):
                     raise CheckpointError(

@@ -81,7 +81,7 @@ def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int
 def _silent_bar(report: Callable[[int, int], None] | None) -> Any:
     from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 

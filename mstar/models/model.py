@@ -111,6 +111,10 @@ class Model(ABC, Generic[Job]):
         """The work in a job, in any unit. Only a much cheaper job overtakes an older one."""
         return 1.0
 
+    def describe(self, job: Job) -> Mapping[str, Any]:
+        """Fields for a client that polls the job, such as its size."""
+        return {}
+
     @abstractmethod
     async def run(self, session: Session, job: Job) -> None:
         """The flow: call steps and emit outputs. After a fault it runs again with the same job."""
