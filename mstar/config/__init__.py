@@ -2,7 +2,7 @@
 
 from mstar.config.errors import ConfigError
 from mstar.config.loader import bundled_configs, load_config
-from mstar.config.schema import DeploymentConfig, Limits, NodeGroup, Results
+from mstar.config.schema import DeploymentConfig, Limits, NodeGroup, Results, config_schema
 
 __all__ = [
     "ConfigError",
@@ -11,5 +11,6 @@ __all__ = [
     "NodeGroup",
     "Results",
     "bundled_configs",
+    "config_schema",
     "load_config",
 ]

@@ -1,6 +1,6 @@
 """From a path or a bundled name to a validated config."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,7 +16,13 @@ def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = (), **fields: object) -> DeploymentConfig:
+def load_config(
+    path: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    check: Callable[[DeploymentConfig], list[str]] | None = None,
+    **fields: object,
+) -> DeploymentConfig:
     """Read a file or a bundled name, then apply `KEY=VALUE` overrides and the fields that are not None."""
     file = Path(path) if Path(path).is_file() else bundled_configs().get(str(path), Path(path))
     yaml = YAML(typ="safe", pure=True)
@@ -26,6 +32,9 @@ def load_config(path: str | Path, overrides: Sequence[str] = (), **fields: objec
             key, _, value = override.partition("=")
             data[key] = yaml.load(value)
         data.update({key: value for key, value in fields.items() if value is not None})
-        return DeploymentConfig.model_validate(data)
+        config = DeploymentConfig.model_validate(data)
     except (OSError, YAMLError, ValidationError) as error:
         raise ConfigError(f"{path}: {error}") from None
+    if check and (faults := check(config)):
+        raise ConfigError("\n".join(f"{path}: {fault}" for fault in faults))
+    return config

@@ -108,3 +108,8 @@ class DeploymentConfig(Section):
     def notices(self) -> list[str]:
         """What the file asks for that has no effect here."""
         return []
+
+
+def config_schema() -> dict[str, Any]:
+    """The JSON Schema of a deployment file, for editors."""
+    return DeploymentConfig.model_json_schema()
