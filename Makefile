@@ -21,3 +21,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Several GB, so not part of .ci/run. The package is not installed: these tests need only what is listed.
+TORCH_VERSIONS ?= 2.9.1 2.13.0 2.14.1
+.PHONY: test-torch-versions
+
+.venv-torch-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install torch==$* numpy psutil pydantic ruamel.yaml hypothesis pytest pytest-timeout
+	touch $@
+
+test-torch-versions: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
+	@failed=; for version in $(TORCH_VERSIONS); do \
+		echo "torch $$version"; \
+		.venv-torch-$$version/bin/pytest --confcutdir test/modular/distributed test/modular/distributed $(ARGS) \
+			|| failed="$$failed $$version"; \
+	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
