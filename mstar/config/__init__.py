@@ -1,8 +1,10 @@
 """The deployment file: its schema and its loader."""
 
 from mstar.config.errors import ConfigError
-from mstar.config.loader import bundled_configs, load_config
-from mstar.config.schema import DeploymentConfig, Limits, NodeGroup, Results, config_schema
+from mstar.config.files import bundled_configs
+from mstar.config.json_schema import config_schema
+from mstar.config.loader import load_config
+from mstar.config.schema import DeploymentConfig, Limits, NodeGroup, Results
 
 __all__ = [
     "ConfigError",

@@ -1,40 +1,98 @@
-"""From a path or a bundled name to a validated config."""
+"""From a file and flags to a validated config, or to a list of all that is wrong with them."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
 
-from mstar.config.errors import ConfigError
+from mstar.config.diagnosis import field_faults, meant_key, outline, readable_entries, rule_faults
+from mstar.config.document import Document, Unreadable, parse
+from mstar.config.errors import ConfigError, Fault, name_value
+from mstar.config.files import read_file
+from mstar.config.overrides import FIELD_PATH, apply_overrides, read_path
 from mstar.config.schema import DeploymentConfig
+from mstar.config.tree import Finding, Item, Origin
 
+MOST_SHOWN = 50
 
-def bundled_configs() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+Check = Callable[[DeploymentConfig], list[str]]
 
 
 def load_config(
-    path: str | Path,
-    overrides: Sequence[str] = (),
-    *,
-    check: Callable[[DeploymentConfig], list[str]] | None = None,
-    **fields: object,
+    path: str | Path, overrides: Sequence[str] = (), *, check: Check | None = None, **fields: object
 ) -> DeploymentConfig:
-    """Read a file or a bundled name, then apply `KEY=VALUE` overrides and the fields that are not None."""
-    file = Path(path) if Path(path).is_file() else bundled_configs().get(str(path), Path(path))
-    yaml = YAML(typ="safe", pure=True)
+    """Read a file or a bundled name, then apply `KEY=VALUE` overrides and the fields that are not None.
+
+    `check` returns further faults, or raises them as the lines of a `ConfigError`, each in the form
+    "node_groups[1].node_names: ...". Where the config has faults of its own, `check` gets a stand-in in which
+    only `model` and the `node_names` are real.
+    """
     try:
-        data = yaml.load(file)
-        for override in overrides:
-            key, _, value = override.partition("=")
-            data[key] = yaml.load(value)
-        data.update({key: value for key, value in fields.items() if value is not None})
+        document = parse(read_file(path), Origin(str(path), 1))
+        root = _deployment(document)
+    except Unreadable as error:
+        raise _refusal(error.findings) from None
+    root, findings = apply_overrides(root, overrides, fields)
+    findings += document.findings
+    data = root.plain()
+    try:
         config = DeploymentConfig.model_validate(data)
-    except (OSError, YAMLError, ValidationError) as error:
-        raise ConfigError(f"{path}: {error}") from None
-    if check and (faults := check(config)):
-        raise ConfigError("\n".join(f"{path}: {fault}" for fault in faults))
+    except ValidationError as error:
+        entries = readable_entries(data)
+        faults = [*field_faults(error), *rule_faults(entries)]
+        if check and (stand_in := outline(data, entries)):
+            # A node that seems to be on no rank may be among the names that could not be read.
+            all_read = all(entry.node_names for entry in entries)
+            faults += [each for each in _ask(check, stand_in) if all_read or each.path != ("node_groups",)]
+        told = {finding.path for finding in findings}
+        findings += [_locate(root, fault) for fault in faults if fault.path not in told]
+        findings += [
+            Finding(Origin(""), (), each["msg"]) for each in error.errors() if each["type"] == "environment"
+        ]
+        raise _refusal(findings) from None
+    findings += [_locate(root, fault) for fault in (_ask(check, config) if check else [])]
+    if findings:
+        raise _refusal(findings)
     return config
+
+
+def _deployment(document: Document) -> Item:
+    """The top-level mapping, less the keys that are there only to hold an anchor."""
+    root = document.root
+    if not isinstance(root.value, dict):
+        found = "is empty" if root.value is None else f"holds {name_value(root.value)}"
+        message = f"the file {found}; a deployment is a mapping with the keys model: and node_groups:"
+        raise Unreadable(*document.findings, Finding(root.origin, (), message))
+    holders = {key for key in document.lenders if not _resembles_a_field(key)}
+    return replace(root, value={key: item for key, item in root.value.items() if key not in holders})
+
+
+def _resembles_a_field(key: str) -> bool:
+    return meant_key((key,), cutoff=0.85) is not None
+
+
+def _ask(check: Check, config: DeploymentConfig) -> list[Fault]:
+    try:
+        lines = check(config)
+    except ConfigError as error:
+        lines = str(error).splitlines()
+    matches = [(line, re.fullmatch(rf"({FIELD_PATH}): (.*)", line, re.DOTALL)) for line in lines]
+    return [Fault(read_path(match[1]), match[2]) if match else Fault((), line) for line, match in matches]
+
+
+def _locate(root: Item, fault: Fault) -> Finding:
+    """A flag that takes part in a fault is the likelier cause, since the file may be fine without it."""
+    origins = [root.origin_of(path) for path in (fault.path, *fault.involves)]
+    return Finding(
+        next((each for each in origins if each.line is None), origins[0]), fault.path, fault.message
+    )
+
+
+def _refusal(findings: Iterable[Finding]) -> ConfigError:
+    ordered = sorted(findings, key=lambda each: (each.origin.line is None, each.origin.line or 0))
+    lines = list(dict.fromkeys(map(str, ordered)))
+    if len(lines) > MOST_SHOWN:
+        lines[MOST_SHOWN:] = [f"and {len(lines) - MOST_SHOWN} more faults"]
+    return ConfigError("\n".join(lines))

@@ -1,100 +1,185 @@
 """The fields of a deployment file."""
 
 import os
+import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
-Seconds = Annotated[float, Field(gt=0, le=30 * 86400, allow_inf_nan=False)]
+from mstar.config.errors import Fault, name_value
+from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
+from mstar.config.spellings import (
+    Anything,
+    Choice,
+    Count,
+    Names,
+    Options,
+    RankList,
+    Seconds,
+    Size,
+    Switch,
+    Text,
+    is_empty,
+    read_seconds,
+)
+
+TIMEOUT_VARIABLE = "MSTAR_DIST_TIMEOUT_S"
+ASIDE = r"^(x-.*|\$schema|[_$]comment.*)$"  # keys that hold anchors, or what JSON has no syntax for
+
+DEVICE = Choice("auto", "cpu", "cuda", "xpu", also={"rocm": "cuda"}, hint=" (--gpus picks the devices)")
+DTYPE = Choice(
+    "auto",
+    "float32",
+    "bfloat16",
+    "float16",
+    also={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+    | {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")},
+)
+STRATEGY = Choice("auto", "two_pass", "mixed", also={"two-pass": "two_pass"})
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_keys_take_their_default(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        return {key: value for key, value in data.items() if not cls._says_nothing(key, value)}
+
+    @classmethod
+    def _says_nothing(cls, key: str, value: object) -> bool:
+        if field := cls.model_fields.get(key):
+            return not field.is_required() and (is_empty(value) or value in ([], {}))
+        return bool(re.match(ASIDE, str(key)))
+
 
 class NodeGroup(Section):
     """Where some nodes of the model run."""
 
-    node_names: list[str] = Field(min_length=1)
-    ranks: list[NonNegativeInt] = Field(min_length=1)
+    node_names: Names
+    """Components of the model, such as dit."""
+    ranks: RankList
     """Cut into consecutive blocks of tp_size * sp_size, a replica each. A block is row-major [sp][tp]."""
-    tp_size: PositiveInt = 1
-    sp_size: PositiveInt = 1
-    graph_walks: list[str] | None = None
+    tp_size: Size = 1
+    """Ranks that share the weights."""
+    sp_size: Size = 1
+    """Ranks that share the tokens."""
+    graph_walks: Names | None = None
     """M*'s request phases in which this entry applies."""
 
     @model_validator(mode="after")
     def _ranks_fill_whole_blocks(self) -> Self:
-        block = self.tp_size * self.sp_size
-        if len(self.ranks) % block:
-            raise ValueError(
-                f"{len(self.ranks)} ranks do not divide by tp_size {self.tp_size} x sp_size {self.sp_size}"
-            )
+        _refuse(entry_faults(Entry.of(self)))
         return self
 
 
 class Limits(Section):
     """What one request may ask for."""
 
-    max_body_bytes: PositiveInt = 32 * 2**20
-    max_prompt_chars: PositiveInt = 200_000
-    max_pixels: PositiveInt = 4096 * 4096
+    max_body_bytes: Size = 32 * 2**20
+    max_prompt_chars: Size = 200_000
+    max_pixels: Size = 4096 * 4096
     """Of one output frame."""
-    max_frames: PositiveInt = 1001
-    max_video_pixels: PositiveInt = 1_000_000_000
+    max_frames: Size = 1001
+    max_video_pixels: Size = 1_000_000_000
     """Pixels x frames."""
-    max_input_pixels: PositiveInt = 64_000_000
+    max_input_pixels: Size = 64_000_000
     """Of an uploaded image."""
-    max_steps: PositiveInt = 200
-    max_n: PositiveInt = 10
+    max_steps: Size = 200
+    max_n: Size = 10
 
 
 class Results(Section):
     """Where finished video jobs are kept, and for how long."""
 
-    folder: str | None = None
-    max_bytes: PositiveInt = 10 * 2**30
+    folder: Text | None = None
+    max_bytes: Size = 10 * 2**30
     max_age_s: Seconds = 86400
 
 
 class DeploymentConfig(Section):
     """One model on one mesh."""
 
-    model: str = Field(min_length=1)
+    model: Text
     """A registered name, or package.module:Name."""
-    node_groups: list[NodeGroup] = Field(min_length=1)
-    checkpoint: str | None = None
+    node_groups: Annotated[list[NodeGroup], BeforeValidator(read_entries)]
+    checkpoint: Text | None = None
     """A hub id or a folder."""
-    device: Literal["auto", "cpu", "cuda", "xpu"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    group_strategy: Literal["auto", "two_pass", "mixed"] = "auto"
-    shared_memory: bool = True
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "xpu"], BeforeValidator(DEVICE.read), DEVICE.json_schema()
+    ] = "auto"
+    """cuda covers ROCm."""
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(DTYPE.read), DTYPE.json_schema()
+    ] = "auto"
+    """auto is float32 on CPU and bfloat16 on accelerators."""
+    group_strategy: Annotated[
+        Literal["auto", "two_pass", "mixed"], BeforeValidator(STRATEGY.read), STRATEGY.json_schema()
+    ] = "auto"
+    """auto is mixed on XPU and two_pass elsewhere."""
+    shared_memory: Switch = True
     """Whether CPU ranks on one host exchange tensors through shared memory in place of gloo."""
-    dist_timeout_s: Seconds = 600
+    dist_timeout_s: Seconds = Field(default=600, validate_default=True)
     """Group creation and each collective. MSTAR_DIST_TIMEOUT_S overrides it."""
     startup_timeout_s: Seconds = 1800
     """Start-up without any progress."""
     step_timeout_s: Seconds = 300
+    """One step. It is kept below dist_timeout_s."""
     heartbeat_timeout_s: Seconds = 30
     """A silent idle rank, a stopped process or a silent host."""
     drain_timeout_s: Seconds = 900
-    max_restarts: NonNegativeInt = 3
+    """How long running requests may go on after SIGTERM."""
+    max_restarts: Count = 3
     """Per hour. 0 exits at the first fault."""
-    max_concurrent_requests: PositiveInt = 8
-    max_queued_requests: NonNegativeInt = 64
+    max_concurrent_requests: Size = 8
+    max_queued_requests: Count = 64
+    """Jobs included."""
     limits: Limits = Field(default_factory=Limits)
     results: Results = Field(default_factory=Results)
-    max_seq_len: PositiveInt = 8192
+    max_seq_len: Size = 8192
     """The most tokens in a prompt."""
-    model_kwargs: dict[str, Any] = Field(default_factory=dict)
-    request_defaults: dict[str, Any] = Field(default_factory=dict)
+    model_kwargs: Options = Field(default_factory=dict)
+    """Options that the model reads."""
+    request_defaults: Options = Field(default_factory=dict)
+    """Size, steps and so on, for requests that leave them out."""
+    kv_cache: Anything = None
+    """M*'s. It has no effect here."""
+    sharding_config: Anything = None
+    """M*'s. It has no effect here."""
+    autocast_dtype: Anything = None
+    """M*'s. It has no effect here: dtype sets the precision."""
 
-    @model_validator(mode="before")
+    @field_validator("node_groups")
     @classmethod
-    def _timeout_from_environment(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (seconds := os.environ.get("MSTAR_DIST_TIMEOUT_S")):
-            return {**data, "dist_timeout_s": seconds}
-        return data
+    def _entries_fit_together(cls, groups: list[NodeGroup]) -> list[NodeGroup]:
+        _refuse(mesh_faults([Entry.of(group) for group in groups]))
+        return groups
+
+    @field_validator("dist_timeout_s")
+    @classmethod
+    def _timeout_from_environment(cls, seconds: float) -> float:
+        setting = os.environ.get(TIMEOUT_VARIABLE)
+        try:
+            return seconds if is_empty(setting) else read_seconds(setting)
+        except ValueError as error:
+            raise _error("environment", f"{TIMEOUT_VARIABLE}: {error}") from None
+
+    @field_validator("request_defaults")
+    @classmethod
+    def _empty_defaults_are_none(cls, defaults: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in defaults.items() if value is not None}
 
     @property
     def world_size(self) -> int:
@@ -107,9 +192,34 @@ class DeploymentConfig(Section):
 
     def notices(self) -> list[str]:
         """What the file asks for that has no effect here."""
-        return []
+        notices = []
+        if unused := [key for key in ("kv_cache", "sharding_config") if getattr(self, key) is not None]:
+            notices.append(f"M*'s {' and '.join(unused)} {'have' if unused[1:] else 'has'} no effect here")
+        if self.autocast_dtype is not None:
+            # Taking it for dtype would be a misreading: autocast leaves the weights as they are.
+            auto = " (float32 on CPU, bfloat16 on accelerators)" if self.dtype == "auto" else ""
+            wanted = DTYPE.find(self.autocast_dtype)
+            mend = f"; set dtype: {wanted} to run in that" if wanted not in (None, self.dtype) else ""
+            notices.append(
+                f"M*'s autocast_dtype, {name_value(self.autocast_dtype)}, has no effect here: "
+                f"the precision is dtype: {self.dtype}{auto}{mend}"
+            )
+        if "step_timeout_s" in self.model_fields_set and self.step_deadline_s < self.step_timeout_s:
+            notices.append(
+                f"step_timeout_s {self.step_timeout_s:g} is cut to {self.step_deadline_s:g} to stay below "
+                f"dist_timeout_s {self.dist_timeout_s:g}; raise that too for longer steps"
+            )
+        return notices
 
 
-def config_schema() -> dict[str, Any]:
-    """The JSON Schema of a deployment file, for editors."""
-    return DeploymentConfig.model_json_schema()
+def _error(kind: Literal["rule", "environment"], message: str) -> PydanticCustomError:
+    return PydanticCustomError(kind, "{message}", {"message": message})
+
+
+def _refuse(faults: Iterable[Fault]) -> None:
+    """Raise several faults as one. pydantic puts the field's own path before each of theirs."""
+    errors = [
+        InitErrorDetails(type=_error("rule", each.message), loc=each.path, input=None) for each in faults
+    ]
+    if errors:
+        raise ValidationError.from_exception_data("node_groups", errors)

@@ -1,0 +1,123 @@
+"""What must hold between the fields of `node_groups`.
+
+A rule runs on whatever could be read, so that one fault does not hide the others.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+from mstar.config.errors import Fault
+from mstar.config.spellings import is_empty, read_count, read_names, read_ranks
+
+T = TypeVar("T")
+
+MAX_ENTRIES = 1024
+MAX_PLACES = 65536  # the lengths of all `ranks` together
+MOST_NAMED = 8
+
+
+class Entry(NamedTuple):
+    """An entry of `node_groups`, with None for each field that cannot be read."""
+
+    node_names: list[str] | None
+    ranks: list[int] | None
+    tp_size: int | None
+    sp_size: int | None
+    graph_walks: list[str] | None  # empty for every walk
+
+    @classmethod
+    def of(cls, entry: object) -> Self:
+        fields: Mapping[str, Any] = entry if isinstance(entry, Mapping) else getattr(entry, "__dict__", {})
+
+        def read(name: str, reader: Callable[[object], T], default: T | None = None) -> T | None:
+            try:
+                return default if is_empty(fields.get(name)) or fields[name] == [] else reader(fields[name])
+            except ValueError:
+                return None
+
+        return cls(
+            read("node_names", read_names),
+            read("ranks", read_ranks),
+            read("tp_size", lambda value: read_count(value, 1), 1),
+            read("sp_size", lambda value: read_count(value, 1), 1),
+            read("graph_walks", read_names, list[str]()),
+        )
+
+
+def read_entries(value: object) -> list[Any]:
+    """The list of entries, of which there may be one without a list, held to the limits."""
+    entries = list(value) if isinstance(value, list | tuple) else [value]
+    if not entries or is_empty(value) or isinstance(value, str | int | float):
+        raise ValueError("give at least one entry, as in [{node_names: [dit], ranks: [0]}]")
+    if len(entries) > MAX_ENTRIES:
+        raise ValueError(f"there are {len(entries)} entries and the limit is {MAX_ENTRIES}")
+    places = 0
+    for entry in entries:
+        places += len(Entry.of(entry).ranks or ())
+        if places > MAX_PLACES:
+            raise ValueError(f"the entries together list more than the limit of {MAX_PLACES} ranks")
+    return entries
+
+
+def entry_faults(entry: Entry) -> Iterator[Fault]:
+    """Paths start at the entry."""
+    if entry.ranks is None:
+        return
+    if repeated := [rank for rank, times in Counter(entry.ranks).items() if times > 1]:
+        yield Fault(("ranks",), f"the list repeats {_name_ranks(repeated)}; list each rank once")
+    if entry.tp_size and entry.sp_size and len(entry.ranks) % (block := entry.tp_size * entry.sp_size):
+        count = "1 rank does" if len(entry.ranks) == 1 else f"{len(entry.ranks)} ranks do"
+        yield Fault(
+            ("ranks",),
+            f"{count} not divide by tp_size {entry.tp_size} x sp_size {entry.sp_size} = {block}; "
+            f"list a multiple of {block} ranks, or change the sizes",
+            (("tp_size",), ("sp_size",)),
+        )
+
+
+def mesh_faults(entries: Sequence[Entry]) -> Iterator[Fault]:
+    """Paths start at the list of entries."""
+    yield from _gap(entries)
+    yield from _two_meshes(entries)
+
+
+def _gap(entries: Sequence[Entry]) -> Iterator[Fault]:
+    lists = [entry.ranks for entry in entries if entry.ranks]
+    if not lists or len(lists) < len(entries):  # the unread list may be the one that fills the gap
+        return
+    used = set().union(*lists)
+    if unused := [rank for rank in range(max(used)) if rank not in used]:
+        beyond = min(rank for rank in used if rank > unused[0])
+        yield Fault(
+            (next(at for at, ranks in enumerate(lists) if beyond in ranks), "ranks"),
+            f"there is a gap: rank {max(used)} is used, but no entry has {_name_ranks(unused)}; number the "
+            "ranks from 0 without a gap (they are workers, and --gpus picks their devices)",
+            tuple((at, "ranks") for at in range(len(lists))),
+        )
+
+
+def _two_meshes(entries: Sequence[Entry]) -> Iterator[Fault]:
+    earlier: dict[str, list[tuple[int, set[int], set[str]]]] = defaultdict(list)
+    for at, entry in enumerate(entries):
+        if entry.node_names is None or entry.ranks is None or entry.graph_walks is None:
+            continue
+        ranks, walks = set(entry.ranks), set(entry.graph_walks)
+        for node in entry.node_names:
+            for other, other_ranks, other_walks in earlier[node]:
+                if ranks.isdisjoint(other_ranks) or (walks and other_walks and walks.isdisjoint(other_walks)):
+                    continue
+                yield Fault(
+                    (at, "ranks"),
+                    f"{node} is given two meshes on {_name_ranks(sorted(ranks & other_ranks))}, here and in "
+                    f"node_groups[{other}]; remove it from one entry, or give the two entries different "
+                    "ranks or graph_walks that share no name",
+                    tuple((each, field) for each in (at, other) for field in ("ranks", "node_names")),
+                )
+                break
+            earlier[node].append((at, ranks, walks))
+
+
+def _name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - MOST_NAMED} more" if len(ranks) > MOST_NAMED else ""
+    return ", ".join(f"rank {rank}" for rank in ranks[:MOST_NAMED]) + more
