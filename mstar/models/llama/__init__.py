@@ -1,0 +1,1 @@
+"""Dense Llama, Qwen2 and Qwen3 checkpoints as the node `LLM`."""

@@ -1,0 +1,158 @@
+"""What a checkpoint's config.json describes, if it is something that this family runs."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from mstar.config import ConfigError
+from mstar.mesh import HeadShare, share
+
+CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
+
+class Rope(BaseModel):
+    rope_type: str
+    rope_theta: PositiveFloat
+    factor: PositiveFloat = 1
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 1
+    original_max_position_embeddings: PositiveInt = 1
+
+
+class Architecture(BaseModel):
+    """The fields keep config.json's names where it has one."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    model_type: Literal["llama", "qwen2", "qwen3"]
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    rope: Rope
+    end_tokens: frozenset[int]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Architecture":
+        stored = _read_json(folder / "config.json")
+        generation = folder / "generation_config.json"
+        ends = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+        ends = stored.get("eos_token_id", []) if ends is None else ends
+        try:
+            if unserved := next(_unserved(stored), None):
+                raise ConfigError(f"checkpoint: {unserved}")
+            ends = ends if isinstance(ends, list) else [ends]
+            return cls.model_validate({**_with_defaults(stored), "end_tokens": ends})
+        except ValidationError as error:
+            faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+            raise ConfigError(f"checkpoint: config.json: {'; '.join(faults)}") from None
+        except (TypeError, AttributeError) as error:
+            raise ConfigError(f"checkpoint: config.json has a value of the wrong type: {error}") from None
+
+    @model_validator(mode="after")
+    def _heads_form_whole_groups(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"{self.num_attention_heads} query heads do not divide by {self.num_key_value_heads} KV heads"
+            )
+        return self
+
+    def parameters(self, tp_size: int, tp_rank: int) -> int:
+        """How many weights a rank holds, apart from norms and biases."""
+        heads = HeadShare.whole(self.num_attention_heads, self.num_key_value_heads).part(tp_size, tp_rank)
+        attention = 2 * (len(heads.queries) + len(heads.kv)) * self.head_dim
+        mlp = 3 * len(share(range(self.intermediate_size), tp_size, tp_rank))
+        words = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
+        return self.hidden_size * (self.num_hidden_layers * (attention + mlp) + words)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"checkpoint: cannot read {file.name}: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"checkpoint: {file.name} does not hold an object")
+    return {key: value for key, value in content.items() if value is not None}
+
+
+def _rope(stored: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters."""
+    given = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    return {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": stored.get("rope_theta", 10000),
+        "partial_rotary_factor": stored.get("partial_rotary_factor", 1),
+        **{key: value for key, value in given.items() if value is not None},
+    }
+
+
+def _unserved(stored: dict[str, Any]) -> Iterator[str]:
+    """Whatever would give wrong output if it were passed over."""
+    family, classes = stored.get("model_type"), stored.get("architectures") or []
+    if family not in CLASSES or classes not in ([], [CLASSES[family]]):
+        yield (
+            f"the architecture {', '.join(classes) or 'of this checkpoint'} (model_type {family}) is not "
+            f"served; llama runs {', '.join(CLASSES.values())}"
+        )
+    if "quantization_config" in stored:
+        method = stored["quantization_config"].get("quant_method", "quantised")
+        yield f"quantization_config: {method} weights are not served, so use the bfloat16 checkpoint"
+    if stored.get("hidden_act", "silu") not in ("silu", "swish"):
+        yield f"hidden_act {stored['hidden_act']} is not served, only silu"
+
+    rope = _rope(stored)
+    if rope["rope_type"] not in ROPE_FIELDS:
+        yield f"the RoPE scaling {rope['rope_type']} is not served, only {', '.join(ROPE_FIELDS)}"
+    elif missing := [field for field in ROPE_FIELDS[rope["rope_type"]] if field not in rope]:
+        yield f"the RoPE scaling {rope['rope_type']} lacks {', '.join(missing)}"
+    if any(isinstance(value, dict) for value in rope.values()):
+        yield "rope_parameters for each layer type are not served"
+    if rope["partial_rotary_factor"] != 1:
+        yield f"partial_rotary_factor {rope['partial_rotary_factor']} is not served, only 1"
+
+    for variant in ("rope_interleaved", "attention_chunk_size", "dual_chunk_attention_config"):
+        if stored.get(variant):
+            yield f"{variant} is not served"
+    if stored.get("is_causal") is False:
+        yield "is_causal false is not served, only causal attention"
+    if other := set(stored.get("layer_types", ())) - {"full_attention"}:
+        yield f"layer_types {', '.join(sorted(other))} is not served, only full_attention"
+    # Qwen checkpoints state a window whether they use it or not.
+    if family == "llama" and "sliding_window" in stored:
+        yield "sliding_window is not served, only full attention"
+    first_window = stored.get("max_window_layers", 28)
+    if stored.get("use_sliding_window") and first_window < stored.get("num_hidden_layers", 0):
+        yield "use_sliding_window is not served, only full attention"
+
+
+def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    family, heads = stored["model_type"], stored.get("num_attention_heads") or 1
+    bias = family != "qwen2" and stored.get("attention_bias", False)
+    return {
+        "num_key_value_heads": heads,
+        "head_dim": 128 if family == "qwen3" else stored.get("hidden_size", heads) // heads,
+        "max_position_embeddings": 2048 if family == "llama" else 32768,
+        **stored,
+        "qkv_bias": family == "qwen2" or bias,
+        "output_bias": bias,
+        "mlp_bias": family == "llama" and stored.get("mlp_bias", False),
+        "rope": _rope(stored),
+    }

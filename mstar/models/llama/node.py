@@ -1,0 +1,68 @@
+"""The node `LLM`. Its first rank picks each token, and the flow hands that token to every rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mstar.layers.weights import Weights
+from mstar.models import Call, Node, NodeContext, RequestState, batched_step, step
+from mstar.models.llama.architecture import Architecture
+from mstar.models.llama.sampling import Sampling, choose
+from mstar.models.llama.settings import Settings
+from mstar.models.llama.transformer import Transformer
+
+
+class LLM(Node):
+    weight_files = ("model.safetensors", "model-*.safetensors")
+
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
+        assert context.checkpoint
+        weights = Weights(context.checkpoint, "model", context.device, context.dtype, context.advance)
+        self.transformer = Transformer(Architecture.read(context.checkpoint), weights, context.tp, context.sp)
+
+    def warm_up(self) -> None:
+        if self.context.device.type != "cpu":
+            self._try_the_budget()
+        cache = self.transformer.new_cache(9)
+        self.transformer.prefill(cache, [0] * 8)
+        self._choose(self.transformer.decode([cache], [0]), [{"temperature": 1, "top_p": 0.5}])
+
+    @step
+    def prefill(
+        self, state: RequestState, tokens: list[int], capacity: int, sampling: dict[str, Any] | None
+    ) -> int | None:
+        """Read a part of the prompt. The last part comes with `sampling`, and gives the first token."""
+        if "cache" not in state:
+            state["cache"] = self.transformer.new_cache(capacity)
+            state.cleanup.callback(state.pop, "cache")
+        last = self.transformer.prefill(state["cache"], tokens)
+        return None if sampling is None else self._choose(last, [sampling])[0]
+
+    @batched_step
+    def decode(self, calls: Sequence[Call]) -> list[int | None]:
+        """Each call brings its request's latest `token` and a `sampling`, and gets the next token."""
+        caches, tokens = [call.state["cache"] for call in calls], [call.args["token"] for call in calls]
+        return self._choose(
+            self.transformer.decode(caches, tokens), [call.args["sampling"] for call in calls]
+        )
+
+    def _choose(self, x: Tensor, samplings: Sequence[dict[str, Any]]) -> list[int | None]:
+        if self.context.sp.rank == 0:
+            logits = self.transformer.logits(x)
+            if self.context.is_first:
+                return choose(logits, [Sampling(**sampling) for sampling in samplings])
+        return [None] * len(samplings)
+
+    def _try_the_budget(self) -> None:
+        """A budget that the device cannot hold should stop the start, and not some later request."""
+        tokens = Settings(self.context.config).kv_cache_tokens
+        try:
+            self.transformer.new_cache(tokens)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                f"{self.context.device} has no room for a KV cache of {tokens} tokens beside the weights: "
+                "lower model_kwargs.kv_cache_tokens or use more ranks"
+            ) from error

@@ -1,0 +1,43 @@
+"""From logits to tokens. The flow draws the random numbers, so a rank has no random state."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0
+    draw: float = 0  # uniform in [0, 1)
+
+
+def choose(logits: Tensor, samplings: Sequence[Sampling]) -> list[int | None]:
+    """A token for each row, or None where the row has overflowed."""
+    peaks, best = logits.max(1)
+    tokens: list[int | None] = best.tolist()
+    for row, (peak, sampling) in enumerate(zip(peaks.tolist(), samplings, strict=True)):
+        if not math.isfinite(peak):
+            tokens[row] = None
+        elif sampling.temperature:
+            tokens[row] = _sample(logits[row].cpu().double() - peak, sampling)
+    return tokens
+
+
+def _sample(logits: Tensor, sampling: Sampling) -> int:
+    weights, tokens = (logits / sampling.temperature).exp_(), None
+    if 0 < sampling.top_k < len(weights):
+        weights, tokens = weights.topk(sampling.top_k)
+    if sampling.top_p < 1:
+        total = weights.sum()
+        # Tokens this light cannot add up to 1 - top_p, and leaving them out spares most of the sort.
+        likely = (weights >= total * (1 - sampling.top_p) / (2 * len(weights))).nonzero()[:, 0]
+        weights, order = weights[likely].sort(descending=True, stable=True)
+        tokens = likely[order] if tokens is None else tokens[likely[order]]
+        weights = weights[: int(torch.searchsorted(weights.cumsum(0), total * sampling.top_p)) + 1]
+    running = weights.cumsum(0)
+    place = min(int(torch.searchsorted(running, running[-1] * sampling.draw, right=True)), len(running) - 1)
+    return place if tokens is None else int(tokens[place])

@@ -1,0 +1,60 @@
+"""The checkpoint's tokenizer and chat template, without torch."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+import tokenizers
+
+from mstar.config import ConfigError
+from mstar.models import Refused
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        # Slow to import. AutoTokenizer would bring torch with it.
+        from transformers import PreTrainedTokenizerFast
+
+        if not (folder / "tokenizer.json").is_file():
+            raise ConfigError(
+                "checkpoint: there is no tokenizer.json; transformers' save_pretrained writes one"
+            )
+        try:
+            self._encoder = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:
+            raise ConfigError(f"checkpoint: cannot read the tokenizer: {error}") from None
+        self.has_template = bool(self._encoder.chat_template)
+        # Encoding changes the tokenizer's settings as it goes, and runs on several threads.
+        self._encoding = threading.Lock()
+        # A copy, so that the event loop never waits for someone's long prompt.
+        self._decoder = tokenizers.Tokenizer.from_str(self._encoder.backend_tokenizer.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt. The caller writes the whole of it, so special tokens count as such."""
+        with self._encoding:
+            return list(self._encoder.encode(text, verbose=False))
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object]
+    ) -> list[int]:
+        """Special tokens in a message stay text, so that it cannot end its turn and forge another."""
+        if not self.has_template:
+            raise Refused("this checkpoint has no chat template: use /v1/completions", "messages")
+        try:
+            with self._encoding:
+                return list(
+                    self._encoder.apply_chat_template(
+                        messages,
+                        add_generation_prompt=True,
+                        sanitize_control_tokens=True,
+                        return_dict=False,
+                        tokenizer_kwargs={"verbose": False},
+                        **variables,
+                    )
+                )
+        except (jinja2.TemplateError, ValueError) as error:
+            raise Refused(f"the chat template does not take these messages: {error}", "messages") from None
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._decoder.decode(tokens, skip_special_tokens=True))
