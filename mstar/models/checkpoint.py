@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +46,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MSTAR_CACHE_DIR") or default)
 
 
+def build_once(folder: Path, build: Callable[[Path], None]) -> None:
+    """Let `build` fill `folder`, unless it is there. It appears whole, and one of several callers builds."""
+    if folder.is_dir():
+        return
+    from filelock import FileLock
+
+    partial = folder.with_name(f"{folder.name}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f"{folder.name}.lock")):
+            if not folder.is_dir():
+                shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
+                build(partial)
+                partial.rename(folder)
+    except OSError as error:
+        raise ConfigError(
+            f"checkpoint: cannot build {folder}: {error}; name a writable folder in MSTAR_CACHE_DIR"
+        ) from None
+
+
 def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
     """Resolve a folder or a hub id. From the hub, only `small_files` are fetched."""
     folder = Path(source).expanduser()
@@ -81,12 +102,17 @@ def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int
 def _silent_bar(report: Callable[[int, int], None] | None) -> Any:
     from tqdm import tqdm
 
+    done = 0
+
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
 
         def display(self, *args: Any, **options: Any) -> None:
+            nonlocal done
             if report and self.unit == "B" and self.total:
-                report(int(self.n), int(self.total))
+                # The hub keeps one bar for bytes received and one for bytes written, and either may lag.
+                done = max(done, int(self.n))
+                report(done, max(done, int(self.total)))
 
     return Bar

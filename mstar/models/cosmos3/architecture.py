@@ -1,0 +1,141 @@
+"""What a checkpoint's JSON files say. The defaults are diffusers', which leaves such keys optional."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from mstar.config import ConfigError
+
+WEIGHTS_STEM = "diffusion_pytorch_model"
+SIZE_MULTIPLE = 16
+FRAMES_PER_LATENT = 4  # after the first latent frame, which gives one
+TIME_FEATURES = 256
+
+Part = TypeVar("Part", bound=BaseModel)
+
+
+class PipelineConfig(BaseModel):
+    enable_safety_checker: bool = True
+    default_use_system_prompt: bool = True
+    use_native_flow_schedule: bool = False
+
+
+class TransformerConfig(BaseModel):
+    num_hidden_layers: PositiveInt = 36
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 12288
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt = 8
+    head_dim: PositiveInt = 128
+    vocab_size: PositiveInt = 151936
+    hidden_act: Literal["silu", "relu2"] = "silu"
+    attention_bias: bool = False
+    qk_norm_for_text: bool = True
+    use_und_k_norm_for_gen: bool = False
+    rms_norm_eps: float = 1e-6
+    latent_channel: PositiveInt = 48
+    latent_patch_size: PositiveInt = 2
+    timestep_scale: float = 0.001
+    rope_theta: PositiveFloat = 5e6
+    rope_axes_dim: tuple[int, int, int] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    base_fps: PositiveFloat = 24
+    enable_fps_modulation: bool = True
+    unified_3d_mrope_reset_spatial_ids: bool = True
+    unified_3d_mrope_temporal_modality_margin: int = 15000
+
+    @model_validator(mode="after")
+    def _queries_share_kv_heads_evenly(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"{self.num_attention_heads} query heads do not divide by {self.num_key_value_heads} KV heads"
+            )
+        return self
+
+    @property
+    def patch_features(self) -> int:
+        return self.latent_channel * self.latent_patch_size**2
+
+    @property
+    def rotary_sections(self) -> tuple[int, ...]:
+        """How many of a head's pairs turn with time, height and width."""
+        return self.rope_axes_dim or tuple((self.rope_scaling or {}).get("mrope_section", (24, 20, 20)))
+
+
+class VaeConfig(BaseModel):
+    scale_factor_spatial: Literal[8, 16] = 8
+    scale_factor_temporal: Literal[4] = 4
+
+
+class SchedulerConfig(BaseModel):
+    use_karras_sigmas: bool = False
+    use_dynamic_shifting: Literal[False] = False
+    # Each SP rank steps its own tokens, which is exact only while the update is elementwise.
+    thresholding: Literal[False] = False
+
+
+@dataclass(frozen=True)
+class Architecture:
+    pipeline: PipelineConfig
+    transformer: TransformerConfig
+    vae: VaeConfig
+    scheduler: SchedulerConfig
+
+    @classmethod
+    def read(cls, folder: Path) -> "Architecture":
+        """Raises `ConfigError` for anything but a plain Cosmos3 checkpoint."""
+        for name in ("model_index.json", "modular_model_index.json"):
+            index = read_json(folder / name) if (folder / name).is_file() else {}
+            if index.get("is_distilled") or index.get("distilled_sigmas") or "Distilled" in _class_of(index):
+                raise ConfigError(
+                    f"checkpoint: {folder} is distilled (see {name}), and distilled checkpoints are not "
+                    "served; use the base one"
+                )
+        return cls(
+            _read_part(folder / "model_index.json", "Cosmos3Omni", PipelineConfig),
+            _read_part(folder / "transformer/config.json", "Cosmos3OmniTransformer", TransformerConfig),
+            _read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig),
+            _read_part(
+                folder / "scheduler/scheduler_config.json", "UniPCMultistepScheduler", SchedulerConfig
+            ),
+        )
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(
+            f"checkpoint: {file} is missing; use a Cosmos3 folder as diffusers' save_pretrained writes it"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"checkpoint: cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"checkpoint: {file} does not hold a JSON object")
+    return content
+
+
+def _class_of(content: dict[str, Any]) -> str:
+    return str(content.get("_class_name", ""))
+
+
+def _read_part(file: Path, expected: str, schema: type[Part]) -> Part:
+    content = read_json(file)
+    if not (_class_of(content) or expected).startswith(expected):
+        raise ConfigError(
+            f"checkpoint: {file} describes a {_class_of(content)}, but Cosmos3 needs {expected}"
+        )
+    if content.get("quantization_config"):
+        raise ConfigError(
+            f"checkpoint: {file} has a quantization_config, and FP8 and other quantised checkpoints are not "
+            "served; use the bfloat16 one"
+        )
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = "".join(f"{part}: " for part in first["loc"][:1])
+        raise ConfigError(f"checkpoint: {file} cannot be served: {field}{first['msg']}") from None

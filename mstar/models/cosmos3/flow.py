@@ -1,0 +1,261 @@
+"""Cosmos3 in the HTTP process: check a request, then call the steps that make it."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.mesh import Layout
+from mstar.mesh.shards import check_heads
+from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
+from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, Architecture
+from mstar.models.cosmos3.footprint import transformer_bytes, vae_bytes
+from mstar.models.cosmos3.options import Options, check_installed
+from mstar.models.cosmos3.picture import check_picture, take_picture
+from mstar.models.cosmos3.prompts import PromptEncoder
+from mstar.models.cosmos3.settings import Settings, default_settings, resolve
+from mstar.models.model import Model, Output, Refused, Request, Session
+
+DENOISING_SHARE = 0.9  # of a job's progress; decoding is the rest
+
+
+@dataclass(frozen=True)
+class Job:
+    modality: str
+    settings: Settings
+    seed: int
+    prompt: str
+    prompt_ids: list[int]
+    negative_ids: list[int] | None  # None where there is no guidance
+    picture: bytes | None
+
+
+class Cosmos3(Model[Job]):
+    nodes: ClassVar[Mapping[str, str]] = {
+        "dit": "mstar.models.cosmos3.dit:Dit",
+        "vae_encoder": "mstar.models.cosmos3.vae:VaeEncoder",
+        "vae_decoder": "mstar.models.cosmos3.vae:VaeDecoder",
+    }
+    optional_nodes = frozenset({"vae_encoder"})
+    ignored_nodes = frozenset({"audio_decoder"})
+    modalities = frozenset({"image", "video"})
+    default_checkpoint: ClassVar[str | None] = "nvidia/Cosmos3-Nano"
+
+    def __init__(self, config: DeploymentConfig) -> None:
+        super().__init__(config)
+        self._layout = Layout.of(config)
+        self._options = Options.of(config.model_kwargs)
+        self._defaults = default_settings(config)
+
+    def notices(self) -> list[str]:
+        unused = [f"model_kwargs.{key}" for key in self._options.without_effect]
+        unused += [f"the node {node}" for node in self._layout.nodes if node in self.ignored_nodes]
+        notices = [f"Accepted for M*'s files, with no effect here: {', '.join(unused)}."] if unused else []
+        if self._options.enable_guardrail is False:
+            notices.append("The guardrail is off: prompts and frames are not checked.")
+        return notices
+
+    def open(self, folder: Path | None) -> None:
+        assert folder is not None
+        self._architecture = Architecture.read(folder)
+        for instance in self._layout.replicas("dit"):
+            heads = self._architecture.transformer.num_attention_heads
+            check_heads("dit", instance.tp_size, instance.sp_size, heads)
+        self._checker = self._options.checker(self._architecture.pipeline)
+        if self._checker:
+            check_installed(self._checker)
+        use_system_prompt = self._architecture.pipeline.default_use_system_prompt
+        self._prompts = PromptEncoder(folder / "text_tokenizer", use_system_prompt)
+
+    def weight_bytes(self, node: str, tp_size: int, tp_rank: int) -> int | None:
+        try:
+            folder = Path(locate(self._source(), self.small_files, offline=True).folder)
+            transformer = Architecture.read(folder).transformer
+        except ConfigError:
+            return None
+        dtype = self.config.dtype
+        width = 4 if dtype == "float32" or (dtype == "auto" and self.config.device == "cpu") else 2
+        if node == "dit":
+            check_heads(node, tp_size, 1, transformer.num_attention_heads)
+            return transformer_bytes(transformer, tp_size, tp_rank, width)
+        return vae_bytes(folder, node, width) if node in self.nodes and tp_rank == 0 else 0
+
+    def accept(self, request: Request) -> Job:
+        if request.modality not in self.modalities:
+            raise Refused(f"Cosmos3 makes images and videos, not {request.modality}", "output_modalities")
+        fields = dict(request.params)
+        picture = take_picture(fields, request.files)
+        settings = resolve(request.modality, fields, self._defaults[request.modality], self.config.limits)
+        if picture is None and not request.prompt.strip():
+            raise Refused("prompt: it is empty; describe what to generate", "prompt")
+        prompt_ids = self._tokenize("prompt", request.prompt, settings)
+        negative_ids = self._tokenize("negative_prompt", settings.negative_prompt, settings)
+        if picture is not None:
+            if settings.num_frames == 1:
+                raise Refused(
+                    f"image: it becomes the first frame of a video, so ask for {1 + FRAMES_PER_LATENT} "
+                    "frames or more; editing an image is not served",
+                    "image",
+                )
+            if "vae_encoder" not in self._layout.nodes:
+                raise Refused(
+                    "image: image-to-video needs the node vae_encoder, which is on no rank", "image"
+                )
+            check_picture(picture, settings.width, settings.height, self.config.limits.max_input_pixels)
+        guided = settings.guidance_scale != 1
+        return Job(
+            request.modality,
+            settings,
+            request.seed,
+            request.prompt,
+            prompt_ids,
+            negative_ids if guided else None,
+            picture,
+        )
+
+    def cost(self, job: Job) -> float:
+        settings = job.settings
+        passes = settings.n * settings.num_inference_steps * (2 if job.negative_ids else 1)
+        return float(passes * settings.width * settings.height * settings.latent_frames)
+
+    def describe(self, job: Job) -> Mapping[str, Any]:
+        settings = job.settings
+        seconds = settings.seconds or round(settings.num_frames / settings.fps, 3)
+        return {"size": settings.size, "seconds": f"{seconds:g}", "output_format": settings.output_format}
+
+    async def run(self, session: Session, job: Job) -> None:
+        settings = job.settings
+        if self._checker:
+            await self._check_prompts(session, job)
+        first_frame = None
+        if job.picture is not None:
+            first_frame = await session.call(
+                "vae_encoder", "encode", picture=job.picture, width=settings.width, height=settings.height
+            )
+        await session.call(
+            "dit",
+            "prepare",
+            prompt_ids=job.prompt_ids,
+            negative_ids=job.negative_ids,
+            size=(settings.latent_frames, settings.height, settings.width),
+            fps=settings.fps,
+            first_frame=first_frame,
+        )
+        for index in range(settings.n):
+            await self._make(session, job, index)
+
+    async def _make(self, session: Session, job: Job, index: int) -> None:
+        settings, seed = job.settings, job.seed + index
+        steps = settings.num_inference_steps
+        await session.call(
+            "dit",
+            "start",
+            seed=seed,
+            steps=steps,
+            flow_shift=settings.flow_shift,
+            karras=settings.use_karras_sigmas,
+        )
+        for done in range(1, steps + 1):
+            await session.call(
+                "dit", "denoise", scale=settings.guidance_scale, interval=settings.guidance_interval
+            )
+            session.report_progress((index + DENOISING_SHARE * done / steps) / settings.n)
+        latents = await session.call("dit", "finish")
+        if latents is None:
+            raise Refused(
+                "the latents overflowed; lower guidance_scale, or serve in bfloat16 or float32", status=422
+            )
+
+        await session.call("vae_decoder", "start", latents=latents)
+        for done in range(1, settings.latent_frames + 1):
+            await session.call("vae_decoder", "decode")
+            decoded = done / (settings.latent_frames + 1)  # the file is still to be written
+            session.report_progress((index + DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded) / settings.n)
+        if self._checker and not await session.call("vae_decoder", "check_frames"):
+            raise Refused(
+                f"the guardrail blocked the generated {job.modality}", code="content_policy_violation"
+            )
+        file = await session.call(
+            "vae_decoder",
+            "write",
+            output_format=settings.output_format,
+            fps=settings.fps,
+            quality=settings.output_compression,
+        )
+        session.emit(Output(job.modality, await session.fetch(file), self._metadata(job, seed)))
+
+    async def _check_prompts(self, session: Session, job: Job) -> None:
+        prompts = {"prompt": job.prompt}
+        if job.settings.guidance_scale < 1:  # the negative prompt is then followed, not avoided
+            prompts["negative_prompt"] = job.settings.negative_prompt
+        for name, prompt in prompts.items():
+            if not await session.call("vae_decoder", "check_prompt", prompt=prompt):
+                raise Refused(f"{name}: the guardrail blocked it", name, code="content_policy_violation")
+
+    def _metadata(self, job: Job, seed: int) -> dict[str, Any]:
+        settings = job.settings
+        metadata: dict[str, Any] = {
+            "seed": seed,
+            "output_format": settings.output_format,
+            "size": settings.size,
+        }
+        if job.modality == "video":
+            metadata |= {"num_frames": settings.num_frames, "fps": settings.fps}
+        karras = settings.use_karras_sigmas
+        if settings.flow_shift and (
+            self._architecture.scheduler.use_karras_sigmas if karras is None else karras
+        ):
+            metadata["notice"] = "flow_shift has no effect unless use_karras_sigmas is false"
+        return metadata
+
+    def _tokenize(self, name: str, prompt: str, settings: Settings) -> list[int]:
+        if len(prompt) > (most := self.config.limits.max_prompt_chars):
+            raise Refused(
+                f"{name}: {len(prompt)} characters are more than the {most} of limits.max_prompt_chars", name
+            )
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise Refused(
+                f"{name}: it has half of a surrogate pair, so it is not Unicode text", name
+            ) from None
+        ids = self._prompts.encode(prompt, settings, negative=name == "negative_prompt")
+        if len(ids) > self.config.max_seq_len:
+            raise Refused(
+                f"{name}: {len(ids)} tokens, with the templates, are more than the "
+                f"{self.config.max_seq_len} of max_seq_len",
+                name,
+                code="context_length_exceeded",
+            )
+        return ids
+
+    def _source(self) -> str:
+        return self.config.checkpoint or str(self.default_checkpoint)
+
+
+class Cosmos3Super(Cosmos3):
+    default_checkpoint = "nvidia/Cosmos3-Super"
+
+
+class Cosmos3Tiny(Cosmos3):
+    """Seeded random weights, built once and then read like any other checkpoint."""
+
+    default_checkpoint = None
+
+    def notices(self) -> list[str]:
+        noise = "cosmos3_tiny has random weights, so its pictures are noise."
+        return super().notices() + ([] if self.config.checkpoint else [noise])
+
+    def prepare(self) -> Checkpoint:
+        def build(folder: Path) -> None:
+            importlib.import_module("mstar.models.cosmos3.tiny").build(folder)  # by name: it imports torch
+
+        if not self.config.checkpoint:
+            build_once(Path(self._source()), build)
+        return locate(self._source(), self.small_files)
+
+    def _source(self) -> str:
+        # Raise the number whenever tiny.py comes to build other weights.
+        return self.config.checkpoint or str(cache_folder() / "cosmos3_tiny-1")

@@ -1,0 +1,55 @@
+"""The operator's `model_kwargs`."""
+
+import difflib
+import importlib.util
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mstar.config import ConfigError
+from mstar.models.cosmos3.architecture import PipelineConfig
+
+NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
+OPT_OUT = "turn it off with --set model_kwargs.enable_guardrail=false, if the model's licence lets you"
+OWN_KEYS = ("enable_guardrail", "guardrail_checker")
+
+
+@dataclass(frozen=True)
+class Options:
+    enable_guardrail: bool | None
+    guardrail_checker: str | None
+    without_effect: tuple[str, ...]
+
+    @classmethod
+    def of(cls, kwargs: Mapping[str, Any]) -> "Options":
+        # M*'s files must load, and its list of keys is open. So only a near miss of one of ours is refused.
+        others = tuple(key for key in kwargs if key not in OWN_KEYS)
+        for key in others:
+            cutoff = 0 if "guard" in key or "safety" in key else 0.8
+            if meant := difflib.get_close_matches(key, OWN_KEYS, 1, cutoff):
+                raise ConfigError(f"model_kwargs.{key}: Cosmos3 has no such key (did you mean {meant[0]}?)")
+        enable, checker = (kwargs.get(key) for key in OWN_KEYS)
+        if not isinstance(enable, bool | None):
+            raise ConfigError(f"model_kwargs.enable_guardrail: use true or false, not {enable!r}")
+        if checker is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", str(checker)):
+            raise ConfigError(f"model_kwargs.guardrail_checker: use package.module:Name, not {checker!r}")
+        return cls(enable, checker, others)
+
+    def checker(self, pipeline: PipelineConfig) -> str | None:
+        """The guardrail's import string, or None where it is off."""
+        on = self.enable_guardrail
+        if on is None:
+            on = pipeline.enable_safety_checker or self.guardrail_checker is not None
+        return (self.guardrail_checker or NVIDIA_CHECKER) if on else None
+
+
+def check_installed(checker: str) -> None:
+    """Look for a checker's package without importing it, which would bring in torch."""
+    package = re.split(r"[.:]", checker)[0]
+    if importlib.util.find_spec(package) is None:
+        access = ", with access to its gated weights" if checker == NVIDIA_CHECKER else ""
+        raise ConfigError(
+            f"model_kwargs.enable_guardrail: the guardrail is on, but its package {package} is missing. "
+            f"Either install it (pip install {package}{access}), or {OPT_OUT}."
+        )

@@ -1,0 +1,103 @@
+"""From a prompt to the token ids that the model was trained on.
+
+It uses `tokenizers` and jinja2 directly: importing transformers would add a second to every start.
+"""
+
+import re
+import uuid
+from pathlib import Path
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from mstar.config import ConfigError
+from mstar.models.cosmos3.architecture import read_json
+from mstar.models.cosmos3.settings import Settings
+
+# "give" is as the model saw it in training.
+SYSTEM_PROMPT = "You are a helpful assistant who will generate {medium}s from a give prompt."
+START_OF_GENERATION = "<|vision_start|>"
+
+
+def caption(prompt: str, settings: Settings, *, negative: bool) -> str:
+    """The prompt, then sentences that state the length and the size. A negative prompt denies them."""
+    verb = "is not" if negative else "is"
+    facts = []
+    if settings.use_duration_template and settings.num_frames > 1:
+        seconds = settings.num_frames / settings.fps
+        facts.append(f"The video {verb} {seconds:.1f} seconds long and {verb} of {settings.fps:.0f} FPS")
+    if settings.use_resolution_template:
+        facts.append(f"This {_medium(settings)} {verb} of {settings.height}x{settings.width} resolution")
+    return ". ".join(filter(None, [prompt.rstrip("."), *facts])) + "." if facts else prompt
+
+
+class PromptEncoder:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path, default_use_system_prompt: bool) -> None:
+        self._default_use_system_prompt = default_use_system_prompt
+        config = read_json(folder / "tokenizer_config.json")
+        try:
+            self._tokenizer = _load_tokenizer(folder)
+            self._tokenizer.no_truncation()
+            self._tokenizer.no_padding()
+            self._tokenizer.encode_special_tokens = True  # as plain text; the template's are looked up below
+            added = self._tokenizer.get_added_tokens_decoder()
+            self._special_ids = {token.content: number for number, token in added.items() if token.special}
+            longest_first = sorted(self._special_ids, key=len, reverse=True)
+            self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+            self._named = {
+                name: token["content"] if isinstance(token, dict) else token
+                for name, token in {"eos_token": "<|endoftext|>", **config}.items()
+                if name.endswith("_token") and token
+            }
+            self._ending = [self._id_of(self._named["eos_token"]), self._id_of(START_OF_GENERATION)]
+            file = folder / "chat_template.jinja"
+            source = file.read_text("utf-8") if file.is_file() else config["chat_template"]
+            self._template = ImmutableSandboxedEnvironment(
+                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            ).from_string(source)
+            self.encode("", Settings("png", 1), negative=False)
+        except Exception as error:  # tokenizers raises the bare class
+            raise ConfigError(
+                f"checkpoint: cannot use the tokenizer in {folder}: {type(error).__name__}: {error}"
+            ) from None
+
+    def encode(self, prompt: str, settings: Settings, *, negative: bool) -> list[int]:
+        # A special token that the user typed is broken up until the template's own have been found.
+        wedge = uuid.uuid4().hex
+        text = caption(prompt, settings, negative=negative)
+        text = self._special.sub(lambda typed: typed[0][0] + wedge + typed[0][1:], text)
+        messages = [{"role": "user", "content": text}]
+        use_system_prompt = settings.use_system_prompt
+        if self._default_use_system_prompt if use_system_prompt is None else use_system_prompt:
+            messages.insert(0, {"role": "system", "content": SYSTEM_PROMPT.format(medium=_medium(settings))})
+        chat = self._template.render(
+            messages=messages, add_generation_prompt=True, add_vision_id=False, **self._named
+        )
+        pieces = self._special.split(chat)
+        plain = [piece.replace(wedge, "") for piece in pieces[::2]]
+        first, *rest = self._tokenizer.encode_batch(plain, add_special_tokens=False)  # it frees the GIL
+        ids: list[int] = first.ids
+        for special, following in zip(pieces[1::2], rest, strict=True):
+            ids += [self._special_ids[special], *following.ids]
+        return ids + self._ending
+
+    def _id_of(self, token: str) -> int:
+        number: int | None = self._tokenizer.token_to_id(token)
+        if number is None:
+            raise ValueError(f"it has no token {token}")
+        return number
+
+
+def _load_tokenizer(folder: Path) -> Tokenizer:
+    if (folder / "tokenizer.json").is_file() or not (folder / "vocab.json").is_file():
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    from transformers import Qwen2Tokenizer  # for the older layout; unlike AutoTokenizer, it needs no torch
+
+    tokenizer: Tokenizer = Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer
+    return tokenizer
+
+
+def _medium(settings: Settings) -> str:
+    return "image" if settings.num_frames == 1 else "video"

@@ -1,0 +1,222 @@
+"""Build a small Cosmos3 checkpoint with random weights: python -m mstar.models.cosmos3.tiny DIR
+
+The layout and the geometry are the published ones (48 latent channels, a 16x and 4x VAE, 2x2 patches,
+UniPC with Karras sigmas, a Qwen2 tokenizer). Only widths, depth, vocabulary and rope_theta are shrunk.
+The weights are scaled so that a wrong head, shard, position or timestep changes the picture a lot,
+while float rounding changes it by at most one grey level.
+"""
+
+import argparse
+import collections
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer, UniPCMultistepScheduler
+from tokenizers.pre_tokenizers import ByteLevel
+from torch import Tensor
+from transformers import Qwen2Tokenizer
+
+LATENT_CHANNELS = 48
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+# The words around every prompt. As whole tokens they stay few, so the user's own text counts for much.
+BOILERPLATE = (
+    "system\nuser\nassistant\nYou are a helpful assistant who will generate images videos from give prompt\n"
+    "The This image video is not of resolution seconds long and FPS"
+)
+
+
+def _option(default: object, help_text: str) -> Any:
+    return field(default=default, metadata={"help": help_text})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int = 0
+    heads: int = 8
+    kv_heads: int = 4
+    layers: int = 2
+    head_dim: int = 16
+    hidden: int = 128
+    act: str = _option("silu", "silu or relu2")
+    attention_bias: bool = _option(False, "catches a bias that is added once per TP rank")
+    extra_heads: bool = _option(False, "add unused sound and action weights, as Nano has")
+    bf16: bool = _option(False, "store the transformer in bfloat16, as Nano does")
+    max_shard_size: str = _option("10GB", "such as 1MB, for several files and an index")
+    sharpness: float = _option(2.0, "the standard deviation of the attention logits")
+    velocity: float = _option(0.5, "the size of the predicted velocity")
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.kv_heads, self.layers, self.hidden) < 1:
+            raise ValueError("--heads, --kv-heads, --layers and --hidden must be positive")
+        if self.heads % self.kv_heads:
+            raise ValueError("--heads must be a multiple of --kv-heads")
+        if self.head_dim < 6 or self.head_dim % 2:
+            raise ValueError("--head-dim must be even and at least 6, for a rotary pair on each axis")
+        if self.act not in ("silu", "relu2"):
+            raise ValueError("--act must be silu or relu2")
+
+
+def build(folder: Path, **options: Any) -> None:
+    """Write a checkpoint. `options` are the fields of `Recipe`."""
+    recipe = Recipe(**options)
+    tokenizer = _tokenizer()
+    scheduler: Any = UniPCMultistepScheduler
+    pipeline: Any = Cosmos3OmniPipeline(
+        transformer=_transformer(recipe, vocab_size=math.ceil(len(tokenizer) / 64) * 64),
+        text_tokenizer=tokenizer,
+        vae=_vae(recipe.seed),
+        scheduler=scheduler(
+            prediction_type="flow_prediction",
+            use_flow_sigmas=True,
+            use_karras_sigmas=True,
+            sigma_min=0.147,
+            sigma_max=200.0,
+        ),
+        enable_safety_checker=False,  # noise leaves a guardrail nothing to check
+    )
+    pipeline.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
+
+
+def _noise(seed: int, name: str, shape: Sequence[int]) -> Tensor:
+    """Unit normal values that do not depend on the order in which tensors are made."""
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    return torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7], "big")))
+
+
+def _tokenizer() -> Any:
+    """Byte-level BPE: any string encodes, and different strings get different ids."""
+    symbols = sorted(ByteLevel.alphabet())
+    words = [list(word.replace(" ", "\u0120")) for word in re.findall(r" ?[A-Za-z]+", BOILERPLATE)]
+    merges: list[Any] = []
+    while pairs := collections.Counter(pair for word in words for pair in itertools.pairwise(word)):
+        _, (left, right) = min((-count, pair) for pair, count in pairs.items())
+        merges.append((left, right))
+        symbols.append(left + right)
+        for word in words:
+            for at in range(len(word)):
+                if word[at : at + 2] == [left, right]:
+                    word[at : at + 2] = [left + right]
+    vocab = {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols + SPECIAL_TOKENS))}
+    tokenizer = Qwen2Tokenizer(vocab=vocab, merges=merges, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    tokenizer.add_tokens(SPECIAL_TOKENS, special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+def _transformer(recipe: Recipe, vocab_size: int) -> Any:
+    spatial = recipe.head_dim // 2 // 3
+    # relu2 comes with the other way to norm text keys, so that two checkpoints cover every branch.
+    relu2 = recipe.act == "relu2"
+    extra = {
+        "action_gen": True,
+        "action_dim": 8,
+        "num_embodiment_domains": 2,
+        "sound_gen": True,
+        "sound_dim": 8,
+    }
+    model: Any = Cosmos3OmniTransformer(
+        hidden_size=recipe.hidden,
+        intermediate_size=3 * recipe.hidden,
+        num_hidden_layers=recipe.layers,
+        num_attention_heads=recipe.heads,
+        num_key_value_heads=recipe.kv_heads,
+        head_dim=recipe.head_dim,
+        hidden_act=recipe.act,
+        qk_norm_for_text=not relu2,
+        use_und_k_norm_for_gen=relu2,
+        attention_bias=recipe.attention_bias,
+        vocab_size=vocab_size,
+        rope_axes_dim=[recipe.head_dim // 2 - 2 * spatial, spatial, spatial],
+        rope_theta=100.0,  # the real 5e6 makes positions invisible on a grid a few tokens wide
+        **(extra if recipe.extra_heads else {}),
+    )
+    for name, parameter in model.named_parameters():
+        values = _noise(recipe.seed, name, parameter.shape)
+        if "norm" in name:  # never all ones, or a mixed-up norm would go unnoticed
+            is_query = "norm_q" in name or "norm_added_q" in name
+            values = (1 + 0.2 * values) * (recipe.sharpness if is_query else 1)
+        elif parameter.ndim == 1:
+            values *= 0.1
+        elif name != "embed_tokens.weight":
+            values /= math.sqrt(parameter.shape[1])
+            if name.endswith(("to_out.weight", "to_add_out.weight")):
+                values *= 2.0  # softmax averaging shrinks the values; give attention its weight back
+            elif name == "time_embedder.linear_1.weight":
+                # Time arrives in 0..1, so only the fastest sinusoids move. Listen to those.
+                values *= torch.where(torch.arange(256) % 128 < 16, 4.0, 0.25)
+            elif name == "proj_out.weight":
+                values *= recipe.velocity
+        parameter.data = values.bfloat16() if recipe.bf16 else values
+    return model
+
+
+def _vae(seed: int) -> Any:
+    mean = 0.2 * _noise(seed, "mean", [LATENT_CHANNELS])
+    std = 0.7 * (0.3 * _noise(seed, "std", [LATENT_CHANNELS])).exp()
+    vae: Any = AutoencoderKLWan(
+        base_dim=8,
+        decoder_base_dim=8,
+        z_dim=LATENT_CHANNELS,
+        num_res_blocks=1,
+        is_residual=True,
+        patch_size=2,
+        in_channels=12,
+        out_channels=12,
+        scale_factor_spatial=16,
+        scale_factor_temporal=4,
+        latents_mean=[round(value, 4) for value in mean.tolist()],
+        latents_std=[round(value, 4) for value in std.tolist()],
+    )
+    for name, parameter in vae.named_parameters():
+        values = _noise(seed, f"vae.{name}", parameter.shape)
+        if name.endswith("gamma"):
+            values = 1 + 0.1 * values
+        elif name.endswith("bias"):
+            values *= 0.02
+        else:
+            values /= math.sqrt(parameter[0].numel())
+            if values.ndim == 5 and values.shape[2] == 3:
+                # Frame 0 sees only the last tap of a causal convolution; give images a video's contrast.
+                values *= torch.tensor([0.4, 0.4, 1.6]).view(3, 1, 1)
+            if name.endswith("conv2.weight"):
+                values *= 0.5
+            elif name == "decoder.conv_out.weight":
+                values -= values.mean(dim=(1, 2, 3, 4), keepdim=True)  # centre on mid grey
+                values *= 0.55  # it follows an RMS norm, so this alone sets the contrast
+        parameter.data = values
+    return vae
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    for option in fields(Recipe):
+        kind: dict[str, Any] = {"action": "store_true"} if option.type is bool else {"type": option.type}
+        parser.add_argument(
+            f"--{option.name.replace('_', '-')}", default=option.default, **kind, **option.metadata
+        )
+    options = vars(parser.parse_args(arguments))
+    folder: Path = options.pop("folder")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        parser.error(f"{folder} exists and is not an empty folder")
+    try:
+        build(folder, **options)
+    except ValueError as error:
+        parser.error(str(error))
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    print(f"wrote {folder} ({size / 1e6:.1f} MB)")
+
+
+if __name__ == "__main__":
+    main()

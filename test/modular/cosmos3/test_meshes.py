@@ -1,0 +1,81 @@
+"""Any mesh gives diffusers' pixels."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from mstar.models import Request
+from test.support.cosmos3 import (
+    ODD_CLIP,
+    assert_same_pixels,
+    checkpoint,
+    deployment,
+    encoded,
+    photo,
+    reference,
+)
+from test.support.cosmos3_ranks import generate_on_ranks, video
+
+PROMPT = "A robot arm pours water into a glass, slowly."
+ONE_TOKEN = {"size": "32x32", "num_inference_steps": 3}
+# 12 tokens, of which the given frame's 4 end inside an SP rank's share or span several.
+FROM_IMAGE = {"size": "64x48", "num_frames": 9, "num_inference_steps": 3, "negative_prompt": "blur"}
+REQUESTS = [
+    video(PROMPT, 1, **ODD_CLIP),
+    Request("image", "fog", ONE_TOKEN, seed=2),
+    video(PROMPT, 3, (encoded(photo()),), **FROM_IMAGE),
+]
+
+
+@functools.cache
+def expected(name):
+    return [
+        reference(checkpoint(name), PROMPT, seed=1, **ODD_CLIP),
+        reference(checkpoint(name), "fog", seed=2, **ONE_TOKEN),
+        reference(checkpoint(name), PROMPT, seed=3, image=photo(), **FROM_IMAGE),
+    ]
+
+
+def assert_matches(fields, name):
+    for ours, theirs in zip(generate_on_ranks(fields, REQUESTS), expected(name), strict=True):
+        assert_same_pixels(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "sp"),
+    [
+        ("eight_kv", 3, 1),
+        ("eight_kv", 1, 3),
+        ("eight_kv", 3, 2),
+        ("plain", 8, 1),  # more ranks than KV heads
+        ("plain", 2, 4),
+        ("other", 3, 2),
+    ],
+)
+def test_a_mesh_matches_diffusers(name, tp, sp):
+    assert_matches(deployment(checkpoint(name), tp, sp), name)
+
+
+def test_all_nodes_in_one_entry_whose_ranks_do_not_ascend():
+    entry = {
+        "node_names": ["dit", "vae_encoder", "vae_decoder"],
+        "ranks": [0, 3, 2, 1],
+        "tp_size": 2,
+        "sp_size": 2,
+    }
+    assert_matches(deployment(checkpoint(), node_groups=[entry], shared_memory=False), "plain")
+
+
+def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_diffusers_own():
+    seeds, folder = range(2), checkpoint()
+    requests = [video(PROMPT, seed, **ODD_CLIP) for seed in seeds]
+    ours = np.stack(generate_on_ranks(deployment(folder, 2, 2, dtype="bfloat16"), requests))
+    exact, theirs = (
+        np.stack([reference(folder, PROMPT, seed=seed, dtype=dtype, **ODD_CLIP) for seed in seeds]).astype(
+            float
+        )
+        for dtype in ("float32", "bfloat16")
+    )
+    our_error, their_error = (np.sqrt(np.mean((frames - exact) ** 2)) for frames in (ours, theirs))
+    assert 0.2 * their_error < our_error < 1.1 * their_error  # far less would mean that it ran in float32
