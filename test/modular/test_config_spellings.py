@@ -4,13 +4,22 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 
-from mstar.config import DeploymentConfig, NodeGroup, bundled_configs, config_schema, load_config
+from mstar.config import (
+    DeploymentConfig,
+    Limits,
+    NodeGroup,
+    Results,
+    bundled_configs,
+    config_schema,
+    load_config,
+)
 
 CLEAN = """\
 model: cosmos3
@@ -237,3 +246,11 @@ def test_a_step_timeout_that_is_cut_is_noticed(load):
 def test_importing_the_config_stays_light():
     code = "import sys, mstar.config; print(*{'torch', 'numpy', 'fastapi', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_the_docs_give_every_field_its_default():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    for prefix, section in {"": DeploymentConfig, "limits.": Limits, "results.": Results}.items():
+        for name, field in section.model_fields.items():
+            default = f" {field.default} |" if type(field.default) is int else ""
+            assert f"| `{prefix}{name}` |{default}" in page or name in ("limits", "results")

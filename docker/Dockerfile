@@ -1,0 +1,47 @@
+# From the repository's root: docker build -f docker/Dockerfile -t mstar .
+# docs/containers.md explains the arguments.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+FROM ${BASE_IMAGE}
+
+# tini reaps the processes that a killed worker leaves behind. Debian keeps no old versions to pin.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home mstar \
+    && install --directory --owner mstar --group mstar /cache
+
+ENV PATH=/opt/venv/bin:$PATH
+WORKDIR /src
+
+# cpu, cuda, rocm or xpu. The build stops if the torch that it gets cannot drive that device.
+ARG TORCH_VARIANT=cpu
+# PyTorch's index for that variant. Without it pip's own is used, whose Linux torch is the CUDA build.
+ARG TORCH_INDEX_URL=
+COPY constraints.txt ./
+COPY docker/check_torch.py docker/
+RUN python3 -m venv /opt/venv \
+    && pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} torch \
+    && python docker/check_torch.py "$TORCH_VARIANT"
+
+COPY pyproject.toml README.md ./
+COPY configs configs
+COPY mstar mstar
+RUN pip install --no-cache-dir --constraint constraints.txt .
+
+# All that is written goes to /cache, /tmp and /dev/shm, so the rest can be mounted read-only.
+ENV XDG_CACHE_HOME=/cache \
+    HF_HOME=/cache/huggingface \
+    MSTAR_CACHE_DIR=/cache/mstar \
+    PYTHONUNBUFFERED=1
+# By number, which is what Kubernetes needs to see that it is not root.
+USER 10001:10001
+WORKDIR /home/mstar
+EXPOSE 8000
+
+# Healthy means that every rank is warm. The start period is as long as startup_timeout_s.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30m --retries=3 \
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
+
+ENTRYPOINT ["tini", "--", "mstar"]
+CMD ["serve", "cosmos3_tiny_tp2_sp2", "--host", "0.0.0.0", "--port", "8000"]

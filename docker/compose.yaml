@@ -1,0 +1,39 @@
+# docker compose -f docker/compose.yaml up tiny    random weights on the CPU, no download
+# docker compose -f docker/compose.yaml up nano    Cosmos3-Nano on 4 NVIDIA GPUs
+name: mstar
+
+x-server: &server
+  ports: ["127.0.0.1:8000:8000"] # set MSTAR_API_KEY before you publish it more widely
+  environment: [MSTAR_API_KEY, HF_TOKEN] # passed on only where they are set
+  volumes: ["cache:/cache"]
+  shm_size: 8gb # NCCL and the CPU ranks need more than Docker's 64 MB
+  stop_grace_period: 960s # drain_timeout_s is 900
+  restart: on-failure:3
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  tiny:
+    <<: *server
+    image: mstar:cpu
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args: [TORCH_VARIANT=cpu, TORCH_INDEX_URL]
+
+  nano:
+    <<: *server
+    profiles: [cuda]
+    image: mstar:cuda
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args: [TORCH_VARIANT=cuda, TORCH_INDEX_URL]
+    command: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 4, capabilities: [gpu]}]
+
+volumes:
+  cache:
