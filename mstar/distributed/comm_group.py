@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mstar.distributed.cuts import Cut, plan_cut
 from mstar.distributed.errors import CollectiveError
 from mstar.distributed.transport import Transport
 from mstar.mesh import split_sizes
@@ -20,7 +21,7 @@ class CommGroup:
 
     Shards, sizes and `src` all follow the order of `group_members`, which need not ascend. Shards may
     be uneven or empty. Passing their sizes saves an exchange on the host. In a group of one, every
-    collective returns its input.
+    collective returns its input. No gradient flows through a collective, and one thread at a time calls.
     """
 
     def __init__(self, members: Sequence[int], global_rank: int, transport: Transport | None = None) -> None:
@@ -31,7 +32,7 @@ class CommGroup:
         self._transport = transport or Transport(tuple(sorted(members)), global_rank)
         # torch sorts a group's ranks, so the order is mapped on the way in and out.
         self._member_at = [self.group_members.index(rank) for rank in self._transport.ranks]
-        self._place_of = [self._transport.ranks.index(rank) for rank in members]
+        self._place_of = tuple(self._transport.ranks.index(rank) for rank in members)
 
     def __repr__(self) -> str:
         return f"CommGroup({self.group_members}, rank={self.rank})"
@@ -48,7 +49,7 @@ class CommGroup:
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over all members. A contiguous `x` is overwritten with it."""
         if self.world_size > 1:
-            x = x.contiguous()
+            x = (x.detach() if x.requires_grad else x).contiguous()
             self._run(self._transport.all_reduce, x)
         return x
 
@@ -57,7 +58,7 @@ class CommGroup:
         if not 0 <= src < self.world_size:
             raise ValueError(f"src is a place in {self.group_members}, so it cannot be {src}")
         if self.world_size > 1:
-            x = x.contiguous()
+            x = (x.detach() if x.requires_grad else x).contiguous()
             self._run(self._transport.broadcast, x, self._place_of[src])
         return x
 
@@ -70,17 +71,16 @@ class CommGroup:
         """All members' `x`, joined along `dim`."""
         if self.world_size == 1:
             return x
-        shapes = self._shapes_from([x] * self.world_size, dim, sizes)
-        counts = [math.prod(shapes[member]) for member in self._member_at]
-        return torch.cat(self._unflatten(self._run(self._transport.all_gather, x, counts), shapes), dim)
+        return torch.cat(self._deal(x, None, None, dim, sizes), dim)
 
     def reduce_scatter(self, x: Tensor, dim: int = -1, sizes: Sequence[int] | None = None) -> Tensor:
         """This member's part, along `dim`, of the sum. By default it is cut as `torch.tensor_split` does."""
         if self.world_size == 1:
             return x
-        pieces = self._split(x, dim, sizes)
-        received = self._exchange(pieces, [pieces[self.rank].shape] * self.world_size)
-        return torch.stack(received).sum(0, dtype=x.dtype)
+        if sizes is None:
+            sizes = split_sizes(x.size(dim), self.world_size)
+        terms = self._deal(x, dim, sizes, dim, list(sizes[self.rank : self.rank + 1]) * self.world_size)
+        return torch.stack(list(terms)).sum(0, dtype=x.dtype)
 
     def all_to_all(
         self,
@@ -93,42 +93,50 @@ class CommGroup:
         """Cut `x` along `scatter_dim`, send member i piece i, and join what arrives along `gather_dim`."""
         if self.world_size == 1:
             return x
-        pieces = self._split(x, scatter_dim, scatter_sizes)
-        return torch.cat(
-            self._exchange(pieces, self._shapes_from(pieces, gather_dim, gather_sizes)), gather_dim
+        return torch.cat(self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes), gather_dim)
+
+    def _deal(
+        self,
+        x: Tensor,
+        scatter_dim: int | None,
+        scatter_sizes: Sequence[int] | None,
+        gather_dim: int,
+        gather_sizes: Sequence[int] | None,
+    ) -> tuple[Tensor, ...]:
+        """What each member has for this one. The caller copies it out before the next collective."""
+        cut = plan_cut(
+            x.shape,
+            x.dtype,
+            self._place_of,
+            self.rank,
+            scatter_dim,
+            None if scatter_sizes is None else tuple(scatter_sizes),
+            gather_dim,
+            None if gather_sizes is None else tuple(gather_sizes),
         )
+        if x.requires_grad:
+            x = x.detach()
+        shared = self._transport.shared
+        return (shared and self._run(shared.deal, x, cut)) or self._send(x, cut)
 
-    def _split(self, x: Tensor, dim: int, sizes: Sequence[int] | None) -> Sequence[Tensor]:
-        if sizes is None:
-            sizes = split_sizes(x.size(dim), self.world_size)
-        elif len(sizes) != self.world_size or sum(sizes) != x.size(dim):
-            raise ValueError(f"sizes {list(sizes)} do not cut {x.size(dim)} into {self.world_size} parts")
-        return x.split_with_sizes(list(sizes), dim)
-
-    def _shapes_from(
-        self, pieces: Sequence[Tensor], dim: int, sizes: Sequence[int] | None
-    ) -> list[list[int]]:
-        """The shape of what each member sends here, given what this one sends to each."""
-        own = pieces[self.rank]
-        if sizes is None:
-            lengths = torch.tensor([[piece.size(dim)] for piece in pieces], device="cpu")
-            sizes = [int(length) for length in self._exchange(lengths.unbind(), [[1]] * self.world_size)]
-        elif len(sizes) != self.world_size or sizes[self.rank] != own.size(dim):
-            raise ValueError(
-                f"sizes {list(sizes)} need {self.world_size} entries, with {own.size(dim)} at {self.rank}"
-            )
-        shapes = [list(own.shape) for _ in sizes]
-        for shape, size in zip(shapes, sizes, strict=True):
-            shape[dim] = size
-        return shapes
-
-    def _exchange(self, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        outgoing = [pieces[member] for member in self._member_at]
+    def _send(self, x: Tensor, cut: Cut) -> tuple[Tensor, ...]:
+        if cut.scatter_dim is None:
+            pieces = [x] * self.world_size
+        else:
+            pieces = list(x.split_with_sizes(cut.scatter_sizes, cut.scatter_dim))
+        shapes = [cut.incoming_shape(length) for length in cut.gather_sizes or self._lengths(pieces, cut)]
         counts = [math.prod(shapes[member]) for member in self._member_at]
-        return self._unflatten(self._run(self._transport.exchange, outgoing, counts), shapes)
+        if cut.scatter_dim is None:
+            received = self._run(self._transport.all_gather, x, counts)
+        else:
+            received = self._run(self._transport.exchange, [pieces[at] for at in self._member_at], counts)
+        return tuple(received[place].view(shape) for place, shape in zip(self._place_of, shapes, strict=True))
 
-    def _unflatten(self, received: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        return [received[place].view(shape) for place, shape in zip(self._place_of, shapes, strict=True)]
+    def _lengths(self, pieces: Sequence[Tensor], cut: Cut) -> list[int]:
+        """How long each member's piece for this one is, asked on the host."""
+        lengths = torch.tensor([pieces[at].size(cut.gather_dim) for at in self._member_at], device="cpu")
+        received = self._run(self._transport.exchange, lengths.unbind(), [1] * self.world_size)
+        return [int(received[place]) for place in self._place_of]
 
     def _run(self, primitive: Callable[..., T], *args: object) -> T:
         transport = self._transport
@@ -137,7 +145,7 @@ class CommGroup:
         transport.collectives_entered += 1
         try:
             return primitive(*args)
-        except torch.OutOfMemoryError:
+        except (CollectiveError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
             raise CollectiveError(f"a collective of the group {transport.ranks} failed: {error}") from error

@@ -13,16 +13,19 @@ from mstar.config import DeploymentConfig
 from mstar.distributed import torch_private
 from mstar.distributed.comm_group import CommGroup
 from mstar.distributed.devices import backend_for, resolve_device_type, select_device
-from mstar.distributed.errors import GroupStartupError
+from mstar.distributed.errors import CollectiveError, GroupStartupError
 from mstar.distributed.member_groups import STORE_PREFIX, make_member_group, summary
-from mstar.distributed.rendezvous import open_store
-from mstar.distributed.roll_call import RollCall, StoreLostError
+from mstar.distributed.rendezvous import open_store, store_holder
+from mstar.distributed.roll_call import RollCall, StoreLostError, name_holder
+from mstar.distributed.sharing import Sharing
 from mstar.distributed.transport import Transport
+from mstar.distributed.verification import verify_members
 from mstar.distributed.watchdog import Watchdog
 from mstar.mesh import Instance, Layout, Ranks, Step, Strategy, creation_steps, resolve_strategy
 
 # Called with the phase and the number of creation steps done.
 ProgressCallback = Callable[[str, int], None]
+VERIFICATION = "the verification of the groups"
 
 
 class GlobalParallelConfig:
@@ -103,8 +106,11 @@ class WorkerParallelGroups:
             raise RuntimeError("the groups are not running: call init_dist first")
         on_host = "cpu:" in dist.get_backend_config()
         token = torch.zeros(1, device="cpu" if on_host else self.device)
-        dist.all_reduce(token)
-        token.item()  # an accelerator's collective is only queued until its result is read
+        try:
+            dist.all_reduce(token)
+            token.item()  # an accelerator's collective is only queued until its result is read
+        except RuntimeError as error:
+            raise CollectiveError(f"the barrier of all {self.world_size} ranks failed: {error}") from error
 
     def destroy(self) -> None:
         """Destroy what `init_dist` made, and leave an adopted default group running."""
@@ -161,10 +167,12 @@ class _Startup:
         self.report("verifying", len(steps))
         self.verify()
 
-    def agree(self, store: dist.Store) -> int:
+    def agree(self, store: dist.Store, holder: int | None = None) -> int:
         """Meet all ranks and compare plans. Returns the largest group count among them."""
         store = dist.PrefixStore(STORE_PREFIX, store)
-        self.roll_call = RollCall(store, self.rank, self.view.world_size, self.timeout_s, self.watchdog)
+        self.roll_call = RollCall(
+            store, self.rank, self.view.world_size, self.timeout_s, self.watchdog, holder
+        )
         self.key = f"start/{self.roll_call.next_turn('start')}"
         facts = {
             "world_size": str(self.view.world_size),
@@ -177,6 +185,7 @@ class _Startup:
             ),
             "group_strategy": self.strategy,
             "device": self.device.type,
+            "shared_memory": str(self.view.config.shared_memory),
             "torch version": str(torch.__version__),
             "mstar version": __version__,
         }
@@ -189,38 +198,53 @@ class _Startup:
                 f"this process is rank {dist.get_rank()} of {dist.get_world_size()} in the default group, "
                 f"but the config makes it rank {self.rank} of {self.view.world_size}"
             )
+        bound = dist.group.WORLD and dist.group.WORLD.bound_device_id
+        backends = dist.get_backend_config()
+        # New groups inherit the bound device, and `barrier_all` runs on the default group.
+        if bound not in (None, self.device) or not ("cpu:" in backends or f"{self.device.type}:" in backends):
+            raise GroupStartupError(
+                f"init_dist was given {self.device}, but the default group runs on {bound or backends}"
+            )
         # Ordinary groups are named by this count, and members-only ones may have left it unequal.
         torch_private.set_group_count(self.agree(torch_private.default_store()))
 
     def make_default_group(self, source: dist.Store | str) -> None:
         store = self.find_peers(source)
         with self.roll_call.together(f"{self.key}/default", "the default group"):
-            dist.init_process_group(
-                self.backend,
-                store=dist.PrefixStore(f"{STORE_PREFIX}/{self.key}/groups", store),
-                rank=self.rank,
-                world_size=self.view.world_size,
-                timeout=self.timeout,
-                device_id=None if self.device.type == "cpu" else self.device,
-            )
+            try:
+                dist.init_process_group(
+                    self.backend,
+                    store=dist.PrefixStore(f"{STORE_PREFIX}/{self.key}/groups", store),
+                    rank=self.rank,
+                    world_size=self.view.world_size,
+                    timeout=self.timeout,
+                    device_id=None if self.device.type == "cpu" else self.device,
+                )
+            except RuntimeError:
+                # torch has counted the group, and would give the next try's another name than its peers do.
+                torch_private.set_group_count(0)
+                raise
 
     def find_peers(self, source: dist.Store | str) -> dist.Store:
         if not isinstance(source, str):
             self.agree(source)
             return source
         deadline = time.monotonic() + self.timeout_s
+        holder = store_holder(source)
+        frozen = GroupStartupError(
+            f"the store at {source} does not answer rank {self.rank} at the rendezvous: "
+            f"{name_holder(holder)} is frozen or cut off",
+            [] if holder is None else [holder],
+        )
         while True:
-            frozen = (
-                f"the store at {source} does not answer rank {self.rank}: its process is frozen or cut off"
-            )
             left = deadline - time.monotonic()
-            self.watchdog.expect(left, GroupStartupError(frozen))
+            self.watchdog.expect(left, frozen)
             store = open_store(source, self.rank, self.timeout_s, left)
             try:
-                self.agree(store)
+                self.agree(store, holder)
             except StoreLostError:
                 # A quick rank can reach the previous start's store just before rank 0 closes it.
-                if time.monotonic() > deadline:
+                if holder in (None, self.rank) or time.monotonic() > deadline:
                     raise
             else:
                 return store
@@ -268,17 +292,16 @@ class _Startup:
             transport.creation_seconds += time.perf_counter() - began
 
     def verify(self) -> None:
-        """Have each group say, on both handles, who its members are."""
-        with self.roll_call.together(f"{self.key}/verify", "the verification of the groups"):
-            for ranks, transport in self.view.transports.items():
-                handles = [(transport.device_group, self.device), (transport.cpu_group, torch.device("cpu"))]
-                for group, device in dict.fromkeys(handles):
-                    seats = torch.zeros(len(ranks), dtype=torch.int64, device=device)
-                    seats[transport.place] = self.rank + 1
-                    dist.all_reduce(seats, group=group)
-                    found = tuple(seat - 1 for seat in seats.tolist())
-                    if found != ranks:
-                        raise GroupStartupError(
-                            f"the group {ranks} answered on {device} as the ranks {found}"
-                        )
-            self.view.barrier_all()
+        transports = list(self.view.transports.values())
+        wanted = self.view.config.shared_memory and self.device.type == "cpu"
+        with Sharing(self.roll_call, self.key, self.view.world_size, self.timeout_s) as sharing:
+            if wanted:
+                sharing.offer(transports)
+            self.roll_call.meet(f"{self.key}/verify", VERIFICATION)
+            if wanted:
+                sharing.attach(transports)
+            with self.roll_call.guarding(f"{self.key}/verify", VERIFICATION):
+                for transport in transports:
+                    if verify_members(transport, self.device, vote=sharing.can_share(transport)):
+                        sharing.hand_over(transport)
+                self.view.barrier_all()

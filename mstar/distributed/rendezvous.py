@@ -12,6 +12,13 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 from mstar.distributed.errors import GroupStartupError
 
 
+def store_holder(init_method: str) -> int | None:
+    """The rank whose process holds the store. None for a file, and for the store of torchrun's agent."""
+    scheme = urlparse(init_method).scheme
+    agent_holds_it = scheme == "env" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return None if scheme == "file" or agent_holds_it else 0
+
+
 def open_store(init_method: str, rank: int, timeout_s: float, patience_s: float) -> Store:
     """Rank 0 hosts a TCP store and the others connect, unless torchrun's agent hosts it."""
     url = urlparse(init_method)
@@ -21,7 +28,7 @@ def open_store(init_method: str, rank: int, timeout_s: float, patience_s: float)
         host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
         if not host or not port.isdigit():
             raise ValueError("init_method env:// needs MASTER_ADDR and MASTER_PORT in the environment")
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        if store_holder(init_method) is None:
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             return PrefixStore(f"attempt-{attempt}", connect_store(host, int(port), timeout_s, patience_s))
         address = host, int(port)
@@ -71,7 +78,7 @@ def connect_store(host: str, port: int, timeout_s: float, patience_s: float) -> 
                 answered = knock.getpeername()[0]
             return TCPStore(answered, port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
         except (OSError, RuntimeError) as error:
-            if time.monotonic() > deadline:
+            if time.monotonic() + pause > deadline:
                 raise GroupStartupError(
                     f"rank 0 did not reach the rendezvous within {timeout_s:g} s: "
                     f"no store answers at {host}:{port} ({error})",

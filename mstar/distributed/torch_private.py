@@ -44,13 +44,11 @@ def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta)
     """Make a gloo group that meets under `name`. Only members call, and no counter is read."""
     make, group_ranks = _private("_new_process_group_helper"), _private("_world.pg_group_ranks")
     gloo = distributed_c10d.Backend("gloo")
-    group: ProcessGroup
     try:
-        group, _ = make(
-            len(ranks), ranks.index(rank), list(ranks), gloo, default_store(), name, timeout=timeout
-        )
+        made = make(len(ranks), ranks.index(rank), list(ranks), gloo, default_store(), name, timeout=timeout)
     except TypeError as error:
         raise _moved("_new_process_group_helper") from error
+    group: ProcessGroup = made[0]
     # Collectives that take a global rank, such as broadcast(src=...), look it up here.
     group_ranks[group] = {member: place for place, member in enumerate(ranks)}
     return group

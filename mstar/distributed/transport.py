@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mstar.distributed.shm import SharedMemory
 from mstar.mesh import Ranks
 
 
@@ -18,18 +19,31 @@ class Transport:
         self.device_type = "cpu"
         self.device_group: dist.ProcessGroup | None = None
         self.cpu_group: dist.ProcessGroup | None = None
+        self.shared: SharedMemory | None = None  # on all members or on none
         # Of the members of a stalled group, the one that has entered the fewest holds up the rest.
         self.collectives_entered = 0
         self.creation_seconds = 0.0
 
+    @property
+    def uses_shared_memory(self) -> bool:
+        return self.shared is not None
+
     def all_reduce(self, x: Tensor) -> None:
-        dist.all_reduce(x, group=self._group_for(x))
+        if self.shared:
+            self.shared.all_reduce(x)
+        else:
+            dist.all_reduce(x, group=self._group_for(x))
 
     def broadcast(self, x: Tensor, source: int) -> None:
-        dist.broadcast(_as_bytes(x), self.ranks[source], group=self._group_for(x))
+        if self.shared:
+            self.shared.broadcast(_as_bytes(x), source)
+        else:
+            dist.broadcast(_as_bytes(x), self.ranks[source], group=self._group_for(x))
 
     def all_gather(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """Each member's `x`, flat. `counts` has their numbers of elements."""
+        if self.shared:
+            return self.exchange([x.contiguous()] * len(counts), counts)
         gathered = x.new_empty(len(counts), max(counts))
         own = x.reshape(-1)
         if len(own) < max(counts):  # gloo gathers equal sizes only
@@ -40,9 +54,14 @@ class Transport:
 
     def exchange(self, pieces: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         """Send each member its piece. Returns what each sent here, flat, with `counts` elements."""
+        incoming = pieces[0].new_empty(sum(counts))
+        received = list(incoming.split_with_sizes(list(counts)))
+        if self.shared:
+            self.shared.exchange(list(map(_as_bytes, pieces)), list(map(_as_bytes, received)))
+            return received
         sent = [piece.numel() for piece in pieces]
-        outgoing, incoming = pieces[0].new_empty(sum(sent)), pieces[0].new_empty(sum(counts))
-        for slot, piece in zip(outgoing.split(sent), pieces, strict=True):
+        outgoing = incoming.new_empty(sum(sent))
+        for slot, piece in zip(outgoing.split_with_sizes(sent), pieces, strict=True):
             slot.view(piece.shape).copy_(piece)
         width = outgoing.element_size()
         dist.all_to_all_single(
@@ -52,14 +71,18 @@ class Transport:
             [count * width for count in sent],
             group=self._group_for(outgoing),
         )
-        return list(incoming.split(list(counts)))
+        return received
 
     def barrier(self) -> None:
-        # On a bound mixed group, dist.barrier would use the accelerator.
-        self.all_reduce(torch.zeros(1))
+        if self.shared:
+            self.shared.barrier()
+        else:  # on a bound mixed group, dist.barrier would use the accelerator
+            self.all_reduce(torch.zeros(1, device="cpu"))
 
     def close(self) -> None:
-        self.device_group = self.cpu_group = None
+        if self.shared:
+            self.shared.close()
+        self.device_group = self.cpu_group = self.shared = None
 
     def _group_for(self, x: Tensor) -> dist.ProcessGroup:
         group = self.device_group if x.device.type == self.device_type else self.cpu_group
@@ -69,4 +92,7 @@ class Transport:
 
 def _as_bytes(x: Tensor) -> Tensor:
     """Backends that only move data then take every dtype."""
-    return x.reshape(-1).contiguous().view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+    if not x.numel():
+        return x.new_empty(0, dtype=torch.uint8)
+    # A single element counts as contiguous whatever its stride, but only a stride of 1 changes dtype.
+    return x.contiguous().as_strided([x.numel()], [1]).view(torch.uint8)

@@ -1,0 +1,78 @@
+"""How the members of a group come to one segment of shared memory, or all stay with gloo."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Self
+
+from mstar.distributed.roll_call import RollCall
+from mstar.distributed.shm import Rounds, Segment, SharedMemory
+from mstar.distributed.shm.segment import FOLDER
+from mstar.distributed.transport import Transport
+from mstar.mesh import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+class Sharing:
+    """A group's lowest rank offers a segment, the others try to attach, and then all vote.
+
+    The caller holds a meeting between the offers and the attaching. Segments that have not been handed
+    over by the end of the `with` block are closed.
+    """
+
+    def __init__(self, roll_call: RollCall, key: str, world_size: int, timeout_s: float) -> None:
+        self._roll_call = roll_call
+        self._key = f"{key}/segments"
+        self._world_size = world_size
+        self._timeout_s = timeout_s
+        self._candidates: dict[Ranks, Rounds] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self._candidates:
+            self._candidates.popitem()[1].close()
+
+    def offer(self, transports: Sequence[Transport]) -> None:
+        for transport in transports:
+            if transport.place == 0:
+                self._roll_call.post(f"{self._key}/{transport.ranks}", self._create(transport))
+
+    def attach(self, transports: Sequence[Transport]) -> None:
+        for transport in transports:
+            if transport.place and (address := self._roll_call.read(f"{self._key}/{transport.ranks}")):
+                try:
+                    self._join(transport, Segment.attach(address, transport.place))
+                except OSError as error:
+                    logger.info("the group %s uses gloo, not shared memory: %s", transport.ranks, error)
+
+    def can_share(self, transport: Transport) -> bool:
+        return transport.ranks in self._candidates
+
+    def hand_over(self, transport: Transport) -> None:
+        transport.shared = SharedMemory(self._candidates.pop(transport.ranks))
+
+    def _create(self, transport: Transport) -> str:
+        try:
+            segment = Segment.create(Rounds.segment_bytes(len(transport.ranks)))
+            address = segment.address
+            self._join(transport, segment)
+        except OSError as error:
+            if self._roll_call.is_first(f"{self._key}/notice"):
+                logger.warning(
+                    "CPU collectives fall back to gloo, which is slower, because %s has no room for the "
+                    "group %s: %s. Enlarge it (docker run --shm-size=1g), or set shared_memory: false.",
+                    FOLDER,
+                    transport.ranks,
+                    error.strerror or error,
+                )
+            return ""
+        return address
+
+    def _join(self, transport: Transport, segment: Segment) -> None:
+        crowded = self._world_size > len(os.sched_getaffinity(0))
+        self._candidates[transport.ranks] = Rounds(
+            segment, transport.ranks, transport.place, self._timeout_s, crowded=crowded
+        )
