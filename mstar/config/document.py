@@ -24,6 +24,13 @@ CHARACTERS_PER_VALUE = 32  # long text counts as several, or aliases of it could
 STANDARD = "tag:yaml.org,2002:"
 TAGS: dict[str, Any] = {"int": int, "float": int | float, "bool": bool, "null": type(None), "str": str}
 BAD_INDENT = re.compile(r"^ *([\t\xa0])[ \t\xa0]*(?=[^\s#])", re.MULTILINE)
+# What comes along when text is copied from elsewhere, and the parser has no word for.
+STRAYS = {
+    r"(^|\s)(//|/\*)": "comments start with #, and JSON has none",
+    r"^(<{7}|={7}|>{7})": "finish the merge whose markers are left here",
+    r"^\s*```": "remove the lines of the Markdown fence",
+    r"[:-]\xa0": "replace the no-break space on this line or the one above with a plain space",
+}
 
 
 class Unreadable(Exception):
@@ -236,11 +243,10 @@ def _explain(error: MarkedYAMLError, lines: list[str]) -> str:
     """The parser's complaint, and what most often causes it."""
     context, problem = error.context or "", error.problem or ""
     start = (error.context_mark or error.problem_mark).line
-    nearby = lines[max(0, error.problem_mark.line - 1) : error.problem_mark.line + 1]
-    if any(re.search(r"(^|\s)(//|/\*)", line) for line in nearby):
-        mend = "comments start with #, and JSON has none"
-    elif any(line.startswith(("<<<<<<<", "=======", ">>>>>>>")) for line in nearby):
-        mend = "finish the merge whose markers are left here"
+    nearby = "\n".join(lines[max(0, error.problem_mark.line - 1) : error.problem_mark.line + 1])
+    strays = [mend for pattern, mend in STRAYS.items() if re.search(pattern, nearby, re.MULTILINE)]
+    if strays:
+        mend = strays[0]
     elif "escape" in problem:
         mend = "put text with backslashes in single quotes, or double each backslash"
     elif "flow" in context or "quoted" in context:

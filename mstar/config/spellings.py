@@ -69,6 +69,10 @@ def read_text(value: object) -> str:
         raise ValueError(f"{name_value(value)} stands where text belongs; {mend}")
     if re.search(r"[\x00-\x1f]", text.strip()):
         raise ValueError(f"{name_value(text)} holds a control character; put backslashes in single quotes")
+    if re.search(r"\$\{\w+", text):
+        raise ValueError(
+            f"{name_value(text)} names a variable, and none is expanded here; pass it with --set"
+        )
     return text.strip()
 
 

@@ -83,6 +83,10 @@ def placement(config):
         ("cosmos3", "!env MODEL", "1: model", "the tag !env"),
         ("cosmos3", "{{ model }}", "1: model", "template"),
         ("cosmos3", "*name", "1: model", "define &name first"),
+        ("cosmos3", "${MODEL}", "1: model", "none is expanded"),
+        ("model: ", "model:\xa0", "2: this is not valid YAML", "no-break space"),
+        ("model: ", "```yaml\nmodel: ", "1: this is not valid YAML", "Markdown fence"),
+        ("model: ", "// ours\nmodel: ", "2: this is not valid YAML", "comments start with #"),
         ("2, 3]", "2, 3", "5: this is not valid YAML", "bracket from line 4"),
     ],
 )
