@@ -29,7 +29,7 @@ STRAYS = {
     r"(^|\s)(//|/\*)": "comments start with #, and JSON has none",
     r"^(<{7}|={7}|>{7})": "finish the merge whose markers are left here",
     r"^\s*```": "remove the lines of the Markdown fence",
-    r"[:-]\xa0": "replace the no-break space on this line or the one above with a plain space",
+    r"[:-]\xa0": "replace the no-break space here or just above with a plain space",
 }
 
 
@@ -243,7 +243,7 @@ def _explain(error: MarkedYAMLError, lines: list[str]) -> str:
     """The parser's complaint, and what most often causes it."""
     context, problem = error.context or "", error.problem or ""
     start = (error.context_mark or error.problem_mark).line
-    nearby = "\n".join(lines[max(0, error.problem_mark.line - 1) : error.problem_mark.line + 1])
+    nearby = "\n".join(lines[max(0, error.problem_mark.line - 3) : error.problem_mark.line + 1])
     strays = [mend for pattern, mend in STRAYS.items() if re.search(pattern, nearby, re.MULTILINE)]
     if strays:
         mend = strays[0]

@@ -184,6 +184,7 @@ def test_names_that_cannot_be_read_are_not_called_unplaced():
 def test_json_has_lines_too():
     text = '{\n"model": "m",\n"model": "n",\n"node_groups": [{"node_names": "a",\n"ranks": [0, 0]}]}'
     assert places(faults(text)) == ["d.yaml:3: model", "d.yaml:5: node_groups[0].ranks"]
+    assert faults("// ours\n" + text)[-1].endswith("JSON has none")
 
 
 @pytest.mark.parametrize(
