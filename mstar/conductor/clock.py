@@ -1,0 +1,43 @@
+"""Time as the conductor has seen it pass."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+
+TICK_S = 0.25
+
+
+class Clock:
+    """Stands still while this process is paused, so that no rank is blamed for the conductor's own nap.
+
+    Someone is always in `until`, which reads it every tick; a longer gap is therefore a pause.
+    """
+
+    def __init__(self) -> None:
+        self._seen = 0.0
+        self._read_at = time.monotonic()
+        self._changed = asyncio.Event()
+
+    def now(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seen += min(self._read_at - before, 2 * TICK_S)
+        return self._seen
+
+    def notify(self) -> None:
+        """Have every `until` look again at once."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Whether `condition` came true within `seconds`."""
+        deadline = self.now() + seconds
+        while not condition():
+            left = deadline - self.now()
+            if left <= 0:
+                return False
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(left, TICK_S)):
+                    await self._changed.wait()
+        return True

@@ -1,0 +1,1 @@
+"""The machines that ranks run on, and the channel between them."""

@@ -1,0 +1,124 @@
+"""What the leader and a follower have in common: a life that begins, drains and ends."""
+
+import asyncio
+import logging
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from typing import Any
+
+from msgspec import structs
+
+from mstar.conductor.errors import Fatal
+from mstar.conductor.hosts.local import LocalHost
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.protocol.hosts import Health
+
+log = logging.getLogger("mstar.conductor")
+
+
+class Member(ABC):
+    """One host's process."""
+
+    def __init__(self, config: DeploymentConfig, local: LocalHost) -> None:
+        self.config = config
+        self.local = local
+        self.clock = local.clock
+        self.failure: Fatal | None = None
+        self._drain_began: float | None = None
+        self.must_stop = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @abstractmethod
+    def current_health(self) -> Health:
+        """The health of the mesh, whatever becomes of this process."""
+
+    @abstractmethod
+    async def work(self) -> None:
+        """Keep the ranks running. Returns when there is no more to do, or raises `Fatal`."""
+
+    @abstractmethod
+    def is_drained(self) -> bool: ...
+
+    @abstractmethod
+    def say_farewell(self) -> None:
+        """Tell clients and other hosts that this is the end."""
+
+    @property
+    def draining(self) -> bool:
+        return self._drain_began is not None
+
+    def drain_left_s(self) -> float:
+        now = self.clock.now()
+        return self.config.drain_timeout_s - (now - (self._drain_began or now))
+
+    def health(self) -> Health:
+        health = self.current_health()
+        if self.failure:
+            return structs.replace(
+                health, status="failed", groups_ready=False, ranks_ready=0, reason=self.failure.reason
+            )
+        if self.draining:
+            return structs.replace(
+                health, status="draining", reason="the server is finishing its requests to stop"
+            )
+        return health
+
+    def drain(self) -> None:
+        if not self.draining:
+            log.info("draining: running requests finish, and a second signal stops at once")
+            self._drain_began = self.clock.now()
+            self.clock.notify()
+
+    def stop(self) -> None:
+        self._drain_began = self._drain_began or self.clock.now()
+        self.must_stop = True
+        self.clock.notify()
+
+    def handle_signals(self) -> None:
+        """The first SIGTERM or Ctrl-C drains, and the second stops at once."""
+        responses = iter([self.drain])
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: next(responses, self.stop)())
+
+    def keep_running(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+        """Start a background task. If it raises, the server fails, and so is never green without it."""
+        task = asyncio.create_task(work, name=name)
+        task.add_done_callback(self._task_ended)
+        self._tasks.add(task)
+        return task
+
+    async def run(self) -> None:
+        """Work until drained or failed, then end the ranks. `failure` tells which."""
+        self.keep_running(self.local.run(), "the host's reader")
+        work = self.keep_running(self.work(), "the supervisor")
+        await self.clock.until(lambda: work.done() or self.failure or self.draining)
+        is_in_time = await self.clock.until(
+            lambda: work.done() or self.failure or self.must_stop or self.is_drained(),
+            self.config.drain_timeout_s,
+        )
+        if not is_in_time:
+            log.warning("still not drained after %g s (drain_timeout_s)", self.config.drain_timeout_s)
+        self._drain_began = self._drain_began or self.clock.now()
+        work.cancel()
+        await asyncio.wait([work])
+        self.say_farewell()
+        await self.local.end_ranks(patience_s=2)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks | {work})
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, ConfigError):
+            error = Fatal.bad_config(str(error))
+        if isinstance(error, Fatal):
+            self.failure = self.failure or error
+        elif error:
+            log.error("%s died", task.get_name(), exc_info=error)
+            reason = f"a background task of the server, {task.get_name()}, died"
+            self.failure = self.failure or Fatal(reason, f"{reason}: {type(error).__name__}: {error}")
+        self.clock.notify()

@@ -1,0 +1,34 @@
+"""What the conductor counts and times as it goes. `/metrics` adds the present state."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600, 1800)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.restarts = Counter("mstar_restarts", "Generations started after a fault.", registry=registry)
+        self.queue_wait = Histogram(
+            "mstar_queue_wait_seconds",
+            "From acceptance to a place among the running.",
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self.requests = Histogram(
+            "mstar_request_seconds",
+            "From acceptance to the answer.",
+            ["modality", "status"],
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self._steps = Histogram(
+            "mstar_step_seconds",
+            "From sending a step to its last reply.",
+            ["step"],
+            buckets=SECONDS,
+            registry=registry,
+        )
+
+    def observe_step(self, name: str, seconds: float) -> None:
+        self._steps.labels(name).observe(seconds)

@@ -1,0 +1,106 @@
+"""Commands to a host, and events from it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mstar.protocol.ranks import FromRank, Message, Order
+
+Status = Literal["starting", "healthy", "recovering", "draining", "failed"]
+
+
+class Health(Struct, frozen=True):
+    """The body of the health routes. They are open, so it holds no prompt, path or exception text."""
+
+    status: Status
+    groups_ready: bool
+    ranks_ready: int
+    world_size: int
+    generation: int
+    reason: str
+
+
+class Launch(Message):
+    generation: int
+
+
+class Deliver(Message):
+    generation: int
+    ranks: list[int]
+    order: Order
+
+
+class DumpStacks(Message):
+    generation: int
+    ranks: list[int]
+
+
+class End(Message):
+    """Kill and reap this host's ranks."""
+
+
+class ReadChunk(Message):
+    id: int
+    name: str
+    offset: int
+
+
+HostCommand = Launch | Deliver | DumpStacks | End | ReadChunk
+
+
+class Prepared(Message):
+    """The host has found its devices and the checkpoint."""
+
+    name: str
+    device_type: str
+    checkpoint: tuple[str, str | None] | None
+    facts: dict[str, str]  # must be equal on all hosts
+
+
+class HostFailed(Message):
+    message: str
+    is_bad_config: bool = False
+
+
+class Ended(Message):
+    survivors: list[int]  # ranks whose process outlived SIGKILL
+
+
+class Chunk(Message):
+    id: int
+    data: bytes  # empty at the end of the file
+    error: str = ""
+
+
+HostEvent = Prepared | HostFailed | FromRank | Ended | Chunk
+
+
+# Between the leader and a follower there is also:
+
+
+class Join(Message):
+    host: int
+    process: str  # tells a follower that comes back from a second one with the same --node-rank
+    address: str
+    prepared: Prepared
+
+
+class Beat(Message):
+    health: Health | None = None  # from the leader
+
+
+class AskToDrain(Message):
+    pass
+
+
+class Dropped(Message):
+    """The leader has given this follower up. It ends its ranks and joins again."""
+
+
+class Shutdown(Message):
+    exit_code: int
+    message: str
+
+
+ToFollower = HostCommand | Beat | Dropped | Shutdown
+ToLeader = HostEvent | Join | Beat | AskToDrain

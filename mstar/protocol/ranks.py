@@ -1,0 +1,175 @@
+"""Orders to a rank, and reports from it."""
+
+from msgspec import Struct
+
+PHASES = (
+    "launching",
+    "rendezvous",
+    "cpu_groups",
+    "device_groups",
+    "verifying",
+    "downloading",
+    "loading",
+    "warming",
+    "ready",
+)
+WARM_UP = "warm_up"
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Rendezvous(Message):
+    """Every rank has launched: make the groups. The store is None where the deployment has no group."""
+
+    store: tuple[str, int] | None
+
+
+class Load(Message):
+    pass
+
+
+class Measure(Message):
+    pass
+
+
+class RunStep(Message):
+    id: int
+    node: str
+    method: str
+    calls: list[tuple[int, bytes]]  # each request's number and packed arguments
+
+
+class Release(Message):
+    request: int
+
+
+Order = Rendezvous | Load | Measure | RunStep | Release
+
+
+class Value(Message):
+    packed: bytes
+
+
+class Refusal(Message):
+    message: str
+    param: str | None
+    status: int
+    code: str | None
+
+
+class Deferred(Message):
+    """The result follows in a `Settled`, and the rank is free meanwhile."""
+
+
+Outcome = Value | Refusal | Deferred
+
+
+class Hello(Message):
+    device: str
+    store: tuple[str, int] | None  # from rank 0, which holds it
+
+
+class Progress(Message):
+    phase: str
+    steps_done: int = 0  # of the rank's group creation steps
+
+
+class GroupFacts(Struct, frozen=True):
+    ranks: tuple[int, ...]
+    creation_s: float
+    transport: str
+
+
+class GroupsReady(Message):
+    groups: list[GroupFacts]
+
+
+class Loaded(Message):
+    batched: list[tuple[str, str]]  # node and method
+
+
+class Measurement(Struct, frozen=True):
+    ranks: tuple[int, ...]
+    correct: bool
+    latency_s: float
+    bytes_per_s: float
+
+
+class Measured(Message):
+    groups: list[Measurement]
+
+
+class Heartbeat(Message):
+    ticks: int = 0  # turns of the main thread's loop, which stand still while it works or is stuck
+    advances: int = 0  # of a load or a download
+    collectives: dict[tuple[int, ...], int] = {}
+    download: tuple[int, int] | None = None  # bytes done and bytes known of
+    peak_memory_bytes: int = 0
+    requests: int = 0  # whose state is held
+
+
+class Done(Message):
+    step: int
+    outcomes: list[Outcome]
+
+
+class Settled(Message):
+    step: int
+    place: int
+    outcome: Value | Refusal
+
+
+class Failed(Message):
+    """The rank raised. It stays alive, so that its peers see no broken connection."""
+
+    kind: str
+    message: str
+    traceback: str
+    step: int | None = None
+    is_secondary: bool = False  # raised while it waited for a peer
+    missing_ranks: tuple[int, ...] = ()
+
+
+# A rank's host reports the rest on its behalf.
+
+
+class Spawned(Message):
+    pid: int
+
+
+class Paused(Message):
+    paused: bool
+
+
+class Exited(Message):
+    code: int  # negative for a signal
+    stack: str = ""
+
+
+class Stack(Message):
+    text: str
+
+
+Report = (
+    Hello
+    | Progress
+    | GroupsReady
+    | Loaded
+    | Measured
+    | Heartbeat
+    | Done
+    | Settled
+    | Failed
+    | Spawned
+    | Paused
+    | Exited
+    | Stack
+)
+
+
+class FromRank(Message):
+    generation: int
+    rank: int
+    report: Report

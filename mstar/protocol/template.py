@@ -1,0 +1,62 @@
+"""Between a host and the template process that forks its ranks: a line of JSON each."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from mstar.protocol.hosts import HostFailed, Prepared
+from mstar.protocol.ranks import FromRank, Message
+
+
+class HostSetup(Struct, frozen=True):
+    """The template's first line."""
+
+    config: str  # as JSON
+    with_model: bool  # `mstar check` runs none
+    hosts: int
+    ranks: list[int]
+    folder: str
+    log_level: int
+
+
+class Prepare(Message):
+    pass
+
+
+class Fork(Message):
+    generation: int
+    prepared: Prepared
+    address: str  # of this host, as the others reach it
+    interface: str
+
+
+class Kill(Message):
+    pass
+
+
+ToTemplate = Prepare | Fork | Kill
+FromTemplate = Prepared | HostFailed | FromRank
+
+
+class RankSetup(Struct, frozen=True):
+    host: HostSetup
+    fork: Fork
+    rank: int
+
+
+class RunPaths:
+    """What a host and its ranks keep in their private folder."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.socket = f"ipc://{self.folder}/ranks"
+        self.download_lock = self.folder / "download.lock"
+        self.rank_files = self.folder / "files"  # emptied with each generation
+        self.outputs = self.folder / "outputs"
+
+    def stack(self, rank: int) -> Path:
+        return self.rank_files / f"stack-{rank}"
+
+
+def routing_id(generation: int, rank: int) -> bytes:
+    return f"{generation}/{rank}".encode()

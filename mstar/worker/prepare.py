@@ -1,0 +1,90 @@
+"""What a host finds out before its ranks start. It runs in throwaway children of the template."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+
+import torch
+
+from mstar import __version__
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.distributed.devices import resolve_device_type
+from mstar.mesh import Layout, resolve_strategy
+from mstar.models.registry import load_model
+from mstar.protocol.hosts import HostFailed, Prepared
+from mstar.protocol.template import HostSetup
+from mstar.worker import processes
+
+log = logging.getLogger("mstar.prepare")
+
+NCCL_SHM_BYTES = 2**30
+PROBE_TIMEOUT_S = 120
+
+
+def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostFailed:
+    try:
+        device_type = resolve_device_type(config.device)
+        resolve_strategy(config.group_strategy, device_type)
+        check_devices(device_type, len(setup.ranks))
+        if device_type == "cuda" and Layout.of(config).groups:
+            check_shared_memory()
+        checkpoint = load_model(config).prepare() if setup.with_model else None
+        # Folders may differ from host to host, so the checkpoint is compared by its content.
+        fields = config.model_dump(mode="json", exclude={"checkpoint", "results"})
+        facts = {field: json.dumps(value, sort_keys=True) for field, value in fields.items()} | {
+            "command": "serve" if setup.with_model else "check",
+            "--nnodes": str(setup.hosts),
+            "checkpoint": checkpoint.fingerprint() if checkpoint and setup.hosts > 1 else "",
+            "device": device_type,
+            "torch version": str(torch.__version__),
+            "mstar version": __version__,
+        }
+    except ConfigError as error:
+        return HostFailed(str(error), is_bad_config=True)
+    except Exception as error:
+        log.exception("preparing this host failed")
+        return HostFailed(f"preparing the host failed: {type(error).__name__}: {error}")
+    return Prepared(socket.gethostname(), device_type, checkpoint, facts)
+
+
+def check_devices(device_type: str, local_ranks: int) -> None:
+    """Only the count matters: a rank's device is its place on the host, whatever the mask's entries are."""
+    if device_type == "cpu":
+        return
+    count = getattr(torch, device_type).device_count()
+    if count < local_ranks:
+        variable = "CUDA_VISIBLE_DEVICES" if device_type == "cuda" else "ZE_AFFINITY_MASK"
+        mask = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
+        raise ConfigError(
+            f"device: this host runs {local_ranks} ranks, but torch {torch.__version__} finds {count} "
+            f"{device_type} devices{mask}. Use a smaller mesh, more hosts (--nnodes) or --device cpu."
+        )
+
+
+def check_shared_memory(folder: str = "/dev/shm") -> None:
+    size = shutil.disk_usage(folder).total
+    if size < NCCL_SHM_BYTES and os.environ.get("NCCL_SHM_DISABLE") != "1":
+        log.warning(
+            "%s has only %d MB, and NCCL may fail for want of it. Run the container with --shm-size=8g, "
+            "or in Kubernetes mount an emptyDir with medium: Memory there.",
+            folder,
+            size // 2**20,
+        )
+
+
+def forked_child_can_use(device_type: str) -> bool:
+    """False if some import has initialised the driver, which `torch.cuda.is_initialized` need not show."""
+    if device_type == "cpu":
+        return True
+
+    def probe() -> None:
+        signal.alarm(PROBE_TIMEOUT_S)
+        try:
+            torch.ones(1, device=device_type).item()
+        except Exception:
+            os._exit(1)
+
+    return os.waitpid(processes.fork(probe), 0)[1] == 0

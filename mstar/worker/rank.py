@@ -1,0 +1,191 @@
+"""One rank: join the mesh, load its nodes, run steps, report."""
+
+import faulthandler
+import os
+import resource
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from msgspec import json
+
+from mstar.config import DeploymentConfig
+from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
+from mstar.distributed.rendezvous import connect_store, host_store
+from mstar.logs import configure_logging
+from mstar.models import Checkpoint, Node, NodeContext
+from mstar.models.checkpoint import download
+from mstar.models.registry import import_class, model_class
+from mstar.protocol import ranks as messages
+from mstar.protocol.template import RankSetup, RunPaths
+from mstar.worker.link import Link
+from mstar.worker.measure import measure_groups
+from mstar.worker.processes import name_process
+from mstar.worker.steps import StepRunner
+
+# A rank that has raised waits this long for its host to end it.
+LINGER_S = 120
+
+
+def node_classes(config: DeploymentConfig, ranks: Iterable[int]) -> dict[str, type[Node]]:
+    """Import the nodes that run on any of `ranks`. All ranks load theirs in this one order."""
+    family, ranks = model_class(config.model), set(ranks)
+    placed = {node for entry in config.node_groups if ranks & set(entry.ranks) for node in entry.node_names}
+    return {node: import_class(path, Node) for node, path in family.nodes.items() if node in placed}
+
+
+class Rank:
+    def __init__(self, setup: RankSetup) -> None:
+        self.setup = setup
+        self.config = config = DeploymentConfig.model_validate_json(setup.host.config)
+        self.paths = RunPaths(setup.host.folder)
+        kind, place = setup.fork.prepared.device_type, setup.host.ranks.index(setup.rank)
+        self.device = torch.device("cpu") if kind == "cpu" else torch.device(kind, place)
+        self.view = GlobalParallelConfig(config).per_worker_config[f"worker-{setup.rank}"]
+        # Often enough that the counts are fresh when either deadline passes.
+        beat_s = max(0.02, min(1.0, config.heartbeat_timeout_s / 5, config.step_deadline_s / 5))
+        self.link = Link(self.paths, setup.fork.generation, setup.rank, beat_s)
+        self.runner: StepRunner | None = None
+        self.store: torch.distributed.Store | None = None
+        self.step: int | None = None
+        self.advances = 0
+        self.downloaded: tuple[int, int] | None = None
+
+    def run(self) -> None:
+        self.link.start_heartbeats(self.heartbeat)
+        try:
+            self.say_hello()
+            with torch.inference_mode():
+                while True:
+                    self.obey(self.link.next_order())
+        except BaseException as error:
+            self.link.report(
+                messages.Failed(
+                    type(error).__name__,
+                    str(error).encode(errors="replace").decode(),
+                    traceback.format_exc().encode(errors="replace").decode(),
+                    self.step,
+                    isinstance(error, CollectiveError | GroupStartupError),
+                    tuple(getattr(error, "missing_ranks", ())),
+                )
+            )
+            time.sleep(LINGER_S)
+
+    def say_hello(self) -> None:
+        address = None
+        if self.setup.rank == 0 and self.view.world_parallel_groups:
+            self.store = store = host_store(self.setup.fork.address, 0, self.config.dist_timeout_s)
+            address = self.setup.fork.address, store.port
+        self.link.say_hello(messages.Hello(str(self.device), address))
+
+    def obey(self, order: messages.Order | None) -> None:
+        match order:
+            case messages.RunStep() if self.runner:
+                self.step = order.id
+                self.runner.run(order)
+                self.step = None
+            case messages.Release() if self.runner:
+                self.runner.release(order.request)
+            case messages.Rendezvous():
+                self.join_mesh(order.store)
+            case messages.Load():
+                self.load()
+            case messages.Measure():
+                self.link.report(messages.Measured(measure_groups(self.view, self.device)))
+        if self.runner:
+            self.runner.drop_released()
+
+    def join_mesh(self, address: tuple[str, int] | None) -> None:
+        self.enter("rendezvous")
+        if address and self.store is None:
+            self.store = connect_store(*address, self.config.dist_timeout_s, self.config.dist_timeout_s)
+        self.view.init_dist(device=self.device, store=self.store, on_progress=self.enter)
+        groups = [
+            messages.GroupFacts(
+                ranks,
+                each.creation_seconds,
+                "shared_memory" if each.uses_shared_memory else "torch",
+            )
+            for ranks, each in self.view.transports.items()
+        ]
+        self.link.report(messages.GroupsReady(groups))
+
+    def load(self) -> None:
+        classes = node_classes(self.config, [self.setup.rank])
+        located = self.setup.fork.prepared.checkpoint
+        checkpoint = Checkpoint(*located) if located else None
+        if checkpoint and checkpoint.repo:
+            self.enter("downloading")
+            files = [pattern for node in classes.values() for pattern in node.weight_files]
+            with FileLock(self.paths.download_lock):  # the host's first rank downloads, and the rest find it
+                download(checkpoint, files, self.note_download)
+        self.enter("loading")
+        dtype = self.config.dtype
+        if dtype == "auto":
+            dtype = "float32" if self.device.type == "cpu" else "bfloat16"
+        nodes = {}
+        for name, node in classes.items():
+            context = NodeContext(
+                self.config,
+                Path(checkpoint.folder) if checkpoint else None,
+                self.device,
+                getattr(torch, dtype),
+                self.view.node_to_tp_group[name],
+                self.view.node_to_sp_group[name],
+                self.advance,
+            )
+            nodes[name] = node(context)
+            self.advance()
+        self.runner = StepRunner(nodes, self.setup.rank, self.paths.rank_files, self.link.report)
+        self.link.report(messages.Loaded(self.runner.batched_methods()))
+
+    def enter(self, phase: str, steps_done: int = 0) -> None:
+        self.link.report(messages.Progress(phase, steps_done))
+
+    def advance(self) -> None:
+        self.advances += 1
+
+    def note_download(self, done: int, total: int) -> None:
+        if (done, total) != self.downloaded:
+            self.downloaded = done, total
+            self.advance()
+
+    def heartbeat(self) -> messages.Heartbeat:
+        return messages.Heartbeat(
+            self.link.ticks,
+            self.advances,
+            {ranks: transport.collectives_entered for ranks, transport in self.view.transports.items()},
+            self.downloaded,
+            self.peak_memory(),
+            self.runner.requests_held if self.runner else 0,
+        )
+
+    def peak_memory(self) -> int:
+        if self.device.type == "cpu":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+                1 if sys.platform == "darwin" else 1024
+            )
+        accelerator = getattr(torch, self.device.type)
+        # Not before the main thread has chosen the device, or this thread would open a context on another.
+        return int(accelerator.max_memory_allocated(self.device)) if self.runner else 0
+
+
+def run_rank(setup: RankSetup) -> None:
+    name_process(f"mstar-rank-{setup.rank}")
+    configure_logging(setup.host.log_level, f"rank {setup.rank}")
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, setup.fork.interface)
+    with RunPaths(setup.host.folder).stack(setup.rank).open("a") as stacks:
+        # faulthandler needs no GIL, so it answers from inside a stuck C call and from a crash.
+        faulthandler.enable(stacks)
+        faulthandler.register(signal.SIGUSR1, stacks)
+        Rank(setup).run()
+
+
+if __name__ == "__main__":
+    run_rank(json.decode(Path(sys.argv[1]).read_bytes(), type=RankSetup))

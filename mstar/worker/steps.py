@@ -1,0 +1,124 @@
+"""Running the conductor's steps on a rank's nodes."""
+
+import errno
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from mstar.models import Call, Node, Refused, RequestState
+from mstar.models.node import STEP_MARK
+from mstar.protocol import values
+from mstar.protocol.ranks import WARM_UP, Deferred, Done, Outcome, Refusal, Report, RunStep, Settled, Value
+
+log = logging.getLogger("mstar.steps")
+
+
+class StepRunner:
+    def __init__(
+        self, nodes: Mapping[str, Node], rank: int, folder: Path, report: Callable[[Report], None]
+    ) -> None:
+        self._nodes = nodes
+        self._report = report
+        self._states: dict[int, dict[str, RequestState]] = defaultdict(
+            lambda: defaultdict(lambda: RequestState(rank, folder))
+        )
+        self._futures: dict[int, list[Future[Any]]] = defaultdict(list)
+        self._released: set[int] = set()
+
+    @property
+    def requests_held(self) -> int:
+        return len(self._states)
+
+    def batched_methods(self) -> list[tuple[str, str]]:
+        return [
+            (name, method)
+            for name, node in self._nodes.items()
+            for method in dir(type(node))
+            if getattr(getattr(type(node), method, None), STEP_MARK, None) is True
+        ]
+
+    def run(self, step: RunStep) -> None:
+        node = self._nodes[step.node]
+        results = self._call(node, step)
+        if node.context.device.type != "cpu":  # the reply means that the device has finished
+            torch.accelerator.synchronize(node.context.device)
+        self._report(Done(step.id, [_outcome(result, node.context.is_first) for result in results]))
+        for place, ((request, _), result) in enumerate(zip(step.calls, results, strict=True)):
+            if isinstance(result, Future):
+                self._futures[request].append(result)
+                if node.context.is_first:
+                    result.add_done_callback(partial(self._settle, step.id, place))
+
+    def release(self, request: int) -> None:
+        self._released.add(request)
+        for future in self._futures[request]:
+            future.cancel()
+
+    def drop_released(self) -> None:
+        """Free the state of ended requests, each once its background work no longer uses it."""
+        for request in list(self._released):
+            if all(future.done() for future in self._futures[request]):
+                self._released.remove(request)
+                del self._futures[request]
+                for state in self._states.pop(request, {}).values():
+                    state.cleanup.close()
+
+    def _call(self, node: Node, step: RunStep) -> list[object]:
+        if step.method == WARM_UP:
+            node.warm_up()
+            return [None]
+        method = getattr(node, step.method, None)
+        is_batched = getattr(method, STEP_MARK, None)
+        if method is None or is_batched is None:
+            return [Refused(f"the node {step.node} has no method {step.method} marked as a step", status=500)]
+        calls = [
+            Call(self._states[request][step.node], values.unpack(args, _load_tensor))
+            for request, args in step.calls
+        ]
+        try:
+            return list(method(calls)) if is_batched else [method(calls[0].state, **calls[0].args)]
+        except Refused as refusal:
+            return [refusal] * len(calls)
+
+    def _settle(self, step: int, place: int, future: Future[Any]) -> None:
+        outcome: Value | Refusal
+        try:
+            outcome = Value(values.pack(future.result(), _save_tensor))
+        except Refused as refusal:
+            outcome = _refusal(refusal)
+        except CancelledError:
+            outcome = _refusal(Refused("the work was cancelled", status=500))
+        except Exception as error:  # no collective was involved, so the request fails alone
+            log.exception("background work failed")
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            outcome = _refusal(Refused(f"{type(error).__name__}: {error}", status=507 if is_full else 500))
+        self._report(Settled(step, place, outcome))
+
+
+def _outcome(result: object, is_first: bool) -> Outcome:
+    if isinstance(result, Refused):
+        return _refusal(result)
+    if not is_first:
+        return Value(b"")
+    return Deferred() if isinstance(result, Future) else Value(values.pack(result, _save_tensor))
+
+
+def _refusal(refused: Refused) -> Refusal:
+    return Refusal(refused.message, refused.param, refused.status, refused.code)
+
+
+def _save_tensor(tensor: object) -> bytes:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"a step cannot return a {type(tensor).__name__}: use plain values, tensors or files")
+    return safetensors.torch.save({"value": tensor.detach().cpu().contiguous()})
+
+
+def _load_tensor(data: bytes) -> torch.Tensor:
+    return safetensors.torch.load(data)["value"]
