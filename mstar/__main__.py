@@ -1,0 +1,5 @@
+"""`python -m mstar`."""
+
+from mstar.cli import main
+
+main()

@@ -1,0 +1,19 @@
+"""`mstar configs` and `mstar schema`."""
+
+import json
+
+from mstar.config import bundled_configs, config_schema, load_config
+
+
+def configs() -> None:
+    """List the bundled deployment files."""
+    for name, path in bundled_configs().items():
+        config = load_config(path)
+        mesh = max(config.node_groups, key=lambda entry: entry.tp_size * entry.sp_size)
+        ranks = f"{config.world_size} rank{'s' * (config.world_size > 1)}"
+        print(f"{name:<24} {config.model:<14} TP {mesh.tp_size} x SP {mesh.sp_size}  {ranks:<8} {path}")
+
+
+def schema() -> None:
+    """Print the JSON Schema of deployment files, for editors."""
+    print(json.dumps(config_schema(), indent=2))

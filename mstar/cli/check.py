@@ -1,0 +1,78 @@
+"""`mstar check`."""
+
+import contextlib
+import json
+from typing import Any
+
+from mstar.cli import options
+
+
+def check(
+    config: options.ConfigArgument = None,
+    config_option: options.ConfigOption = None,
+    as_json: options.AsJson = False,
+    device: options.Device = None,
+    group_strategy: options.GroupStrategy = None,
+    gpus: options.Gpus = None,
+    hosts: options.HostCount = 1,
+    host_index: options.HostIndex = None,
+    leader: options.LeaderAddress = None,
+    leader_port: options.LeaderPort = 29500,
+    overrides: options.Overrides = None,
+    log_level: options.LogLevel = "warning",
+) -> None:
+    """Start the groups with no model, verify and time each, and exit."""
+    import asyncio
+
+    from mstar.cli.cluster import find_cluster
+    from mstar.conductor.check import GroupCheck
+    from mstar.conductor.errors import Fatal
+    from mstar.conductor.hosts.follower import Follower
+    from mstar.conductor.hosts.local import LocalHost
+
+    options.start_logging(log_level)
+    source = options.one_config(config, config_option)
+    deployment = options.read_config(
+        source, overrides, options.builtin_placement_faults, device=device, group_strategy=group_strategy
+    )
+    cluster = find_cluster(hosts, host_index, leader, leader_port)
+    options.choose_devices(gpus)
+    with contextlib.closing(LocalHost(deployment, host_index or 0, hosts, with_model=False)) as local:
+        member = (
+            Follower(deployment, local, cluster)
+            if cluster and host_index
+            else GroupCheck(deployment, local, cluster)
+        )
+
+        async def run() -> None:
+            member.handle_signals()
+            await member.run()
+
+        asyncio.run(run())
+    if isinstance(member, GroupCheck):
+        report = member.report()
+        if as_json or report["device"]:
+            print(json.dumps(report) if as_json else _table(report))
+        if not report["ok"]:
+            raise member.failure or Fatal("the check was stopped before it had finished")
+    elif member.failure:
+        raise member.failure
+
+
+def _table(report: dict[str, Any]) -> str:
+    rows = [("group", "result", "transport", "creation", "latency", "bandwidth")]
+    for group in report["groups"]:
+        figures = ("", "", "", "")
+        if "latency_s" in group:
+            figures = (
+                group["transport"],
+                f"{1e3 * group['creation_s']:.1f} ms",
+                f"{1e6 * group['latency_s']:.0f} us",
+                f"{group['bandwidth_bytes_per_s'] / 1e9:.2f} GB/s",
+            )
+        rows.append((str(tuple(group["ranks"])), "ok" if group["ok"] else "FAILED", *figures))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if report["groups"] else []
+    verdict = "ok" if report["ok"] else "FAILED"
+    counts = f"world size {report['world_size']}, {len(report['groups'])} groups"
+    return "\n".join([*lines, f"{verdict}: {counts}, {report['strategy']} on {report['device']}"])

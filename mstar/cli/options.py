@@ -1,0 +1,87 @@
+"""The options that commands share."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from mstar.config import ConfigError, DeploymentConfig, load_config
+from mstar.logs import configure_logging
+
+log = logging.getLogger("mstar")
+
+ConfigArgument = Annotated[
+    str | None, typer.Argument(metavar="[CONFIG]", help="A deployment file, or a name from `mstar configs`.")
+]
+ConfigOption = Annotated[
+    str | None, typer.Option("--config", metavar="CONFIG", help="The same as the argument.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="auto|cpu|cuda|xpu", help="In place of the file's device.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a field, such as limits.max_n=2."),
+]
+LogLevel = Annotated[str, typer.Option(metavar="debug|info|warning|error")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+GroupStrategy = Annotated[
+    str | None, typer.Option(metavar="auto|two_pass|mixed", help="In place of the file's.")
+]
+Gpus = Annotated[str | None, typer.Option(metavar="0,1,...", help="The devices to use, by index or UUID.")]
+HostCount = Annotated[
+    int, typer.Option("--nnodes", envvar="LWS_GROUP_SIZE", min=1, help="The number of hosts.")
+]
+HostIndex = Annotated[
+    int | None,
+    typer.Option("--node-rank", envvar="LWS_WORKER_INDEX", min=0, help="This host's number; 0 leads."),
+]
+LeaderAddress = Annotated[
+    str | None, typer.Option("--master-addr", envvar="LWS_LEADER_ADDRESS", help="Where host 0 is.")
+]
+LeaderPort = Annotated[int, typer.Option("--master-port", min=1, max=65535, help="Host 0's control port.")]
+
+
+def start_logging(level: str) -> None:
+    number = logging.getLevelNamesMapping().get(level.upper())
+    if not number:
+        raise ConfigError(f"--log-level: {level!r} is not one of debug, info, warning, error")
+    configure_logging(number)
+
+
+def one_config(argument: str | None, option: str | None) -> str:
+    if argument and option:
+        raise ConfigError("give the config once: as the argument or with --config")
+    if not (source := argument or option):
+        raise ConfigError("name a deployment file, or one of the bundled ones that `mstar configs` lists")
+    return source
+
+
+def read_config(
+    source: str,
+    overrides: list[str] | None,
+    check: Callable[[DeploymentConfig], list[str]] | None = None,
+    **flags: str | None,
+) -> DeploymentConfig:
+    config = load_config(source, overrides or (), check=check, **flags)
+    for notice in config.notices():
+        log.warning("%s", notice)
+    return config
+
+
+def builtin_placement_faults(config: DeploymentConfig) -> list[str]:
+    """Any model name can be planned and checked; only for those that we know are the nodes checked too."""
+    from mstar.models.registry import MODELS, model_class, placement_faults
+
+    return placement_faults(config, model_class(config.model)) if config.model in MODELS else []
+
+
+def choose_devices(gpus: str | None) -> None:
+    """Entries stay opaque, so UUIDs and MIG ids work."""
+    if gpus is not None:
+        entries = [entry.strip() for entry in gpus.split(",")]
+        if not all(entries) or len(set(entries)) < len(entries):
+            raise ConfigError(f"--gpus: {gpus!r} is not a list of distinct devices, such as 0,1,2,3")
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = ",".join(entries)

@@ -1,0 +1,153 @@
+"""`mstar plan`."""
+
+import logging
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from msgspec import json
+
+from mstar.cli import options
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.logs import printable
+from mstar.mesh import Layout, Strategy, creation_steps, resolve_strategy
+
+log = logging.getLogger("mstar")
+
+
+def plan(
+    config: options.ConfigArgument = None,
+    config_option: options.ConfigOption = None,
+    as_json: options.AsJson = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Prove that it starts, with each group's name.")
+    ] = False,
+    order: Annotated[
+        str, typer.Option(metavar="planned|interleaved|devices_first", help="Explain an order known to hang.")
+    ] = "planned",
+    torch: Annotated[
+        str | None, typer.Option(metavar="2.13|2.14", help="Explain one of torch's naming schemes, not both.")
+    ] = None,
+    hosts: options.HostCount = 1,
+    checkpoint: Annotated[str | None, typer.Option(help="Estimate memory for this checkpoint.")] = None,
+    device: options.Device = None,
+    group_strategy: options.GroupStrategy = None,
+    overrides: options.Overrides = None,
+    log_level: options.LogLevel = "info",
+) -> None:
+    """Print the mesh and each rank's steps. Starts nothing and needs no device."""
+    options.start_logging(log_level)
+    deployment = options.read_config(
+        options.one_config(config, config_option),
+        overrides,
+        options.builtin_placement_faults,
+        device=device,
+        group_strategy=group_strategy,
+        checkpoint=checkpoint,
+    )
+    layout = Layout.of(deployment)
+    device_type = "cuda" if deployment.device == "auto" else deployment.device  # the stricter of two alike
+    strategy = resolve_strategy(deployment.group_strategy, device_type)
+    report = describe(deployment, layout, strategy, hosts)
+    for warning in report["warnings"]:
+        log.warning("%s", warning)
+    explanation = None
+    if explain or order != "planned" or torch:
+        from mstar.cli.explain import explain as explain_order
+
+        explanation = explain_order(layout, strategy, device_type, order.replace("-", "_"), torch)
+    if as_json:
+        print(json.encode(report | ({"explain": explanation.as_json()} if explanation else {})).decode())
+        return
+    print("\n".join(printable(line) for line in _lines(deployment, report, with_steps=not explanation)))
+    if explanation:
+        print(f"\n{explanation.text()}")
+
+
+def describe(config: DeploymentConfig, layout: Layout, strategy: Strategy, hosts: int) -> dict[str, Any]:
+    blocks = layout.ranks_by_host(hosts)
+    host_of = {rank: host for host, ranks in enumerate(blocks) for rank in ranks}
+    weights = _weight_bytes(config, layout)
+    tp_groups = dict.fromkeys(group for instance in layout.instances for group in instance.tp_groups)
+    return {
+        "world_size": layout.world_size,
+        "strategy": strategy,
+        "groups": layout.groups,
+        "instances": [
+            {
+                "nodes": each.nodes,
+                "ranks": each.ranks,
+                "tp_groups": each.tp_groups,
+                "sp_groups": each.sp_groups,
+            }
+            | ({"graph_walks": each.graph_walks} if each.graph_walks else {})
+            for each in layout.instances
+        ],
+        "ranks": [
+            {
+                "rank": rank,
+                "steps": [step._asdict() for step in creation_steps(layout.groups, rank, strategy)],
+            }
+            | ({"host": host_of[rank]} if hosts > 1 else {})
+            | ({"weight_bytes": weights[rank]} if weights else {})
+            for rank in range(layout.world_size)
+        ],
+        "hosts": [{"host": host, "ranks": list(ranks)} for host, ranks in enumerate(blocks)],
+        "warnings": [
+            f"the TP group {group} crosses hosts, so every layer's all-reduce goes over the network"
+            for group in tp_groups
+            if len({host_of[rank] for rank in group}) > 1
+        ],
+    }
+
+
+def _weight_bytes(config: DeploymentConfig, layout: Layout) -> list[int] | None:
+    """For the built-in models, where the checkpoint's config is at hand."""
+    from mstar.models.registry import MODELS, load_model
+
+    if config.model not in MODELS:
+        return None
+    try:
+        model = load_model(config)
+    except ConfigError as error:  # the mesh can still be planned
+        log.warning("`mstar serve` would refuse this: %s", error)
+        return None
+    totals = [0] * layout.world_size
+    for node in model.nodes:
+        for instance in layout.replicas(node):
+            for place, rank in enumerate(instance.ranks):
+                size = model.weight_bytes(node, instance.tp_size, place % instance.tp_size)
+                if size is None:
+                    return None
+                totals[rank] += size
+    return totals
+
+
+def _lines(config: DeploymentConfig, report: dict[str, Any], *, with_steps: bool) -> Iterator[str]:
+    def tuples(groups: list[tuple[int, ...]]) -> str:
+        return " ".join(f"({', '.join(map(str, group))})" for group in groups)
+
+    counts = f"world size {report['world_size']}, {len(report['groups'])} groups"
+    yield f"{config.model}: {counts}, {report['strategy']}"
+    for instance in report["instances"]:
+        tp_size, sp_size = len(instance["sp_groups"]), len(instance["tp_groups"])
+        walks = f" in {', '.join(instance['graph_walks'])}" if "graph_walks" in instance else ""
+        yield ""
+        mesh = f"TP {tp_size} x SP {sp_size} on {tuples([instance['ranks']])}"
+        yield f"{', '.join(instance['nodes'])}{walks}: {mesh}"
+        if tp_size > 1:
+            yield f"  TP groups  {tuples(instance['tp_groups'])}"
+        if sp_size > 1:
+            yield f"  SP groups  {tuples(instance['sp_groups'])}"
+    for rank in report["ranks"]:
+        yield ""
+        host = f" on host {rank['host']}" if "host" in rank else ""
+        weights = f", about {_size(rank['weight_bytes'])} of weights" if "weight_bytes" in rank else ""
+        yield f"rank {rank['rank']}{host}{weights}"
+        for number, step in enumerate(rank["steps"] if with_steps else (), start=1):
+            role = "" if rank["rank"] in step["ranks"] else "  as a non-member"
+            yield f"  {number:>3}  {step['kind']:<8}  {tuples([step['ranks']])}{role}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

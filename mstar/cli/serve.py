@@ -1,0 +1,185 @@
+"""`mstar serve`."""
+
+import contextlib
+import errno
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mstar.cli import options
+from mstar.conductor.errors import Fatal
+from mstar.config import ConfigError, DeploymentConfig, bundled_configs
+from mstar.mesh import Layout, name_ranks, resolve_strategy
+from mstar.models import Model
+from mstar.models.registry import MODELS, load_model, model_class, placement_faults
+
+if TYPE_CHECKING:
+    from mstar.conductor.hosts.channel import Cluster
+    from mstar.conductor.hosts.local import LocalHost
+
+log = logging.getLogger("mstar")
+
+DEFAULT_CONFIG = "cosmos3_tiny_tp2_sp2"
+CONFIG_OF_MODEL = {"cosmos3": "cosmos3_nano", "cosmos3_super": "cosmos3_super_tp2", "llama": "smollm2_tp2"}
+
+Unused = Annotated[str | None, typer.Option(hidden=True)]
+
+
+def serve(
+    config: options.ConfigArgument = None,
+    config_option: options.ConfigOption = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    checkpoint: Annotated[str | None, typer.Option(help="A folder or a hub id.")] = None,
+    device: options.Device = None,
+    gpus: options.Gpus = None,
+    api_key: Annotated[str | None, typer.Option(help="Require this bearer key. Also MSTAR_API_KEY.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds after which a request gets a 504.")] = None,
+    cache_dir: Annotated[Path | None, typer.Option(help="Where checkpoints are downloaded or built.")] = None,
+    hosts: options.HostCount = 1,
+    host_index: options.HostIndex = None,
+    leader: options.LeaderAddress = None,
+    leader_port: options.LeaderPort = 29500,
+    overrides: options.Overrides = None,
+    log_level: options.LogLevel = "info",
+    tensor_comm_protocol: Unused = None,
+    tcp_transfer_device: Unused = None,
+    socket_path_prefix: Unused = None,
+    upload_dir: Unused = None,
+    log_stats: Annotated[bool, typer.Option("--log-stats", hidden=True)] = False,
+) -> None:
+    """Serve a deployment. With no CONFIG, a tiny random Cosmos3 on four CPU processes."""
+    from mstar.cli.cluster import find_cluster
+    from mstar.conductor.hosts.local import LocalHost
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
+        signal.signal(number, lambda *_: sys.exit(0))
+    options.start_logging(log_level)
+    unused = {
+        "--tensor-comm-protocol": tensor_comm_protocol,
+        "--tcp-transfer-device": tcp_transfer_device,
+        "--socket-path-prefix": socket_path_prefix,
+        "--upload-dir": upload_dir,
+        "--log-stats": log_stats or None,
+    }
+    if given := [flag for flag, value in unused.items() if value is not None]:
+        log.warning("these M* flags have no effect here: %s", ", ".join(given))
+    api_key = os.environ.get("MSTAR_API_KEY") if api_key is None else api_key
+    if api_key is not None and not (api_key := api_key.strip()):
+        raise ConfigError("the API key (--api-key or MSTAR_API_KEY) is empty: give one, or leave it unset")
+    if timeout is not None and not 0 < timeout < float("inf"):
+        raise ConfigError(f"--timeout: {timeout} is not a positive number of seconds")
+    if cache_dir:
+        os.environ["HF_HUB_CACHE"] = os.environ["MSTAR_CACHE_DIR"] = str(cache_dir.expanduser().absolute())
+    options.choose_devices(gpus)
+    cluster = find_cluster(hosts, host_index, leader, leader_port)
+
+    source, named_model = _choose_config(config, config_option)
+    deployment = options.read_config(
+        source, overrides, _serving_faults, model=named_model, device=device, checkpoint=checkpoint
+    )
+    resolve_strategy(deployment.group_strategy, deployment.device)
+    model = load_model(deployment)
+    for notice in model.notices() + _graph_walk_notices(deployment):
+        log.warning("%s", notice)
+
+    # The port first, then the template's imports, and ours while those run.
+    with (
+        _listen(host, port) as listener,
+        contextlib.closing(LocalHost(deployment, host_index or 0, hosts)) as local,
+    ):
+        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("listening beyond loopback without --api-key: anyone who reaches %s can use it", host)
+        _run(model, local, cluster, listener, api_key, timeout)
+
+
+def _run(
+    model: Model[Any],
+    local: "LocalHost",
+    cluster: "Cluster | None",
+    listener: socket.socket,
+    api_key: str | None,
+    timeout_s: float | None,
+) -> None:
+    import asyncio
+
+    from mstar.cli.progress import show_startup
+    from mstar.conductor.conductor import Conductor
+    from mstar.conductor.hosts.follower import Follower
+    from mstar.conductor.hosts.machine import with_port
+    from mstar.server.run import serve_follower, serve_leader
+
+    url = f"http://{with_port(*listener.getsockname()[:2])}"
+    log.info("starting %s on %s; listening at %s", model.config.model, name_ranks(local.ranks), url)
+
+    async def run() -> Fatal | None:
+        if cluster and local.index:
+            follower = Follower(model.config, local, cluster)
+            follower.handle_signals()
+            await serve_follower(follower, listener, api_key)
+            return follower.failure
+        conductor = Conductor(model.config, model, local, cluster, timeout_s)
+        conductor.on_healthy = lambda: log.info("healthy: %s", url)
+        conductor.handle_signals()
+        conductor.keep_running(show_startup(conductor), "the start-up display")
+        await serve_leader(conductor, listener, api_key)
+        return conductor.failure
+
+    if failure := asyncio.run(run()):
+        raise failure
+
+
+def _choose_config(argument: str | None, option: str | None) -> tuple[str, str | None]:
+    """The file, and the model where M*'s `serve MODEL --config FILE` names one."""
+    is_model = argument in MODELS and not Path(argument or "").is_file()
+    if is_model and option:
+        return option, argument
+    if is_model and argument not in bundled_configs():
+        return CONFIG_OF_MODEL[argument or ""], None
+    return options.one_config(argument or (None if option else DEFAULT_CONFIG), option), None
+
+
+def _serving_faults(config: DeploymentConfig) -> list[str]:
+    try:
+        faults = placement_faults(config, model_class(config.model))
+    except ConfigError as error:
+        return [str(error)]
+    layout = Layout.of(config)
+    for node in layout.nodes:
+        ranks = [rank for instance in layout.replicas(node) for rank in instance.ranks]
+        if shared := {rank for rank in ranks if ranks.count(rank) > 1}:
+            faults.append(
+                f"node_groups: graph_walks gives {node} two meshes on {name_ranks(shared)}. `serve` cannot "
+                "honour that split, since a request runs a node on one mesh: keep one of the entries."
+            )
+    return faults
+
+
+def _graph_walk_notices(config: DeploymentConfig) -> list[str]:
+    layout = Layout.of(config)
+    return [
+        f"`serve` cannot honour the split of {node} by graph_walks: each entry runs as a whole replica"
+        for node in layout.nodes
+        if len({instance.graph_walks for instance in layout.replicas(node)}) > 1
+    ]
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        both = address[0] == "::" and socket.has_dualstack_ipv6()
+        bound = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES):
+            raise Fatal(f"--port: {port} is taken or not allowed on {host}; choose another") from None
+        raise ConfigError(f"--host: cannot listen on {host!r}: {error}") from None
+    # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
+    return socket.socket(family, kind, protocol, bound.detach())

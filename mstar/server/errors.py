@@ -1,0 +1,59 @@
+"""Every error in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from mstar.conductor.errors import Unserved
+from mstar.conductor.queue import CLIENT_CLOSED
+from mstar.models import Refused
+
+RETRY_AFTER_S = 2
+TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def error_body(error: Refused) -> dict[str, Any]:
+    kind = TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: Refused) -> JSONResponse:
+    headers = {}
+    if isinstance(error, Unserved):
+        headers["x-should-retry"] = "true" if error.retry else "false"  # OpenAI's clients obey it
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(RETRY_AFTER_S)
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JSONResponse(error_body(error), error.status, headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(Refused)
+    async def refused(_: Request, error: Refused) -> JSONResponse:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: Request, error: HTTPException) -> JSONResponse:
+        response = error_response(Refused(error.detail, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_query(_: Request, error: RequestValidationError) -> JSONResponse:
+        first = error.errors()[0]
+        return error_response(Refused(f"{first['loc'][-1]}: {first['msg']}", str(first["loc"][-1])))
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(_: Request, error: ClientDisconnect) -> JSONResponse:
+        return error_response(Refused("the client hung up", status=CLIENT_CLOSED))
+
+    @app.exception_handler(Exception)
+    async def bug(_: Request, error: Exception) -> JSONResponse:
+        return error_response(
+            Refused(f"the server raised {type(error).__name__}; its log says more", status=500)
+        )

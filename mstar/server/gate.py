@@ -1,0 +1,57 @@
+"""What is checked before a request's body is read: its key and its size."""
+
+import hashlib
+import hmac
+import os
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mstar.models import Refused
+from mstar.server.errors import error_response
+
+OPEN_ROUTES = frozenset({"/health", "/health/groups", "/health/live", "/metrics", "/", "/docs"})
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+        self._app = app
+        self._key_digest = None if api_key is None else hashlib.sha256(os.fsencode(api_key)).digest()
+        self._max_body_bytes = max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        if scope["path"] not in OPEN_ROUTES and not self._is_allowed(headers.get("authorization", "")):
+            refusal = Refused(
+                "send the API key as Authorization: Bearer KEY", status=401, code="invalid_api_key"
+            )
+            return await error_response(refusal)(scope, receive, send)
+        if int(headers.get("content-length", 0)) > self._max_body_bytes:
+            return await error_response(self._too_large())(scope, receive, send)
+        received = 0
+
+        async def counted() -> Message:  # a chunked body declares no length
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > self._max_body_bytes:
+                raise self._too_large()
+            return message
+
+        return await self._app(scope, counted, send)
+
+    def _is_allowed(self, authorization: str) -> bool:
+        if self._key_digest is None:
+            return True
+        scheme, _, key = authorization.partition(" ")
+        # Digests, so that the time taken does not tell even the key's length.
+        is_right = hmac.compare_digest(
+            hashlib.sha256(key.strip().encode("latin-1")).digest(), self._key_digest
+        )
+        return is_right and scheme.lower() == "bearer"
+
+    def _too_large(self) -> Refused:
+        message = f"the body is larger than {self._max_body_bytes} bytes (limits.max_body_bytes)"
+        return Refused(message, status=413, code="body_too_large")

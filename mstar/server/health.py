@@ -1,0 +1,33 @@
+"""The three probes. They share one body, and every host answers them."""
+
+from collections.abc import Awaitable, Callable
+
+import fastapi
+from msgspec import json
+
+from mstar.protocol.hosts import Health
+from mstar.server.errors import RETRY_AFTER_S
+
+router = fastapi.APIRouter(tags=["health"])
+
+
+def _probe(passes: Callable[[Health], bool]) -> Callable[[fastapi.Request], Awaitable[fastapi.Response]]:
+    async def answer(http: fastapi.Request) -> fastapi.Response:
+        health = http.app.state.member.health()
+        status, headers = (200, {}) if passes(health) else (503, {"Retry-After": str(RETRY_AFTER_S)})
+        return fastapi.Response(json.encode(health), status, headers, "application/json")
+
+    return answer
+
+
+PROBES: dict[str, tuple[str, Callable[[Health], bool]]] = {
+    "/health": (
+        "Every rank has verified its groups, loaded and warmed up",
+        lambda it: it.status == "healthy",
+    ),
+    "/health/groups": ("The groups are up on every rank", lambda it: it.groups_ready),
+    "/health/live": ("The server has not failed for good", lambda it: it.status != "failed"),
+}
+for path, (summary, passes) in PROBES.items():
+    router.get(path, summary=summary)(_probe(passes))
+    router.head(path, include_in_schema=False)(_probe(passes))

@@ -1,0 +1,43 @@
+"""Images and videos that come back in the reply."""
+
+import time
+
+import fastapi
+
+from mstar.conductor.conductor import Conductor
+from mstar.server.answering import TicketResponse, json_pieces, wait_for_outputs
+from mstar.server.reading import TheConductor, documented_body, read_json, to_request
+
+router = fastapi.APIRouter(tags=["generation"])
+
+IMAGE_FIELDS = {
+    "prompt": "a red fox in the snow",
+    "negative_prompt": "",
+    "size": "256x256",
+    "n": 1,
+    "seed": 0,
+    "num_inference_steps": 35,
+    "guidance_scale": 6.0,
+}
+VIDEO_FIELDS = IMAGE_FIELDS | {"num_frames": 17, "fps": 24.0, "output_format": "mp4"}
+
+
+@router.post("/v1/images/generations", openapi_extra=documented_body(**IMAGE_FIELDS))
+async def generate_images(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+    """PNG images in base64. Image i uses seed + i."""
+    return await _generate("image", http, conductor)
+
+
+@router.post("/v1/videos/generations", openapi_extra=documented_body(**VIDEO_FIELDS))
+async def generate_videos(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+    """Videos in base64. `image`, a data URI, gives the first frame."""
+    return await _generate("video", http, conductor)
+
+
+async def _generate(modality: str, http: fastapi.Request, conductor: Conductor) -> fastapi.Response:
+    ticket = await conductor.submit(to_request(modality, await read_json(http)))
+    outputs = await wait_for_outputs(http, ticket)
+    data = [{"seed": ticket.request.seed, **output.metadata, "b64_json": output} for output in outputs]
+    return TicketResponse(
+        ticket, json_pieces({"created": int(time.time()), "data": data}), "application/json"
+    )
