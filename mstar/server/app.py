@@ -9,7 +9,7 @@ from mstar.conductor.conductor import Conductor
 from mstar.conductor.errors import Unserved
 from mstar.conductor.hosts.follower import Follower
 from mstar.conductor.member import Member
-from mstar.server import generate, health, jobs, media, observe
+from mstar.server import generate, health, jobs, media, observe, text
 from mstar.server.errors import handle_errors
 from mstar.server.gate import Gate
 from mstar.server.job_store import JobStore
@@ -19,7 +19,7 @@ def leader_app(conductor: Conductor, store: JobStore, api_key: str | None) -> Fa
     app = _app_with_probes(conductor, api_key)
     app.state.conductor, app.state.jobs = conductor, store
     conductor.metrics.registry.register(observe.PresentState(conductor))
-    for routes in (observe, media, jobs, generate):
+    for routes in (observe, media, jobs, text, generate):
         app.include_router(routes.router)
 
     @app.get("/docs", include_in_schema=False)

@@ -1,7 +1,11 @@
 """Tiny random text checkpoints, SmolLM2, and what transformers generates from them."""
 
+import contextlib
 import functools
+import json
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -102,3 +106,20 @@ def generate(model, prompt, max_tokens, **options):
     finally:
         torch.set_num_threads(threads)
     return output[0, len(prompt) :].tolist()
+
+
+def openai_client(server):
+    import openai
+
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=120, http_client=http
+    )
+
+
+@contextlib.contextmanager
+def unread_request(server, body):
+    """Ask for a completion, and hang up at the end of the block."""
+    with contextlib.closing(HTTPConnection(urlsplit(server.url).netloc)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        yield

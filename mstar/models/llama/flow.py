@@ -46,6 +46,7 @@ class Llama(Model[TextJob]):
         self.settings = Settings(config)
         self.budgets: dict[int, Budget] = defaultdict(lambda: Budget(self.settings.kv_cache_tokens))
         self.defaults = {name: value for name, value in config.request_defaults.items() if value is not None}
+        self.defaults.pop("seed", None)  # the conductor applies it
         try:
             self.default_limit = Options.parse(self.defaults).reply_limit
         except Refused as error:
