@@ -1,4 +1,4 @@
-# Cosmos3-Nano on 1 device. Each holds about 30 GB of the transformer in bfloat16.
+# Cosmos3-Nano on 1 device. Each holds about 29 GB of the transformer in bfloat16.
 model: cosmos3
 node_groups:
   - node_names: [dit]

@@ -1,4 +1,4 @@
-# Cosmos3-Nano on 2 devices. Each holds about 30 GB of the transformer in bfloat16: SP shares the tokens, not the weights.
+# Cosmos3-Nano on 2 devices. Each holds about 29 GB of the transformer in bfloat16: SP shares the tokens, not the weights.
 model: cosmos3
 node_groups:
   - node_names: [dit]

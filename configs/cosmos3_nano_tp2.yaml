@@ -1,4 +1,4 @@
-# Cosmos3-Nano on 2 devices. Each holds about 15 GB of the transformer in bfloat16.
+# Cosmos3-Nano on 2 devices. Each holds about 14 GB of the transformer in bfloat16.
 model: cosmos3
 node_groups:
   - node_names: [dit]

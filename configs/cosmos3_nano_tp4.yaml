@@ -1,4 +1,4 @@
-# Cosmos3-Nano on 4 devices. Each holds about 8 GB of the transformer in bfloat16.
+# Cosmos3-Nano on 4 devices. Each holds about 7 GB of the transformer in bfloat16.
 model: cosmos3
 node_groups:
   - node_names: [dit]

@@ -1,4 +1,4 @@
-# Cosmos3-Super on 4 devices. Each holds about 128 GB of the transformer in bfloat16: SP shares the tokens, not the weights.
+# Cosmos3-Super on 4 devices. Each holds about 126 GB of the transformer in bfloat16: SP shares the tokens, not the weights.
 model: cosmos3_super
 node_groups:
   - node_names: [dit]

@@ -1,4 +1,4 @@
-# Cosmos3-Super on 2 devices. Each holds about 64 GB of the transformer in bfloat16.
+# Cosmos3-Super on 2 devices. Each holds about 63 GB of the transformer in bfloat16.
 model: cosmos3_super
 node_groups:
   - node_names: [dit]

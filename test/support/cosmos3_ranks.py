@@ -18,7 +18,7 @@ from test.support.ranks import CONTEXT, run_ranks
 
 # Importing diffusers takes seconds, which each rank would otherwise spend again.
 CONTEXT.set_forkserver_preload(
-    ["torch", "mstar.distributed", "pytest", "mstar.models.cosmos3.dit", "mstar.models.cosmos3.vae"]
+    ["torch", "mstar.distributed", "psutil", "pytest", "mstar.models.cosmos3.dit", "mstar.models.cosmos3.vae"]
 )
 
 

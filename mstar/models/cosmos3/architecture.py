@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from mstar.config import ConfigError
 
@@ -66,6 +66,13 @@ class TransformerConfig(BaseModel):
 
 
 class VaeConfig(BaseModel):
+    base_dim: int = 96
+    decoder_base_dim: int | None = None
+    dim_mult: tuple[int, ...] = Field((1, 2, 4, 4), min_length=1)
+    num_res_blocks: int = 2
+    temperal_downsample: tuple[bool, ...] = (False, True, True)  # diffusers' spelling
+    in_channels: int = 3
+    z_dim: int = 16
     scale_factor_spatial: Literal[8, 16] = 8
     scale_factor_temporal: Literal[4] = 4
 
@@ -96,12 +103,20 @@ class Architecture:
                 )
         return cls(
             _read_part(folder / "model_index.json", "Cosmos3Omni", PipelineConfig),
-            _read_part(folder / "transformer/config.json", "Cosmos3OmniTransformer", TransformerConfig),
-            _read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig),
+            read_transformer(folder),
+            read_vae(folder),
             _read_part(
                 folder / "scheduler/scheduler_config.json", "UniPCMultistepScheduler", SchedulerConfig
             ),
         )
+
+
+def read_transformer(folder: Path) -> TransformerConfig:
+    return _read_part(folder / "transformer/config.json", "Cosmos3OmniTransformer", TransformerConfig)
+
+
+def read_vae(folder: Path) -> VaeConfig:
+    return _read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig)
 
 
 def read_json(file: Path) -> dict[str, Any]:

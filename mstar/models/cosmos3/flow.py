@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,8 +11,15 @@ from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh import Layout
 from mstar.mesh.shards import check_heads
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, Architecture
-from mstar.models.cosmos3.footprint import transformer_bytes, vae_bytes
+from mstar.models.cosmos3.architecture import (
+    FRAMES_PER_LATENT,
+    Architecture,
+    TransformerConfig,
+    VaeConfig,
+    read_transformer,
+    read_vae,
+)
+from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transformer_bytes
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
 from mstar.models.cosmos3.prompts import PromptEncoder
@@ -70,17 +78,17 @@ class Cosmos3(Model[Job]):
         self._prompts = PromptEncoder(folder / "text_tokenizer", use_system_prompt)
 
     def weight_bytes(self, node: str, tp_size: int, tp_rank: int) -> int | None:
-        try:
-            folder = Path(locate(self._source(), self.small_files, offline=True).folder)
-            transformer = Architecture.read(folder).transformer
-        except ConfigError:
+        if self._shapes is None:
             return None
+        transformer, vae = self._shapes
         dtype = self.config.dtype
         width = 4 if dtype == "float32" or (dtype == "auto" and self.config.device == "cpu") else 2
         if node == "dit":
-            check_heads(node, tp_size, 1, transformer.num_attention_heads)
-            return transformer_bytes(transformer, tp_size, tp_rank, width)
-        return vae_bytes(folder, node, width) if node in self.nodes and tp_rank == 0 else 0
+            fits = tp_size <= transformer.num_attention_heads
+            return transformer_bytes(transformer, tp_size, tp_rank, width) if fits else None
+        if vae is None or tp_rank > 0:
+            return 0
+        return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, width)
 
     def accept(self, request: Request) -> Job:
         if request.modality not in self.modalities:
@@ -230,6 +238,15 @@ class Cosmos3(Model[Job]):
                 code="context_length_exceeded",
             )
         return ids
+
+    @cached_property
+    def _shapes(self) -> tuple[TransformerConfig, VaeConfig | None] | None:
+        """What an estimate needs, where it takes no download."""
+        try:
+            folder = Path(locate(self._source(), ["transformer/config.json"], offline=True).folder)
+            return read_transformer(folder), read_vae(folder) if (folder / "vae").is_dir() else None
+        except ConfigError:
+            return None
 
     def _source(self) -> str:
         return self.config.checkpoint or str(self.default_checkpoint)

@@ -1,6 +1,5 @@
 """From uint8 frames to a file."""
 
-import threading
 from fractions import Fraction
 from pathlib import Path
 
@@ -17,13 +16,10 @@ Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 BT709 = 1  # in FFmpeg's lists of matrices, primaries and transfer functions alike
 
 
-def write_media(
-    path: Path, frames: Frames, output_format: str, fps: float, quality: int, abandoned: threading.Event
-) -> None:
-    """`abandoned` is set once the request has ended. The work then stops and leaves no file."""
+def write_media(path: Path, frames: Frames, output_format: str, fps: float, quality: int) -> None:
     try:
         if output_format == "mp4":
-            _write_mp4(path, frames, fps, abandoned)
+            _write_mp4(path, frames, fps)
         elif output_format == "npy":
             with path.open("wb") as file:
                 np.save(file, frames)
@@ -34,12 +30,9 @@ def write_media(
         path.unlink(missing_ok=True)
         cause = error.strerror or "the disk may be full"
         raise Refused(f"the result could not be written: {cause}", status=507) from error
-    finally:
-        if abandoned.is_set():
-            path.unlink(missing_ok=True)
 
 
-def _write_mp4(path: Path, frames: Frames, fps: float, abandoned: threading.Event) -> None:
+def _write_mp4(path: Path, frames: Frames, fps: float) -> None:
     # faststart puts the index first, so that a browser plays while it downloads.
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         rate = Fraction(fps).limit_denominator(1001)
@@ -51,8 +44,6 @@ def _write_mp4(path: Path, frames: Frames, fps: float, abandoned: threading.Even
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.color_range = ColorRange.MPEG
         for pixels in frames:
-            if abandoned.is_set():
-                return
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
                 format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
             )

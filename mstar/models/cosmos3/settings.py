@@ -69,7 +69,7 @@ def default_settings(config: DeploymentConfig) -> dict[str, Settings]:
         defaults = {}
         for modality, frames in (("image", 1), ("video", 17)):
             # One section serves both, so each takes the fields that fit it.
-            unfit = ["num_frames", "seconds"] if modality == "image" else []
+            unfit = ["num_frames", "seconds"] if modality == "image" else ["n"]
             unfit += [] if params.output_format in FORMATS[modality] else ["output_format"]
             own = params.model_copy(update=dict.fromkeys(unfit))
             defaults[modality] = _apply(own, Settings(FORMATS[modality][0], frames))

@@ -19,8 +19,8 @@ from mstar.layers.linear import Linear
 from mstar.layers.mlp import MLP
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import Rotation
+from mstar.layers.vocabulary import Vocabulary
 from mstar.layers.weights import Weights
-from mstar.mesh import share
 from mstar.models.cosmos3.architecture import TIME_FEATURES, TransformerConfig
 from mstar.models.cosmos3.grid import text_angles
 
@@ -121,7 +121,7 @@ class GenerationLayer:
 
 class Transformer:
     def __init__(self, weights: Weights, config: TransformerConfig, tp: CommGroup, sp: CommGroup) -> None:
-        self.config, self.tp = config, tp
+        self.config = config
         self.device, self.dtype = weights.device, weights.dtype
         hidden, count = config.hidden_size, config.num_hidden_layers
         heads = Heads(
@@ -129,9 +129,7 @@ class Transformer:
         )
         parts = Parts(weights, config, heads, tp)
 
-        self.words = share(range(config.vocab_size), tp.world_size, tp.rank)
-        self.embedding = weights.empty(len(self.words), hidden)
-        weights.read_into(self.embedding, "embed_tokens.weight", (config.vocab_size, hidden), self.words)
+        self.vocabulary = Vocabulary(weights, "embed_tokens", config.vocab_size, hidden, tp)
         self.text_layers = [TextLayer(parts, f"layers.{at}", last=at == count - 1) for at in range(count)]
         self.layers = [GenerationLayer(parts, f"layers.{at}") for at in range(count)]
         self.norm = parts.norm("norm_moe_gen")
@@ -145,9 +143,7 @@ class Transformer:
 
     def read_prompt(self, ids: Sequence[int], angles: Tensor) -> Conditioning:
         """Run the text pathway. `angles` are those of this rank's generated tokens."""
-        rows = torch.tensor(ids, device=self.device) - self.words.start
-        held = rows.clamp(0, len(self.words) - 1)
-        x = self.tp.all_reduce(F.embedding(held, self.embedding) * (held == rows).unsqueeze(1))
+        x = self.vocabulary.embed(torch.tensor(ids, device=self.device))
         rotation = Rotation(text_angles(self.config, len(ids)), self.device, self.dtype)
         text = []
         for layer in self.text_layers:

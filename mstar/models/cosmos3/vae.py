@@ -3,7 +3,6 @@
 The VAE is not sharded. In a TP x SP entry, the first rank loads and runs it and the others do nothing.
 """
 
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +17,14 @@ from torch import Tensor
 
 from mstar.layers.weights import Weights
 from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture, read_json
-from mstar.models.cosmos3.footprint import VAE_HALVES
 from mstar.models.cosmos3.guardrail import Guardrail
 from mstar.models.cosmos3.media import Frames, write_media
 from mstar.models.cosmos3.options import Options
 from mstar.models.cosmos3.picture import covering_size, open_picture
 from mstar.models.node import Node, NodeContext, RequestState, step
 from mstar.protocol.values import ResultFile
+
+HALVES = {"vae_encoder": ("encoder", "quant_conv"), "vae_decoder": ("post_quant_conv", "decoder")}
 
 
 class HalfVae:
@@ -36,7 +36,7 @@ class HalfVae:
         weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
         with torch.device("meta"):
             self.module: Any = AutoencoderKLWan.from_config(read_json(folder / "config.json"))
-        for name in VAE_HALVES[node]:
+        for name in HALVES[node]:
             part = self.module.get_submodule(name)
             loaded = {
                 key: weights.whole(f"{name}.{key}", *meta.shape) for key, meta in part.state_dict().items()
@@ -84,7 +84,7 @@ def cover(image: Image.Image, width: int, height: int) -> Tensor:
 
 @dataclass
 class Decoding:
-    latents: list[Tensor]  # a frame each
+    latents: tuple[Tensor, ...]  # a frame each
     # The causal convolutions' last inputs. The module's own cache would mix up requests that take turns.
     history: list[Any]
     done: int = 0
@@ -160,11 +160,9 @@ class VaeDecoder(Node):
             return None
         frames: Frames = state.pop("frames")
         path, file = state.new_file()
-        abandoned = threading.Event()
-        state.cleanup.callback(abandoned.set)
 
         def run() -> ResultFile:
-            write_media(path, frames, output_format, fps, quality, abandoned)
+            write_media(path, frames, output_format, fps, quality)
             return file
 
         return self.writers.submit(run)

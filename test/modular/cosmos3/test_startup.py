@@ -1,0 +1,155 @@
+"""What stops a deployment before any weights load, and the guardrail's wiring."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from mstar.config import ConfigError, DeploymentConfig, bundled_configs, load_config
+from mstar.layers.weights import CheckpointError
+from mstar.models import Refused, Request
+from mstar.models.cosmos3 import options, tiny
+from mstar.models.registry import load_model
+from test.support.cosmos3 import checkpoint, deployment, edited_checkpoint
+from test.support.cosmos3_ranks import OneRank, open_model
+
+CHECKER = "test.support.cosmos3:Checker"
+GUARDED = {"model_index.json": {"enable_safety_checker": True}}
+SMALL = {"size": "32x32", "num_inference_steps": 1}
+
+
+def construct(**fields):
+    return load_model(DeploymentConfig.model_validate(deployment("unread", **fields)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"request_defaults": {"size": "100x100"}}, r"request_defaults\.size: .*96x96"),
+        ({"request_defaults": {"steps": 4}}, r"request_defaults\.steps: .*did you mean num_inference_steps"),
+        ({"request_defaults": {"seed": 4}}, r"request_defaults\.seed: .*remove it"),
+        ({"request_defaults": {"n": 4}, "limits": {"max_n": 2}}, r"request_defaults\.n: .*limits\.max_n"),
+        ({"model_kwargs": {"enable_guardrails": False}}, "did you mean enable_guardrail"),
+        (
+            {"model_kwargs": {"enable_guardrail": "never"}},
+            r"model_kwargs\.enable_guardrail: use true or false",
+        ),
+        ({"model_kwargs": {"guardrail_checker": "mine"}}, "package.module:Name"),
+        ({"node_groups": [{"node_names": ["dit"], "ranks": [0]}]}, "vae_decoder .* is on no rank"),
+    ],
+)
+def test_a_bad_config_is_refused_without_the_checkpoint(fields, message):
+    with pytest.raises(ConfigError, match=message):
+        construct(**fields)
+
+
+def test_m_stars_keys_and_node_get_one_notice():
+    kwargs = {"cuda_graph": True, "graph_max_latent_area": 2000, "enable_sound": False}
+    groups = [{"node_names": ["dit", "vae_decoder", "audio_decoder"], "ranks": [0]}]
+    [notice] = construct(model_kwargs=kwargs, node_groups=groups).notices()
+    assert all(name in notice for name in [*kwargs, "audio_decoder"])
+    assert construct().notices() == []
+
+
+@pytest.mark.parametrize("name", [name for name in bundled_configs() if name.startswith("cosmos3")])
+def test_a_shipped_config_is_valid(name):
+    assert all("noise" in notice for notice in load_model(load_config(name)).notices())
+
+
+def test_only_more_ranks_than_query_heads_are_refused():
+    open_model(deployment(checkpoint(), 7, 1))
+    with pytest.raises(ConfigError, match=r"9 ranks.*8 query heads.*4x2"):
+        open_model(deployment(checkpoint(), 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"transformer/config.json": {"quantization_config": {"quant_type": "FP8"}}}, "FP8"),
+        ({"modular_model_index.json": {"is_distilled": True}}, "distilled"),
+        ({"model_index.json": {"_class_name": "WanPipeline"}}, "WanPipeline"),
+        ({"transformer/config.json": {"hidden_act": "gelu"}}, "hidden_act"),
+        ({"scheduler/scheduler_config.json": {"thresholding": True}}, "thresholding"),
+        ({"text_tokenizer/tokenizer.json": {"model": 3}}, "tokenizer"),
+    ],
+)
+def test_a_checkpoint_that_is_not_served_is_named(tmp_path, changes, message):
+    with pytest.raises(ConfigError, match=f"^checkpoint: .*{message}"):
+        open_model(deployment(edited_checkpoint(tmp_path / "edited", changes)))
+
+
+def test_a_folder_that_holds_no_checkpoint_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"model_index\.json is missing"):
+        open_model(deployment(tmp_path))
+
+
+def test_unused_weights_are_never_read_and_a_missing_one_is_named(tmp_path):
+    folder = edited_checkpoint(tmp_path / "edited", {})
+    file = folder / "transformer/diffusion_pytorch_model.safetensors"
+    last = ("self_attn.to_q.", "self_attn.norm_q.", "self_attn.to_out.", "mlp.", "post_attention_layernorm.")
+    unused = ("lm_head.", "norm.", *(f"layers.1.{name}" for name in last))
+    tensors = {key: value.clone() for key, value in load_file(file).items() if not key.startswith(unused)}
+    save_file(tensors, file)
+    OneRank(deployment(folder), tmp_path)
+    del tensors["layers.1.self_attn.to_k.weight"]
+    save_file(tensors, file)
+    with pytest.raises(CheckpointError, match=r"no tensor layers\.1\.self_attn\.to_k\.weight"):
+        OneRank(deployment(folder), tmp_path)
+
+
+def test_a_missing_guardrail_stops_the_start_and_gives_both_ways_forward(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        options, "NVIDIA_CHECKER", "absent_guardrail:Checker"
+    )  # the real one may be installed
+    folder = edited_checkpoint(tmp_path, GUARDED)
+    with pytest.raises(ConfigError, match=r"pip install absent_guardrail.*enable_guardrail=false"):
+        open_model(deployment(folder))
+    model = open_model(deployment(folder, model_kwargs={"enable_guardrail": False}))
+    assert "guardrail is off" in model.notices()[0]
+    with pytest.raises(ConfigError, match="absent_guardrail"):
+        open_model(deployment(checkpoint(), model_kwargs={"enable_guardrail": True}))
+
+
+def test_a_checker_that_does_not_load_stops_the_start(tmp_path):
+    with pytest.raises(ConfigError, match=r"did not load.*check_text_safety"):
+        OneRank(deployment(checkpoint(), model_kwargs={"guardrail_checker": "pathlib:Path"}), tmp_path)
+
+
+def test_the_guardrail_checks_prompts_and_frames(tmp_path):
+    folder = edited_checkpoint(tmp_path / "edited", GUARDED)
+    guarded = OneRank(deployment(folder, model_kwargs={"guardrail_checker": CHECKER}), tmp_path)
+
+    def image(prompt, **params):
+        return guarded.run(Request("image", prompt, SMALL | params))[0].frames()[0]
+
+    allowed = image("fog", negative_prompt="forbidden")
+    assert not allowed[:, :8, :8].any() and allowed[:, 8:].any()
+    for prompt, params, param in [
+        ("forbidden fog", {}, "prompt"),
+        ("fog", {"negative_prompt": "forbidden", "guidance_scale": 0}, "negative_prompt"),
+        ("fog", {"size": "48x32"}, None),
+    ]:
+        with pytest.raises(Refused, match="guardrail blocked") as caught:
+            image(prompt, **params)
+        assert (caught.value.param, caught.value.code) == (param, "content_policy_violation")
+
+
+def test_the_tiny_checkpoint_is_seeded_and_built_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("MSTAR_CACHE_DIR", str(tmp_path))
+    model = load_model(load_config("cosmos3_tiny"))
+    assert model.weight_bytes("dit", 1, 0) is None
+    built = model.prepare()
+    assert built.fingerprint() == built._replace(folder=str(checkpoint())).fingerprint()
+    monkeypatch.setattr(tiny, "build", None)
+    assert model.prepare() == built
+    assert load_model(model.config).weight_bytes("dit", 1, 0) > 0
+
+
+def test_the_builder_is_a_command(tmp_path, capsys):
+    tiny.main([str(tmp_path), "--hidden", "24", "--layers", "1", "--kv-heads", "1", "--attention-bias"])
+    assert '"hidden_size": 24' in (tmp_path / "transformer/config.json").read_text()
+    for arguments, words in [
+        ([str(tmp_path)], "not an empty"),
+        ([str(tmp_path / "new"), "--heads", "7"], "multiple"),
+    ]:
+        with pytest.raises(SystemExit):
+            tiny.main(arguments)
+        assert words in capsys.readouterr().err
