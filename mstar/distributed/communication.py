@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -150,6 +151,7 @@ class _Startup:
         self.timeout = timedelta(seconds=self.timeout_s)
         self.watchdog = Watchdog(self.timeout_s)
         self.adopting = dist.is_initialized()
+        self.disposal = ThreadPoolExecutor(8, "mstar-stand-ins")
 
     def run(self, init_method: str, store: dist.Store | None) -> None:
         select_device(self.device, self.rank)  # the current device is per thread
@@ -160,12 +162,13 @@ class _Startup:
             self.make_default_group(store or init_method)
         steps = creation_steps(self.view.world_parallel_groups, self.rank, self.strategy)
         first_pass = [step for step in steps if step.kind in ("twin", "stand_in")]
-        self.make_twins(first_pass)
-        for index, step in enumerate(steps[len(first_pass) :], start=len(first_pass)):
-            self.report("device_groups", index)
-            self.make_device_group(index, step)
-        self.report("verifying", len(steps))
-        self.verify()
+        with self.disposal:
+            self.make_twins(first_pass)
+            for index, step in enumerate(steps[len(first_pass) :], start=len(first_pass)):
+                self.report("device_groups", index)
+                self.make_device_group(index, step)
+            self.report("verifying", len(steps))
+            self.verify()
 
     def agree(self, store: dist.Store, holder: int | None = None) -> int:
         """Meet all ranks and compare plans. Returns the largest group count among them."""
@@ -259,10 +262,13 @@ class _Startup:
                 transport.cpu_group = self.make_twin(index, step)
                 transport.creation_seconds = time.perf_counter() - began
             elif not self.adopting:
-                stand_ins.append(self.members_only_group(step))
+                with self.roll_call.alone(str(step)):
+                    stand_ins.append(self.members_only_group(step))
         # Not sooner: up to torch 2.13, destroying a group rewinds the count that names the next twin.
         while stand_ins:
-            dist.destroy_process_group(stand_ins.pop())
+            dist.destroy_process_group(stand_ins[-1])
+            # gloo takes 10 ms to let go of the last handle, which the next steps need not wait for.
+            self.disposal.submit([stand_ins.pop()].clear)
 
     def make_twin(self, index: int, step: Step) -> dist.ProcessGroup:
         if self.adopting:  # stand-ins keep equal counters equal, but these may have started unequal
@@ -294,7 +300,7 @@ class _Startup:
     def verify(self) -> None:
         transports = list(self.view.transports.values())
         wanted = self.view.config.shared_memory and self.device.type == "cpu"
-        with Sharing(self.roll_call, self.key, self.view.world_size, self.timeout_s) as sharing:
+        with Sharing(self.roll_call, self.key, self.timeout_s) as sharing:
             if wanted:
                 sharing.offer(transports)
             self.roll_call.meet(f"{self.key}/verify", VERIFICATION)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 
@@ -12,11 +11,14 @@ from torch.distributed import DistError, Store
 from mstar.distributed.errors import GroupStartupError
 from mstar.distributed.verdicts import Meeting, Verdict, absence, disagreement
 from mstar.distributed.watchdog import Watchdog
+from mstar.mesh import name_ranks
 
 # How long ranks that fail together get to say so, and to read why.
 SETTLE_S = 1.0
 # The inquiry begins this much before the timeout, so that its verdict comes within it.
 INQUIRY_S = 0.25
+# How much longer it waits for ranks that a culprit may be holding up inside torch.
+STRAGGLER_S = 3.0
 ALL_PRESENT = b"present"
 
 Compare = Callable[[Sequence[int]], Verdict | None]
@@ -98,6 +100,7 @@ class RollCall:
         # Ranks that take the world to be smaller may have agreed without this one.
         if verdict := disagreement({first: agreed, self._rank: facts}):
             raise GroupStartupError(verdict.message)
+        self._check_out()
         return int(largest)
 
     @contextlib.contextmanager
@@ -128,6 +131,19 @@ class RollCall:
             left = max(0.0, began + self._timeout_s - time.monotonic())
             self._attend(inquest, left + SETTLE_S / 2)
             raise GroupStartupError(failure) from error
+        self._check_out()
+
+    @contextlib.contextmanager
+    def alone(self, label: str) -> Iterator[None]:
+        """Run a call that waits for no rank, but does use the store."""
+        self._label = label
+        try:
+            with self._using_store():
+                yield
+        except GroupStartupError:
+            raise
+        except RuntimeError as error:
+            raise GroupStartupError(f"{label} failed on rank {self._rank}: {error}") from error
 
     def _attend(
         self, meeting: Meeting, timeout_s: float, compare: Compare | None = None, quorum: Sequence[int] = ()
@@ -173,36 +189,49 @@ class RollCall:
                 self._conclude(other, verdict and Verdict(*verdict))
             self._store.compare_set("inquiries", str(number), str(number + 1))
 
-    def _judge(
-        self, meeting: Meeting, compare: Compare | None, may_wait: bool = True
-    ) -> tuple[Verdict | None, list[str]]:
+    def _judge(self, meeting: Meeting, compare: Compare | None) -> tuple[Verdict | None, list[str]]:
         """The verdict on `meeting`, and the keys of the meetings that it holds for."""
-        waiting, past = self._whereabouts()
-        if self._rank not in waiting:
-            return None, []
-        present = [rank for rank, at in waiting.items() if at.key == meeting.key]
-        verdict = compare(present) if compare else None
-        if not verdict and len(present) == len(meeting.members or self._world):
-            return None, [meeting.key]  # the last has come just now
-        verdict = verdict or absence(self._rank, waiting, self._world, self._timeout_s)
-        # Of several ranks last seen entering one call, one may hold up the rest, which time out about now.
-        company = Counter(at.key for at in past.values())
-        if may_wait and any(company[past[rank].key] > 1 for rank in verdict.missing if rank in past):
-            self._expect_answer(SETTLE_S)
-            self._wait_for([f"{meeting.key}/outcome"], SETTLE_S)
-            return self._judge(meeting, compare, may_wait=False)
-        return verdict, sorted({waiting[rank].key for rank in verdict.waiting})
+        deadline = time.monotonic() + STRAGGLER_S
+        while True:
+            waiting, inside = self._whereabouts()
+            if self._rank not in waiting:
+                return None, []
+            present = [rank for rank, at in waiting.items() if at.key == meeting.key]
+            verdict = compare(present) if compare else None
+            if not verdict and len(present) == len(meeting.members or self._world):
+                return None, [meeting.key]  # the last has come just now
+            verdict = verdict or absence(self._rank, waiting, self._world, self._timeout_s)
+            # Of several ranks inside one call, one may hold up the rest, which time out about now.
+            calls = {inside[rank].key: inside[rank].label for rank in verdict.missing if rank in inside}
+            suspects = {key: [rank for rank, at in inside.items() if at.key == key] for key in calls}
+            doubts = [
+                f"{name_ranks(ranks)} are still inside {calls[key]}"
+                for key, ranks in suspects.items()
+                if len(ranks) > 1
+            ]
+            if not doubts or time.monotonic() > deadline:
+                missing = sorted(set(verdict.missing).union(*suspects.values()))
+                verdict = verdict._replace(message="; ".join([verdict.message, *doubts]), missing=missing)
+                return verdict, sorted({waiting[rank].key for rank in verdict.waiting})
+            time.sleep(0.1)
 
     def _whereabouts(self) -> tuple[dict[int, Meeting], dict[int, Meeting]]:
-        """The meetings at which ranks wait, and the last that each of the others has left."""
+        """The meetings at which ranks wait, and those whose blocking call they are inside."""
         waiting: dict[int, Meeting] = {}
-        past: dict[int, Meeting] = {}
+        inside: dict[int, Meeting] = {}
         for rank in self._world:
             self._expect_answer(SETTLE_S)
-            if self._store.check([f"at/{rank}"]):
-                meeting = Meeting(*json.loads(self._store.get(f"at/{rank}")))
-                (past if self._store.check([f"{meeting.key}/outcome"]) else waiting)[rank] = meeting
-        return waiting, past
+            if self._store.check([f"at/{rank}"]) and (record := json.loads(self._store.get(f"at/{rank}"))):
+                meeting = Meeting(*record)
+                if not self._store.check([f"{meeting.key}/outcome"]):
+                    waiting[rank] = meeting
+                elif self._store.get(f"{meeting.key}/outcome") == ALL_PRESENT:
+                    inside[rank] = meeting
+        return waiting, inside
+
+    def _check_out(self) -> None:
+        with contextlib.suppress(DistError):  # after the last call, the holder may already have gone
+            self._store.set(f"at/{self._rank}", "null")
 
     def _leave(self, verdict: Verdict) -> GroupStartupError:
         told = f"told/{verdict.id}"

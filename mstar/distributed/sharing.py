@@ -1,7 +1,6 @@
 """How the members of a group come to one segment of shared memory, or all stay with gloo."""
 
 import logging
-import os
 from collections.abc import Sequence
 from typing import Self
 
@@ -21,10 +20,9 @@ class Sharing:
     over by the end of the `with` block are closed.
     """
 
-    def __init__(self, roll_call: RollCall, key: str, world_size: int, timeout_s: float) -> None:
+    def __init__(self, roll_call: RollCall, key: str, timeout_s: float) -> None:
         self._roll_call = roll_call
         self._key = f"{key}/segments"
-        self._world_size = world_size
         self._timeout_s = timeout_s
         self._candidates: dict[Ranks, Rounds] = {}
 
@@ -72,7 +70,4 @@ class Sharing:
         return address
 
     def _join(self, transport: Transport, segment: Segment) -> None:
-        crowded = self._world_size > len(os.sched_getaffinity(0))
-        self._candidates[transport.ranks] = Rounds(
-            segment, transport.ranks, transport.place, self._timeout_s, crowded=crowded
-        )
+        self._candidates[transport.ranks] = Rounds(segment, transport.ranks, transport.place, self._timeout_s)

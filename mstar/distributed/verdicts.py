@@ -2,10 +2,12 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mstar.mesh import name_ranks
+
+MOST_MEETINGS = 3  # that a message names after the first
 
 
 class Meeting(NamedTuple):
@@ -54,22 +56,28 @@ def absence(rank: int, waiting: Mapping[int, Meeting], world: Sequence[int], tim
             chain += {waiting[other].key for other in absent[link] if other in waiting} - set(chain)
         return chain
 
+    def lost(keys: Iterable[str]) -> set[int]:
+        return {other for key in keys for other in absent[key]} - waiting.keys()
+
     chain = behind(waiting[rank].key)
-    held_up = {key for key in meetings if set(behind(key)) & set(chain)}
+    culprits = lost(chain)
+    held_up = [key for key in meetings if set(others := behind(key)) & set(chain) or lost(others) & culprits]
     told = sorted(other for key in held_up for other in present[key])
-    missing = {other for key in chain for other in absent[key]} - waiting.keys()
+    missing = lost(held_up) if culprits else set()
     failures = [meetings[key].failure for key in chain if meetings[key].failure]
     if missing:
-        # A culprit is also absent from every later meeting. Name the one it was lost in, or the smallest.
-        first = min(
-            (meetings[key] for key in chain if absent[key] & missing),
-            key=lambda meeting: (not meeting.failure, len(meeting.members or world)),
-        )
+        # A culprit is also absent from every later meeting, so the one that it was lost in comes first.
+        first, *later = sorted((meetings[key] for key in held_up if absent[key] & missing), key=_earliness)
         verb = "did not finish" if first.failure else "did not reach"
         message = (
-            f"{name_ranks(missing)} {verb} {first.label} within {timeout_s:g} s; "
+            f"{name_ranks(absent[first.key] & missing)} {verb} {first.label} within {timeout_s:g} s; "
             f"{name_ranks(present[first.key])} waited there"
         )
+        for meeting in later[:MOST_MEETINGS]:
+            message += (
+                f"; {name_ranks(present[meeting.key])} waited at {meeting.label} "
+                f"for {name_ranks(absent[meeting.key] & missing)}"
+            )
     elif failures:
         message = failures[0]
     else:
@@ -80,3 +88,7 @@ def absence(rank: int, waiting: Mapping[int, Meeting], world: Sequence[int], tim
         )
         message = f"the ranks make their groups in conflicting orders: {waits}"
     return Verdict(message, sorted(missing), told, uuid.uuid4().hex)
+
+
+def _earliness(meeting: Meeting) -> tuple[bool, bool, int, str]:
+    return not meeting.failure, meeting.members is None, len(meeting.key), meeting.key  # keys count steps

@@ -1,7 +1,6 @@
 """What the tests of `mstar.distributed` do inside a rank."""
 
 import contextlib
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -76,11 +75,11 @@ def wait_until(condition, what, timeout_s=30):
 
 
 def freeze(*_, **__):
-    os.kill(os.getpid(), signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)  # after os.kill, a thread other than the main one runs on a little
 
 
 def die(*_, **__):
-    os.kill(os.getpid(), signal.SIGKILL)
+    signal.raise_signal(signal.SIGKILL)
 
 
 class Failure(NamedTuple):
@@ -105,19 +104,15 @@ def _import(rank, function):
 def side_by_side(cases):
     """Run cases that mostly wait for a timeout at once, and return a finished future for each.
 
-    A case is `(world_size, wait_for, function, *args)`, and runs as `function(rank, url, *args)`. All
-    processes are up before the first begins, so that starting them takes nothing from a timeout.
+    A case is `(world_size, wait_for, function, *args)`, and runs as `function(rank, url, *args)`. Its
+    processes are all up before it begins, so that starting them takes nothing from a timeout.
     """
     with contextlib.ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(len(cases)))
-        pools = {name: stack.enter_context(RankPool()) for name in cases}
-        for name, (world_size, _, function, *_) in cases.items():
-            pools[name].run(world_size, _import, function)
-        futures = {}
+        threads, futures = stack.enter_context(ThreadPoolExecutor(len(cases))), {}
         for name, (world_size, wait_for, function, *args) in cases.items():
+            pool = stack.enter_context(RankPool())
+            pool.run(world_size, _import, function)
             url = f"tcp://127.0.0.1:{stack.enter_context(held_port())}"
-            futures[name] = threads.submit(
-                pools[name].run, world_size, function, url, *args, wait_for=wait_for
-            )
+            futures[name] = threads.submit(pool.run, world_size, function, url, *args, wait_for=wait_for)
         threads.shutdown()
     return futures

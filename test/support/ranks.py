@@ -50,7 +50,7 @@ def _try_to_send(pipe, message):
 
 
 class RankPool:
-    """Processes that serve one case after another. A case that fails ends them, and the next gets new ones."""
+    """Processes that serve one case after another. After a case that fails, the next gets new ones."""
 
     def __init__(self):
         self.processes, self._pipes = [], []

@@ -4,7 +4,7 @@ import math
 import zlib
 from array import array
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,17 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
+class _Shares(NamedTuple):
+    """The views with which one member sums its share of a tensor."""
+
+    note: bytes
+    around_own: list[int]  # the lengths before, of and after its share
+    before: Tensor  # in its own slot
+    after: Tensor
+    terms: list[Tensor]  # its share in each slot
+    totals: list[Tensor]  # each member's sum, on the other side
+
+
 class SharedMemory:
     """One member's end. Lists are in ascending rank order, unless a `Cut` gives another.
 
@@ -37,6 +48,7 @@ class SharedMemory:
         self._rounds = rounds
         self._place, self._size = rounds.place, len(rounds.ranks)
         self._sums: dict[tuple[torch.Size, torch.dtype], tuple[bytes, bytes, list[list[Tensor]]]] = {}
+        self._shares: dict[tuple[int, torch.dtype, int], _Shares] = {}
         self._dealt: dict[Cut, tuple[bytes, list[Tensor]]] = {}
         self._received: dict[tuple[Cut, int, bytes], tuple[Tensor, ...]] = {}
 
@@ -44,8 +56,13 @@ class SharedMemory:
         """Summed in rank order whatever the size, so that all members get the same bits."""
         plan = self._sums.get((x.shape, x.dtype))
         if plan is None:
-            if x.nbytes > (SLOT_BYTES if self._size == 2 else DIRECT_SUM_BYTES):
-                self._all_reduce_in_chunks(x.view(-1))
+            if x.nbytes > SLOT_BYTES:
+                self._meet_alike(self._note(ALL_REDUCE, _code(x.dtype), x.numel()))  # chunks hide the length
+                for chunk in x.view(-1).split(SLOT_BYTES // x.element_size()):
+                    self.all_reduce(chunk)
+                return
+            if x.nbytes > DIRECT_SUM_BYTES and self._size > 2:
+                self._sum_in_shares(x.view(-1))
                 return
             note = self._note(ALL_REDUCE, _code(x.dtype), x.numel())
             sides = [[self._view(side, at, x.dtype, x.shape) for at in range(self._size)] for side in (0, 1)]
@@ -55,7 +72,10 @@ class SharedMemory:
         slots[self._place].copy_(x)
         if (notes := self._rounds.meet(note)) != expected:
             raise self._out_of_step(notes, 3)
-        _sum(slots, x)
+        if self._size == 2:  # two terms have one sum in either order
+            x.add_(slots[1 - self._place])
+        else:
+            _sum(slots, x)
 
     def broadcast(self, data: Tensor, source: int) -> None:
         """`data` is flat bytes."""
@@ -108,23 +128,27 @@ class SharedMemory:
     def close(self) -> None:
         self._rounds.close()
 
-    def _all_reduce_in_chunks(self, x: Tensor) -> None:
-        note = self._note(ALL_REDUCE, _code(x.dtype), len(x))
-        sides = [[self._rounds.slot(side, at, x.dtype) for at in range(self._size)] for side in (0, 1)]
-        for chunk in x.split(SLOT_BYTES // x.element_size()):
-            sizes = split_sizes(len(chunk), self._size)
-            shares, start = chunk.split_with_sizes(sizes), sum(sizes[: self._place])
-            own, stop = shares[self._place], start + sizes[self._place]
-            slots, totals = sides[self._rounds.side], sides[1 - self._rounds.side]
+    def _sum_in_shares(self, x: Tensor) -> None:
+        """A reduce-scatter and then an all-gather, of a flat `x` that fits a slot."""
+        key = len(x), x.dtype, self._rounds.side
+        plan = self._shares.get(key) or _keep(self._shares, key, self._plan_shares(*key))
+        before, own, after = x.split_with_sizes(plan.around_own)
+        plan.before.copy_(before)
+        plan.after.copy_(after)
+        self._meet_alike(plan.note)
+        _sum([*plan.terms[: self._place], own, *plan.terms[self._place + 1 :]], plan.totals[self._place])
+        self._meet_alike(plan.note)
+        torch.cat(plan.totals, out=x)
 
-            slots[self._place][:start].copy_(chunk[:start])
-            slots[self._place][stop : len(chunk)].copy_(chunk[stop:])
-            self._meet_alike(note)
-            total = totals[self._place][: len(own)]
-            _sum([own if at == self._place else slot[start:stop] for at, slot in enumerate(slots)], total)
-            self._meet_alike(note)
-            for share, slot in zip(shares, totals, strict=True):
-                share.copy_(slot[: len(share)])
+    def _plan_shares(self, length: int, dtype: torch.dtype, side: int) -> _Shares:
+        sizes = split_sizes(length, self._size)
+        around_own = [sum(sizes[: self._place]), sizes[self._place], sum(sizes[self._place + 1 :])]
+        with torch.inference_mode(False):
+            slots = [self._view(side, at, dtype, [length]).split(around_own) for at in range(self._size)]
+        before, _, after = slots[self._place]
+        totals = [self._view(1 - side, at, dtype, [size]) for at, size in enumerate(sizes)]
+        note = self._note(ALL_REDUCE, _code(dtype), length)
+        return _Shares(note, around_own, before, after, [slot[1] for slot in slots], totals)
 
     def _plan_deal(self, cut: Cut) -> tuple[bytes, list[Tensor]]:
         what = _code(cut.dtype), -1 if cut.scatter_dim is None else cut.scatter_dim, cut.gather_dim

@@ -14,9 +14,9 @@ from mstar.mesh import Ranks, name_ranks
 
 SLOT_BYTES = 2**20
 LINE = 64  # a cache line, which also holds a sem_t
-# Waking a sleeper costs more than a small collective, so a waiter first spins, then offers its core.
-SPINS = 200
-YIELD_S = 0.0005
+# Waking a sleeper costs more than a small collective, so a waiter first spins. It offers its core at
+# each turn, since the peer may be waiting for that very core.
+SPIN_S = 0.0005
 NAP_S = 0.1  # how soon a sleeper notices that a peer has died
 
 # The first keeps the GIL, which makes it the cheaper one for calls that never block.
@@ -33,16 +33,13 @@ class Rounds:
         token | semaphores [to][from] | notes [side][member] | slots [side][member]
     """
 
-    def __init__(
-        self, segment: Segment, ranks: Ranks, place: int, timeout_s: float, *, crowded: bool
-    ) -> None:
-        """`crowded` says that there are more ranks than cores, so that spinning would keep a peer waiting."""
+    def __init__(self, segment: Segment, ranks: Ranks, place: int, timeout_s: float) -> None:
         self.ranks, self.place = ranks, place
         self.side = 0  # of the next round
         self.note_bytes, notes_at, self._slots_at = _layout(len(ranks))
         self._segment, self._memory = segment, segment.memory
         self._timeout_s = timeout_s
-        self._spins = range(0 if crowded else SPINS)
+        self._deadline: float | None = None  # of this round, once it has had to sleep
         self._failure = ""
         self._post, self._try_wait = _LIBC.sem_post, _LIBC.sem_trywait
 
@@ -76,14 +73,18 @@ class Rounds:
         memory[self._own_notes[side]] = note
         for semaphore in self._outgoing:
             self._post(semaphore)
+        self._failure = "a wait was interrupted"
         try_wait = self._try_wait
         for peer, semaphore in self._incoming.items():
-            for _ in self._spins:
-                if not try_wait(semaphore):
-                    break
-            else:
-                self._wait_from(peer)
-                break
+            if try_wait(semaphore):
+                until = time.monotonic() + SPIN_S
+                os.sched_yield()
+                while try_wait(semaphore):
+                    if time.monotonic() > until:
+                        self._sleep_for(peer)
+                        break
+                    os.sched_yield()
+        self._failure, self._deadline = "", None
         return memory[self._tables[side]]
 
     def fail(self, reason: str) -> CollectiveError:
@@ -95,20 +96,11 @@ class Rounds:
         self._failure = "it was destroyed"
         self._segment.close()
 
-    def _wait_from(self, first: int) -> None:
-        """Wait for the peer `first` and for those after it."""
-        self._failure = "a wait was interrupted"
-        began = time.monotonic()
-        for peer, semaphore in self._incoming.items():
-            while peer >= first and self._try_wait(semaphore):
-                waited = time.monotonic() - began
-                if waited < YIELD_S:
-                    os.sched_yield()
-                elif self._nap(semaphore, min(NAP_S, self._timeout_s - waited)):
-                    break
-                else:
-                    self._check_on(peer, out_of_time=time.monotonic() - began >= self._timeout_s)
-        self._failure = ""
+    def _sleep_for(self, peer: int) -> None:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._timeout_s
+        while not self._nap(self._incoming[peer], min(NAP_S, self._deadline - time.monotonic())):
+            self._check_on(peer, out_of_time=time.monotonic() >= self._deadline)
 
     def _nap(self, semaphore: c_void_p, seconds: float) -> bool:
         until = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
