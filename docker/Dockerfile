@@ -3,10 +3,13 @@
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
+# cosmos_guardrail, for checkpoints that ask for it. It needs OpenCV's libraries and torch's own torchvision.
+ARG GUARDRAIL=
+
 # tini reaps the processes that a killed worker leaves behind. Debian keeps no old versions to pin.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends tini \
+    && apt-get install --yes --no-install-recommends tini ${GUARDRAIL:+libgl1 libglib2.0-0} \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home mstar \
     && install --directory --owner mstar --group mstar /cache
@@ -21,13 +24,14 @@ ARG TORCH_INDEX_URL=
 COPY constraints.txt ./
 COPY docker/check_torch.py docker/
 RUN python3 -m venv /opt/venv \
-    && pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} torch \
+    && pip install --no-cache-dir --constraint constraints.txt ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} \
+        torch ${GUARDRAIL:+torchvision} \
     && python docker/check_torch.py "$TORCH_VARIANT"
 
 COPY pyproject.toml README.md ./
 COPY configs configs
 COPY mstar mstar
-RUN pip install --no-cache-dir --constraint constraints.txt .
+RUN pip install --no-cache-dir --constraint constraints.txt . ${GUARDRAIL:+"$GUARDRAIL"}
 
 # All that is written goes to /cache, /tmp and /dev/shm, so the rest can be mounted read-only.
 ENV XDG_CACHE_HOME=/cache \

@@ -28,7 +28,7 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
-      args: [TORCH_VARIANT=cuda, TORCH_INDEX_URL]
+      args: [TORCH_VARIANT=cuda, TORCH_INDEX_URL, GUARDRAIL=cosmos_guardrail]
     command: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000"]
     deploy:
       resources:

@@ -27,7 +27,7 @@ spec:
           seccompProfile: {type: RuntimeDefault}
         containers:
           - name: mstar
-            image: mstar:cuda # replace it with where you pushed yours
+            image: mstar:cuda # built with GUARDRAIL=cosmos_guardrail; replace it with where you pushed it
             # args and not command, which would replace the image's init.
             args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000"]
             env:
