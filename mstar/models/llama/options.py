@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from mstar.models import Refused
 
@@ -50,7 +50,16 @@ ROUTE_FIELDS = ("model", "prompt", "seed", "stream", "stream_options")
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_fields(cls, data: Any) -> Any:
+        # extra="forbid" would list every unknown field, and hold the GIL for as long as that takes.
+        for name in data if isinstance(data, dict) else ():
+            if name not in cls.model_fields:
+                raise ValueError(f"the field {name[:80]!r} is not served")
+        return data
 
 
 class Message(Strict):
@@ -130,7 +139,7 @@ class Options(Strict):
             return cls.model_validate(served)
         except ValidationError as error:
             first = error.errors()[0]
-            path = "".join(f"[{at}]" if isinstance(at, int) else f".{at[:80]}" for at in first["loc"])[1:]
+            path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])[1:]
             raise Refused(f"{path}: {first['msg'].removeprefix('Value error, ')}", path) from None
 
     @property

@@ -1,5 +1,6 @@
 """The checkpoint's tokenizer and chat template, without torch."""
 
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,8 @@ class Tokenizer:
                 "checkpoint: there is no tokenizer.json; transformers' save_pretrained writes one"
             )
         try:
-            self._encoder = PreTrainedTokenizerFast.from_pretrained(folder)
+            # The flow checks lengths. The tokenizer would log that a refused prompt is about to do harm.
+            self._encoder = PreTrainedTokenizerFast.from_pretrained(folder, model_max_length=sys.maxsize)
         except Exception as error:
             raise ConfigError(f"checkpoint: cannot read the tokenizer: {error}") from None
         self.has_template = bool(self._encoder.chat_template)
@@ -33,7 +35,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """A raw prompt. The caller writes the whole of it, so special tokens count as such."""
         with self._encoding:
-            return list(self._encoder.encode(text, verbose=False))
+            return list(self._encoder.encode(text))
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, object]
@@ -49,7 +51,6 @@ class Tokenizer:
                         add_generation_prompt=True,
                         sanitize_control_tokens=True,
                         return_dict=False,
-                        tokenizer_kwargs={"verbose": False},
                         **variables,
                     )
                 )

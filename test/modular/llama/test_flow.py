@@ -119,6 +119,7 @@ def test_neutral_values_are_taken(model):
         ("messages", "hi"),
         ("messages", [{"role": "tool", "content": "4"}]),
         ("messages", [{"role": "user"}]),
+        ("messages", [{"role": "user", "content": "hi", "nmae": "me"}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
         ("messages", [{"role": "user", "content": "\ud800"}]),
         ("messages", [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}]),
