@@ -60,8 +60,8 @@ class Sharing:
         except OSError as error:
             if self._roll_call.is_first(f"{self._key}/notice"):
                 logger.warning(
-                    "CPU collectives fall back to gloo, which is slower, because %s has no room for the "
-                    "group %s: %s. Enlarge it (docker run --shm-size=1g), or set shared_memory: false.",
+                    "CPU collectives fall back to gloo, which is slower: %s cannot hold the buffers of %s "
+                    "(%s). Enlarge it (docker run --shm-size=1g), or set shared_memory: false.",
                     FOLDER,
                     transport.ranks,
                     error.strerror or error,

@@ -51,12 +51,15 @@ class Watchdog:
         thread = threading.Thread(target=attempt, name="mstar-group-startup", daemon=True)
         with self._changed:
             thread.start()
-            while not results and not errors:
-                left = self._deadline - time.monotonic()
-                if left <= 0:
-                    self.expired = True
-                    raise self._overrun
-                self._changed.wait(left)
+            try:
+                while not results and not errors:
+                    left = self._deadline - time.monotonic()
+                    if left <= 0:
+                        raise self._overrun
+                    self._changed.wait(left)
+            except BaseException:  # Ctrl-C too
+                self.expired = True
+                raise
         thread.join(GRACE_S)
         if errors:
             raise errors.pop()

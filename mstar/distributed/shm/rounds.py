@@ -17,6 +17,8 @@ LINE = 64  # a cache line, which also holds a sem_t
 # Waking a sleeper costs more than a small collective, so a waiter first spins. It offers its core at
 # each turn, since the peer may be waiting for that very core.
 SPIN_S = 0.0005
+TIME_SLICE_S = 0.001
+MOST_SKIPPED = 255
 NAP_S = 0.1  # how soon a sleeper notices that a peer has died
 
 # The first keeps the GIL, which makes it the cheaper one for calls that never block.
@@ -40,6 +42,7 @@ class Rounds:
         self._segment, self._memory = segment, segment.memory
         self._timeout_s = timeout_s
         self._deadline: float | None = None  # of this round, once it has had to sleep
+        self._spins_to_skip = self._back_off = 0
         self._failure = ""
         self._post, self._try_wait = _LIBC.sem_post, _LIBC.sem_trywait
 
@@ -74,16 +77,9 @@ class Rounds:
         for semaphore in self._outgoing:
             self._post(semaphore)
         self._failure = "a wait was interrupted"
-        try_wait = self._try_wait
         for peer, semaphore in self._incoming.items():
-            if try_wait(semaphore):
-                until = time.monotonic() + SPIN_S
-                os.sched_yield()
-                while try_wait(semaphore):
-                    if time.monotonic() > until:
-                        self._sleep_for(peer)
-                        break
-                    os.sched_yield()
+            if self._try_wait(semaphore) and not self._spin_for(semaphore):
+                self._sleep_for(peer)
         self._failure, self._deadline = "", None
         return memory[self._tables[side]]
 
@@ -95,6 +91,22 @@ class Rounds:
     def close(self) -> None:
         self._failure = "it was destroyed"
         self._segment.close()
+
+    def _spin_for(self, semaphore: c_void_p) -> bool:
+        if self._spins_to_skip:
+            self._spins_to_skip -= 1
+            return False
+        began = now = time.monotonic()
+        while now - began < SPIN_S:
+            os.sched_yield()
+            before, now = now, time.monotonic()
+            if now - before > TIME_SLICE_S:
+                # Busy neighbours keep a core that they are offered, but give way to a sleeper that wakes.
+                self._spins_to_skip = self._back_off = min(2 * self._back_off + 1, MOST_SKIPPED)
+            elif not self._try_wait(semaphore):
+                self._back_off -= self._back_off > 0
+                return True
+        return False
 
     def _sleep_for(self, peer: int) -> None:
         if self._deadline is None:

@@ -35,8 +35,8 @@ class Segment:
         folder = os.statvfs(FOLDER)
         free = folder.f_bavail * folder.f_frsize
         if folder.f_blocks and free < size + SPARE_BYTES:  # no blocks at all: no limit
-            needed = f"{size >> 20} MB and {SPARE_BYTES >> 20} MB to spare"
-            raise OSError(errno.ENOSPC, f"{free >> 20} MB are free, and the group needs {needed}")
+            needed = f"{size >> 20} MB needed and {SPARE_BYTES >> 20} MB to spare"
+            raise OSError(errno.ENOSPC, f"{free >> 20} MB free, {needed}")
         fd = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
         try:
             os.posix_fallocate(fd, 0, size)  # a page that is first claimed when it is written can SIGBUS

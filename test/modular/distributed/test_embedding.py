@@ -195,12 +195,12 @@ def test_the_error_says_when_torch_has_moved_a_private_name(pool, url, change):
         )
 
 
-def test_the_package_imports_only_the_mesh_and_the_config():
-    assert run_ranks(1, imported_packages) == [{"config", "distributed", "mesh"}]
-
-
 def imported_packages(rank):
     return {name.split(".")[1] for name in sys.modules if name.startswith("mstar.")}
+
+
+def test_the_package_imports_only_the_mesh_and_the_config():
+    assert run_ranks(1, imported_packages) == [{"config", "distributed", "mesh"}]
 
 
 def be_torchrun(rank, output):
