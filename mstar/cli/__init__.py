@@ -9,11 +9,7 @@ from typing import Annotated
 import typer
 
 from mstar import __version__
-from mstar.cli.catalog import configs, schema
-from mstar.cli.check import check
-from mstar.cli.generate import generate
-from mstar.cli.plan import plan
-from mstar.cli.serve import serve
+from mstar.cli import catalog, check, generate, plan, serve
 from mstar.conductor.errors import Fatal
 from mstar.config import ConfigError
 from mstar.logs import printable
@@ -21,7 +17,7 @@ from mstar.logs import printable
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve, plan, check, generate, configs, schema):
+for command in (serve.serve, plan.plan, check.check, generate.generate, catalog.configs, catalog.schema):
     app.command()(command)
 
 

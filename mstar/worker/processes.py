@@ -36,7 +36,7 @@ def fork(work: Callable[[], object]) -> int:
     code = 1
     try:
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGTERM, signal.SIGCHLD):
+        for number in (signal.SIGHUP, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
         os.setpgid(0, 0)
         signal_on_parent_death(signal.SIGKILL, parent)

@@ -39,8 +39,9 @@ class Template:
         self._config = DeploymentConfig.model_validate_json(self._setup.config)
 
     def run(self, parent: int) -> NoReturn:
-        signal.signal(signal.SIGTERM, lambda *_: self._leave(orphaned=os.getppid() != parent))
-        processes.signal_on_parent_death(signal.SIGTERM, parent)
+        # The channel's end tells of the server's death too, but only once the imports are done.
+        signal.signal(signal.SIGHUP, lambda *_: self._leave())
+        processes.signal_on_parent_death(signal.SIGHUP, parent)
         processes.name_process("mstar-template")
         configure_logging(self._setup.log_level)
         wake, waker = socket.socketpair()
@@ -57,7 +58,7 @@ class Template:
                 if self._channel in ready:
                     self._obey(json.decode(self._read_line(), type=ToTemplate))
             except (EOFError, ConnectionError):
-                self._leave(orphaned=True)
+                self._leave()
 
     def _obey(self, command: ToTemplate) -> None:
         try:
@@ -130,11 +131,11 @@ class Template:
                         HostFailed(f"the process that finds the devices and the checkpoint ended with {code}")
                     )
 
-    def _leave(self, *, orphaned: bool) -> NoReturn:
+    def _leave(self) -> NoReturn:
+        """The server has died without a chance to tidy up."""
         for pid in self._ranks:
             processes.kill(pid)
-        if orphaned:
-            shutil.rmtree(self._setup.folder, ignore_errors=True)
+        shutil.rmtree(self._setup.folder, ignore_errors=True)
         os._exit(0)
 
     def _report(self, pid: int, report: Report) -> None:

@@ -69,7 +69,7 @@ class Server:
                 [*command, *arguments], stdout=log, stderr=log, env=environment(env), start_new_session=True
             )
         self._wants_healthy = healthy
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
         self.http = None
 
     def __enter__(self):

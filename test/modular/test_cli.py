@@ -1,0 +1,165 @@
+"""The commands that start no process."""
+
+import json
+import signal
+
+import pytest
+
+from mstar.cli import main, serve, serve_main
+from mstar.config import bundled_configs
+from test.support.server import config_path
+
+WALKS = {
+    "model": "cosmos3_tiny",
+    "node_groups": [
+        {"node_names": ["dit"], "ranks": [0, 1], "tp_size": 2, "graph_walks": ["prefill"]},
+        {"node_names": ["dit"], "ranks": [0, 1], "sp_size": 2, "graph_walks": ["image_gen"]},
+        {"node_names": ["vae_decoder"], "ranks": [0]},
+    ],
+}
+
+
+@pytest.fixture
+def mstar(capsys, monkeypatch):
+    """Runs a command, and returns its exit code, output and errors."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "LWS_GROUP_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """What `serve` would have run, in place of running it."""
+    seen = {}
+
+    class NoHost:
+        def __init__(self, config, *_):
+            seen["config"] = config
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("mstar.conductor.hosts.local.LocalHost", NoHost)
+    monkeypatch.setattr(serve, "_run", lambda *_: None)
+    return seen
+
+
+def test_plan_json(mstar):
+    code, output, _ = mstar("plan", "--config", "cosmos3_nano_tp2_sp2", "--json")
+    plan = json.loads(output)
+    assert (code, plan["world_size"], plan["strategy"]) == (0, 4, "two_pass")
+    assert plan["groups"] == [[0, 1], [0, 2], [1, 3], [2, 3]]
+    assert plan["instances"][0] == {
+        "nodes": ["dit"],
+        "ranks": [0, 1, 2, 3],
+        "tp_groups": [[0, 1], [2, 3]],
+        "sp_groups": [[0, 2], [1, 3]],
+    }
+    steps = [(step["kind"], step["ranks"]) for step in plan["ranks"][2]["steps"]]
+    assert steps[:4] == [("stand_in", [2]), ("twin", [0, 2]), ("stand_in", [2]), ("twin", [2, 3])]
+    assert steps[4:] == [("device", group) for group in plan["groups"]]
+
+
+def test_plan_for_xpu_is_mixed_and_refuses_two_pass(mstar):
+    plan = json.loads(mstar("plan", "cosmos3_nano_tp2", "--json", "--device", "xpu")[1])
+    assert plan["ranks"][0]["steps"] == [{"kind": "mixed", "ranks": [0, 1]}]
+    code, _, errors = mstar("plan", "cosmos3_nano_tp2", "--device", "xpu", "--set", "group_strategy=two_pass")
+    assert code == 2
+    assert "gloo has no xpu backend" in errors
+
+
+def test_plan_explains_the_planned_order_and_one_that_hangs(mstar):
+    assert "it starts" in mstar("plan", "cosmos3_nano_tp2_sp2", "--explain")[1]
+    assert "it hangs" in mstar("plan", "cosmos3_nano_tp2_sp2", "--explain", "--order", "interleaved")[1]
+
+
+def test_plan_shows_hosts_and_warns_where_tp_crosses_them(mstar):
+    _, output, errors = mstar("plan", "cosmos3_nano_tp2_sp2", "--nnodes", 2)
+    assert "rank 2 on host 1" in output
+    assert "crosses hosts" not in errors
+    assert "the TP group (0, 1, 2, 3) crosses hosts" in mstar("plan", "cosmos3_nano_tp4", "--nnodes", 2)[2]
+    assert mstar("plan", "cosmos3_nano_tp4", "--nnodes", 3)[::2] == (
+        2,
+        "error: --nnodes: 4 ranks do not divide among 3 hosts\n",
+    )
+
+
+def test_plan_takes_any_model_and_graph_walks(mstar, tmp_path):
+    code, output, _ = mstar("plan", config_path(WALKS | {"model": "bagel"}, tmp_path), "--json")
+    assert code == 0
+    assert [each.get("graph_walks") for each in json.loads(output)["instances"]] == [
+        ["prefill"],
+        ["image_gen"],
+        None,
+    ]
+
+
+def test_configs_and_schema(mstar):
+    assert [line.split()[0] for line in mstar("configs")[1].splitlines()] == list(bundled_configs())
+    assert set(json.loads(mstar("schema")[1])["required"]) == {"model", "node_groups"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "model", "world_size"),
+    [
+        ([], "cosmos3_tiny", 4),
+        (["cosmos3"], "cosmos3", 1),
+        (["cosmos3_super"], "cosmos3_super", 2),
+        (["cosmos3_super", "--config", "cosmos3_nano_tp4"], "cosmos3_super", 4),
+    ],
+)
+def test_m_stars_launch_lines(mstar, served, arguments, model, world_size):
+    code, _, errors = mstar("serve", *arguments, "--port", 0, "--tensor-comm-protocol", "SHM", "--log-stats")
+    assert (code, served["config"].model, served["config"].world_size) == (0, model, world_size)
+    assert errors.count("have no effect here: --tensor-comm-protocol, --log-stats") == 1
+
+
+def test_mstar_serve_listens_everywhere_and_warns_without_a_key(mstar, served, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["mstar-serve", "--config", "cosmos3_tiny", "--port", "0"])
+    with pytest.raises(SystemExit):
+        serve_main()
+    assert "anyone who reaches 0.0.0.0" in capsys.readouterr().err
+
+
+def test_serve_says_where_it_cannot_honour_graph_walks(mstar, served, tmp_path):
+    code, _, errors = mstar("serve", config_path(WALKS, tmp_path))
+    assert code == 2
+    assert "graph_walks gives dit two meshes on rank 0 and rank 1" in errors
+    first, second, decoder = WALKS["node_groups"]
+    disjoint = WALKS | {"node_groups": [first, second | {"ranks": [2, 3]}, decoder]}
+    code, _, errors = mstar("serve", config_path(disjoint, tmp_path), "--port", 0)
+    assert code == 0
+    assert "cannot honour the split of dit" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "message"),
+    [
+        (["no_such_file.yaml"], {}, "no_such_file.yaml"),
+        (["--set", "model=cosmos"], {}, "did you mean cosmos3"),
+        (["--set", "model=no.such:Model"], {}, "cannot import no.such:Model"),
+        (["--set", "node_groups.0.node_names=[ditt]"], {}, "did you mean dit"),
+        (["--api-key", " "], {}, "API key"),
+        ([], {"MSTAR_API_KEY": ""}, "API key"),
+        ([], {"MSTAR_CLUSTER_TOKEN": ""}, "MSTAR_CLUSTER_TOKEN is empty"),
+        (["--nnodes", "2", "--node-rank", "0"], {}, "needs --master-addr and MSTAR_CLUSTER_TOKEN"),
+        (["--node-rank", "1"], {}, "needs --nnodes of at least 2"),
+        (["--timeout", "nan"], {}, "--timeout"),
+        (["--gpus", "0,0"], {}, "--gpus"),
+        (["--log-level", "loud"], {}, "--log-level"),
+    ],
+)
+def test_bad_arguments_are_exit_2_with_the_cause(mstar, served, monkeypatch, arguments, environment, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    code, _, errors = mstar("serve", *arguments, "--port", 0)
+    assert code == 2
+    assert message in errors
+    assert "Traceback" not in errors
