@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint bench chaos
 
 install: .venv/installed
 
@@ -37,3 +37,9 @@ test-torch-versions: $(TORCH_VERSIONS:%=.venv-torch-%/installed)
 		.venv-torch-$$version/bin/pytest --confcutdir test/modular/distributed test/modular/distributed $(ARGS) \
 			|| failed="$$failed $$version"; \
 	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
