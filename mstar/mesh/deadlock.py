@@ -10,7 +10,7 @@ The rules, from torch/distributed/distributed_c10d.py:
 """
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -76,40 +76,47 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
     world = range(len(steps))
     calls: list[list[Call]] = [[] for _ in world]
     stops = [_stops(steps[rank], rank, device_type != "cpu", naming, calls[rank]) for rank in world]
-    waiting: dict[_Place, list[int]] = defaultdict(list)
-    stopped_at: dict[int, tuple[int, int]] = {}
+    in_gloo: dict[tuple[Step, int], list[int]] = defaultdict(list)  # by group, and the counter that names it
+    # Splits go by order alone, so as many are done as the rank that is furthest behind has joined.
+    joined, joiners = [0 for _ in world], Counter({0: len(world)})
+    in_split: dict[int, list[int]] = defaultdict(list)
+    splits_done = 0
     runnable = list(world)
     while runnable:
         rank = runnable.pop()
-        if stop := next(stops[rank], None):
-            place, stopped_at[rank] = stop
-            waiting[place].append(rank)
-            if len(waiting[place]) == len(world if isinstance(place, int) else place[0].ranks):
-                runnable += waiting.pop(place)
+        stop = next(stops[rank], None)
+        if isinstance(stop, Call):
+            place = stop.step, stop.counter
+            in_gloo[place].append(rank)
+            if len(in_gloo[place]) == len(stop.step.ranks):
+                runnable += in_gloo.pop(place)
+        elif stop:
+            joiners[joined[rank]] -= 1
+            joiners[stop] += 1
+            joined[rank] = stop
+            in_split[stop].append(rank)
+            while not joiners[splits_done]:
+                splits_done += 1
+                runnable += in_split.pop(splits_done, [])
 
     waits = []
-    for place, ranks in waiting.items():
-        ranks.sort()
-        number, counter = stopped_at[ranks[0]]
-        call = Call(number, steps[ranks[0]][number], counter)
-        absent = sorted(set(world if isinstance(place, int) else call.step.ranks).difference(ranks))
-        waits.append(Wait(ranks, call, "split" if isinstance(place, int) else "gloo", absent))
+    for (step, _), ranks in in_gloo.items():
+        waits.append(Wait(sorted(ranks), calls[min(ranks)][-1], "gloo", sorted(set(step.ranks) - set(ranks))))
+    if ranks := [rank for rank in world if joined[rank] > splits_done]:
+        call = _split_call(steps[ranks[0]], ranks[0], splits_done, naming)
+        waits.append(Wait(ranks, call, "split", [rank for rank in world if joined[rank] == splits_done]))
     for rest in stops:  # the names that stuck ranks would have gone on to
         for _ in rest:
             pass
     return Outcome(calls, sorted(waits), _clashes(calls, device_type))
 
 
-# The how-manyeth split, which goes by order alone, or a gloo group with the counter that names it.
-_Place = int | tuple[Step, int]
-
-
 def _stops(
     steps: Sequence[Step], rank: int, bound: bool, naming: Naming, calls: list[Call]
-) -> Iterator[tuple[_Place, tuple[int, int]]]:
-    """Where a rank blocks, with the number and counter of the call. Its named groups go to `calls`."""
+) -> Iterator[Call | int]:
+    """Where a rank blocks: in a gloo group, or until so many splits are done. Its groups go to `calls`."""
     group_count = held = 1  # the default group
-    splits = 0
+    splits = splits_awaited = 0
     for number, step in enumerate(steps):
         is_member, is_ordinary = rank in step.ranks, step.kind not in MEMBERS_ONLY
         if not is_member and not is_ordinary:
@@ -118,12 +125,21 @@ def _stops(
         group_count += is_ordinary or naming == "2.14"
         held += is_member
         if is_member and len(step.ranks) > 1:
+            on_gloo = not bound or step.kind != "device"
+            if on_gloo and splits > splits_awaited:  # a run of splits is one stop
+                yield (splits_awaited := splits)
             calls.append(Call(number, step, counter))
-            if not bound or step.kind != "device":
-                yield (step, counter), (number, counter)
-        if bound and is_ordinary:
-            splits += 1
-            yield splits, (number, counter)
+            if on_gloo:
+                yield calls[-1]
+        splits += bound and is_ordinary
+    if splits > splits_awaited:
+        yield splits
+
+
+def _split_call(steps: Sequence[Step], rank: int, splits_before: int, naming: Naming) -> Call:
+    number = [at for at, step in enumerate(steps) if step.kind not in MEMBERS_ONLY][splits_before]
+    members_only = sum(step.kind in MEMBERS_ONLY and rank in step.ranks for step in steps[:number])
+    return Call(number, steps[number], 1 + splits_before + (members_only if naming == "2.14" else 0))
 
 
 def _clashes(calls: Sequence[Sequence[Call]], device_type: str) -> list[tuple[Call, Call]]:

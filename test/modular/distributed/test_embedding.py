@@ -1,5 +1,6 @@
 """Inside a program that has groups of its own."""
 
+import importlib
 import os
 import signal
 import sys
@@ -196,6 +197,9 @@ def test_the_error_says_when_torch_has_moved_a_private_name(pool, url, change):
 
 
 def imported_packages(rank):
+    for name in [name for name in sys.modules if name.startswith("mstar")]:
+        del sys.modules[name]
+    importlib.import_module("mstar.distributed")
     return {name.split(".")[1] for name in sys.modules if name.startswith("mstar.")}
 
 
