@@ -72,7 +72,7 @@ class Decode:
         self._count = len(own.queries)
         self._before = own.queries.start % own.queries_per_kv
         self._after = -own.queries.stop % own.queries_per_kv
-        self._grouped = (len(caches), len(own.kv), own.queries_per_kv, heads.head_dim)
+        self._grouped = (len(caches), 1, len(own.kv), own.queries_per_kv, heads.head_dim)
         self._sizes = split_sizes(len(heads.projected.queries), sp.world_size)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class Decode:
             q, k, v = q.narrow(1, self._first, self._count), self._heads.own_kv(k), self._heads.own_kv(v)
         if self._before or self._after:
             q = F.pad(q, (0, 0, self._before, self._after))
-        queries, entries = q.reshape(self._grouped).split(1), torch.stack([k, v], 1).unsqueeze(3).unbind()
+        queries, entries = q.reshape(self._grouped).unbind(), torch.stack([k, v], 1).unsqueeze(3).unbind()
         results = []
         for query, entry, (slots, keys, values) in zip(queries, entries, self._views, strict=True):
             slots[layer].copy_(entry)
