@@ -1,6 +1,7 @@
 """What the tests of `mstar.distributed` do inside a rank."""
 
 import contextlib
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
 from mstar.distributed import GlobalParallelConfig, GroupStartupError
 from mstar.distributed.rendezvous import open_store
 from test.support.ranks import RankPool, held_port
+
+needs_dev_shm = pytest.mark.skipif(
+    shutil.disk_usage("/dev/shm").free < 256 * 2**20, reason="/dev/shm is too small for shared memory"
+)
 
 
 def view_of(config, rank):

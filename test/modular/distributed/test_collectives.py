@@ -10,7 +10,7 @@ import torch
 
 from mstar.distributed import CommGroup
 from mstar.distributed.shm.rounds import SLOT_BYTES
-from test.support.groups import running
+from test.support.groups import needs_dev_shm, running
 from test.support.meshes import overlapping
 
 ORDERS = [(3, 1, 2, 0), (0, 1, 2, 3), (2, 0, 3), (1, 0)]
@@ -109,7 +109,9 @@ def random_cases(group, collectives, count):
         assert_same(found, expected, f"seed {seed} on {group}")
 
 
-both_transports = pytest.mark.parametrize("shared", [False, True], ids=["gloo", "shared memory"])
+both_transports = pytest.mark.parametrize(
+    "shared", [False, pytest.param(True, marks=needs_dev_shm)], ids=["gloo", "shared memory"]
+)
 COLLECTIVES = [all_reduce, broadcast, all_gather, reduce_scatter, all_to_all]
 
 
@@ -119,6 +121,7 @@ def test_any_dim_dtype_stride_and_shard(pool, url, collective, shared):
     pool.run(4, on_each_group, url, shared, random_cases, [collective], 150 if shared else 40)
 
 
+@needs_dev_shm
 def test_collectives_follow_each_other_in_any_order(pool, url):
     pool.run(4, on_each_group, url, True, random_cases, COLLECTIVES, 600)
 
@@ -154,6 +157,7 @@ def inexact_sums(group):
             assert_same(group.all_reduce(by_rank[group.global_rank]), expected)
 
 
+@needs_dev_shm
 def test_shared_memory_sums_in_rank_order_so_all_get_the_same_bits(pool, url):
     pool.run(4, on_each_group, url, True, inexact_sums)
 

@@ -14,9 +14,20 @@ import torch
 
 from mstar.distributed import CollectiveError
 from mstar.distributed.shm import Segment, segment
-from test.support.groups import die, failure_of, freeze, running, side_by_side, view_of, wait_until
+from test.support.groups import (
+    die,
+    failure_of,
+    freeze,
+    needs_dev_shm,
+    running,
+    side_by_side,
+    view_of,
+    wait_until,
+)
 from test.support.meshes import mesh
 from test.support.ranks import RankPool, run_ranks
+
+pytestmark = needs_dev_shm
 
 TIMEOUT_S = 4
 KEPT = []
