@@ -1,5 +1,6 @@
 """What is checked before a request's body is read: its key and its size."""
 
+import asyncio
 import hashlib
 import hmac
 import os
@@ -11,6 +12,7 @@ from mstar.models import Refused
 from mstar.server.errors import error_response
 
 OPEN_ROUTES = frozenset({"/health", "/health/groups", "/health/live", "/metrics", "/", "/docs"})
+BODY_SILENCE_S = 60.0
 
 
 class Gate:
@@ -30,17 +32,26 @@ class Gate:
             return await error_response(refusal)(scope, receive, send)
         if int(headers.get("content-length", 0)) > self._max_body_bytes:
             return await error_response(self._too_large())(scope, receive, send)
-        received = 0
+        return await self._app(scope, self._bounded(receive), send)
 
-        async def counted() -> Message:  # a chunked body declares no length
-            nonlocal received
-            message = await receive()
+    def _bounded(self, receive: Receive) -> Receive:
+        """A chunked body declares no length, and any body may stop coming."""
+        received, is_whole = 0, False
+
+        async def bounded() -> Message:
+            nonlocal received, is_whole
+            try:  # after the body, the wait is for a hang-up and lasts as long as the request
+                async with asyncio.timeout(None if is_whole else BODY_SILENCE_S):
+                    message = await receive()
+            except TimeoutError:
+                raise Refused(f"no more of the body came for {BODY_SILENCE_S:g} s", status=408) from None
             received += len(message.get("body", b""))
+            is_whole = not message.get("more_body")
             if received > self._max_body_bytes:
                 raise self._too_large()
             return message
 
-        return await self._app(scope, counted, send)
+        return bounded
 
     def _is_allowed(self, authorization: str) -> bool:
         if self._key_digest is None:

@@ -10,8 +10,9 @@ from mstar.conductor.conductor import Conductor
 from mstar.models import Refused, Request
 
 MOST_FORM_PARTS = 100
-# JSON is parsed on the event loop, where a million tiny values would hold up the probes.
+# Bodies are parsed on the event loop, where millions of tiny values or escapes would hold up the probes.
 MOST_JSON_VALUES = 200_000
+LARGEST_URL_ENCODED = 2 * 2**20
 
 
 async def _conductor(http: fastapi.Request) -> Conductor:
@@ -43,12 +44,14 @@ async def read_form_or_json(
 ) -> tuple[dict[str, Any], tuple[bytes, ...]]:
     """The fields, and the files uploaded as `file_field`."""
     content_type = http.headers.get("content-type", "").lower()
-    is_url_encoded = content_type.startswith("application/x-www-form-urlencoded")
-    # curl labels JSON as a form unless it is told otherwise.
-    if not content_type.startswith("multipart/") and (
-        not is_url_encoded or (await http.body()).startswith(b"{")
-    ):
-        return await read_json(http), ()
+    if not content_type.startswith("multipart/"):
+        body = await http.body()
+        # curl labels JSON as a form unless it is told otherwise.
+        if not content_type.startswith("application/x-www-form-urlencoded") or body.lstrip().startswith(b"{"):
+            return parse_object(body), ()
+        if len(body) > LARGEST_URL_ENCODED:
+            message = f"a URL-encoded form may have {LARGEST_URL_ENCODED} bytes: send multipart/form-data"
+            raise Refused(message, status=413, code="body_too_large")
     fields: dict[str, Any] = {}
     files = []
     largest = http.app.state.conductor.config.limits.max_body_bytes

@@ -1,0 +1,41 @@
+"""Bodies that would otherwise be waited for, or parsed, without end."""
+
+import asyncio
+
+import fastapi
+import httpx
+
+from mstar.server import gate
+from mstar.server.errors import handle_errors
+from mstar.server.reading import LARGEST_URL_ENCODED, read_form_or_json
+
+
+def post(content, content_type):
+    app = fastapi.FastAPI()
+    app.add_middleware(gate.Gate, api_key=None, max_body_bytes=2**25)
+    handle_errors(app)
+
+    @app.post("/echo")
+    async def echo(http: fastapi.Request):
+        return (await read_form_or_json(http, "files"))[0]
+
+    async def send():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server") as client:
+            return await client.post("/echo", content=content, headers={"content-type": content_type})
+
+    return asyncio.run(send())
+
+
+def test_a_body_that_stops_coming_gets_a_408(monkeypatch):
+    async def stalled():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(gate, "BODY_SILENCE_S", 0.05)
+    assert post(stalled(), "application/json").status_code == 408
+
+
+def test_a_huge_url_encoded_form_is_refused_but_json_with_curls_label_is_read():
+    form = "application/x-www-form-urlencoded"
+    assert post(b"text=" + b"%41" * LARGEST_URL_ENCODED, form).status_code == 413
+    assert post(b' {"text": "a", "seed": null}', form).json() == {"text": "a"}
