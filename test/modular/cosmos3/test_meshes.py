@@ -68,13 +68,12 @@ def test_all_nodes_in_one_entry_whose_ranks_do_not_ascend():
 
 
 def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_diffusers_own():
-    seeds, folder = range(2), checkpoint()
-    requests = [video(PROMPT, seed, **ODD_CLIP) for seed in seeds]
+    seeds, folder = range(3), checkpoint()
+    clip = ODD_CLIP | {"size": "80x48", "num_frames": 5}  # most CPUs are slow at bfloat16
+    requests = [video(PROMPT, seed, **clip) for seed in seeds]
     ours = np.stack(generate_on_ranks(deployment(folder, 2, 2, dtype="bfloat16"), requests))
     exact, theirs = (
-        np.stack([reference(folder, PROMPT, seed=seed, dtype=dtype, **ODD_CLIP) for seed in seeds]).astype(
-            float
-        )
+        np.stack([reference(folder, PROMPT, seed=seed, dtype=dtype, **clip) for seed in seeds]).astype(float)
         for dtype in ("float32", "bfloat16")
     )
     our_error, their_error = (np.sqrt(np.mean((frames - exact) ** 2)) for frames in (ours, theirs))
