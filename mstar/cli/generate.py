@@ -70,9 +70,8 @@ def generate(
         "guidance_scale": guidance,
         "negative_prompt": negative_prompt,
         "seed": seed,
-        "image": image
-        and f"data:application/octet-stream;base64,{base64.b64encode(image.read_bytes()).decode()}",
-        "n": 1,
+        "image": _data_uri(image) if image else None,
+        "n": 1,  # whatever the server's request_defaults say
     }
     body = {key: value for key, value in given.items() if value is not None} | dict(map(_field, param or []))
     make = _make_image if output.suffix.lower() in IMAGE_FORMATS else _make_video
@@ -99,6 +98,11 @@ def _format_of(output: Path) -> str:
     if output.suffix.lower() not in formats or output.is_dir():
         raise typer.BadParameter(f"name a file that ends in {', '.join(formats)}", param_hint="--output")
     return formats[output.suffix.lower()]
+
+
+def _data_uri(image: Path) -> str:
+    """The server tells the format from the bytes."""
+    return f"data:application/octet-stream;base64,{base64.b64encode(image.read_bytes()).decode()}"
 
 
 def _field(assignment: str) -> tuple[str, object]:
