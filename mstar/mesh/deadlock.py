@@ -6,6 +6,7 @@ The rules, from torch/distributed/distributed_c10d.py:
 - A members-only group is named by a hash of its ranks and a counter. Up to torch 2.13 that is the
   number of groups that the process holds. From 2.14 it is `group_count`, which members then advance.
 - gloo connects inside its constructor, so members wait there for each other under the group's name.
+  It takes whoever comes under that name for a free seat, even a member of another group.
 - With a device bound, an ordinary group is a split of the default one, which all ranks must join.
 """
 
@@ -13,6 +14,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from mstar.mesh.layout import Ranks
@@ -76,7 +78,7 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
     world = range(len(steps))
     calls: list[list[Call]] = [[] for _ in world]
     stops = [_stops(steps[rank], rank, device_type != "cpu", naming, calls[rank]) for rank in world]
-    in_gloo: dict[tuple[Step, int], list[int]] = defaultdict(list)  # by group, and the counter that names it
+    in_gloo: dict[tuple[object, int], dict[int, list[int]]] = defaultdict(dict)  # by name, then by seat
     # Splits go by order alone, so as many are done as the rank that is furthest behind has joined.
     joined, joiners = [0 for _ in world], Counter({0: len(world)})
     in_split: dict[int, list[int]] = defaultdict(list)
@@ -86,10 +88,11 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
         rank = runnable.pop()
         stop = next(stops[rank], None)
         if isinstance(stop, Call):
-            place = stop.step, stop.counter
-            in_gloo[place].append(rank)
-            if len(in_gloo[place]) == len(stop.step.ranks):
-                runnable += in_gloo.pop(place)
+            members = stop.step.ranks
+            name = members if stop.step.kind in MEMBERS_ONLY else len(members), stop.counter
+            in_gloo[name].setdefault(members.index(rank), []).append(rank)
+            if len(in_gloo[name]) == len(members):
+                runnable += chain(*in_gloo.pop(name).values())
         elif stop:
             joiners[joined[rank]] -= 1
             joiners[stop] += 1
@@ -99,16 +102,18 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
                 splits_done += 1
                 runnable += in_split.pop(splits_done, [])
 
-    waits = []
-    for (step, _), ranks in in_gloo.items():
-        waits.append(Wait(sorted(ranks), calls[min(ranks)][-1], "gloo", sorted(set(step.ranks) - set(ranks))))
+    stuck: dict[Call, list[int]] = defaultdict(list)
+    for rank in sorted(rank for seats in in_gloo.values() for rank in chain(*seats.values())):
+        stuck[calls[rank][-1]].append(rank)
+    waits = [Wait(ranks, at, "gloo", sorted(set(at.step.ranks) - set(ranks))) for at, ranks in stuck.items()]
     if ranks := [rank for rank in world if joined[rank] > splits_done]:
         call = _split_call(steps[ranks[0]], ranks[0], splits_done, naming)
         waits.append(Wait(ranks, call, "split", [rank for rank in world if joined[rank] == splits_done]))
+    clashes = _clashes(calls, device_type)
     for rest in stops:  # the names that stuck ranks would have gone on to
         for _ in rest:
             pass
-    return Outcome(calls, sorted(waits), _clashes(calls, device_type))
+    return Outcome(calls, sorted(waits), clashes)
 
 
 def _stops(

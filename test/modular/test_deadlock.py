@@ -42,7 +42,7 @@ def test_the_old_orders_hang_exactly_where_members_name_a_group_differently():
         layout = Layout.of(random_deployment(random.Random(seed), 8))
         outcome = check_deadlock(steps_of(layout, OLD_ORDERS[seed % 2]), "cpu", NAMINGS[seed // 2 % 2])
         names = {(call.step, call.name) for calls in outcome.calls for call in calls}
-        assert bool(outcome.waits) == (len(names) > 2 * len(layout.groups)), seed
+        assert outcome.clashes or bool(outcome.waits) == (len(names) > 2 * len(layout.groups)), seed
         assert all(wait.absent and set(wait.absent) <= set(wait.call.step.ranks) for wait in outcome.waits)
         hangs += bool(outcome.waits)
     assert 100 < hangs < 900
@@ -91,6 +91,12 @@ def test_two_groups_under_one_name_do_not_count_as_starting():
     explanation = explain(layout, "two_pass", "cpu", "interleaved", "2.14")
     assert not explanation.starts
     assert 'of (1, 2, 3) and the device group of (4, 5) are both named "4"' in explanation.text()
+
+
+def test_on_2_14_members_of_different_groups_connect_to_each_other():
+    outcome = check_deadlock(steps_of(Layout.of(mesh(2, 2)), "interleaved"), "cpu", "2.14")
+    assert [(first.step.ranks, other.step.ranks) for first, other in outcome.clashes] == [((0, 2), (1, 3))]
+    assert [wait.call.step.kind for wait in outcome.waits] == ["twin", "device", "device", "twin"]
 
 
 def test_the_explanation_shows_names_rank_by_rank_and_who_waits():

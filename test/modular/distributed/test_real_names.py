@@ -81,7 +81,6 @@ def get_as_far_as_possible(rank, url, steps, expected):
 
 def assert_reality_agrees(config, order, url):
     steps, outcome = predict(config, order)
-    assert not outcome.clashes
     stuck_at = {rank: wait.call.number for wait in outcome.waits for rank in wait.ranks}
     reach = [stuck_at.get(rank, len(own)) for rank, own in enumerate(steps)]
     expected = [
