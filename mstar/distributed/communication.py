@@ -299,13 +299,12 @@ class _Startup:
 
     def verify(self) -> None:
         transports = list(self.view.transports.values())
-        wanted = self.view.config.shared_memory and self.device.type == "cpu"
+        is_wanted = self.view.config.shared_memory and self.device.type == "cpu"
+        candidates = [transport for transport in transports if is_wanted and transport.may_share_memory]
         with Sharing(self.roll_call, self.key, self.timeout_s) as sharing:
-            if wanted:
-                sharing.offer(transports)
+            sharing.offer(candidates)
             self.roll_call.meet(f"{self.key}/verify", VERIFICATION)
-            if wanted:
-                sharing.attach(transports)
+            sharing.attach(candidates)
             with self.roll_call.guarding(f"{self.key}/verify", VERIFICATION):
                 for transport in transports:
                     if verify_members(transport, self.device, vote=sharing.can_share(transport)):

@@ -19,6 +19,7 @@ class Transport:
         self.device_type = "cpu"
         self.device_group: dist.ProcessGroup | None = None
         self.cpu_group: dist.ProcessGroup | None = None
+        self.may_share_memory = True  # False, on all members before `init_dist`, keeps it on gloo
         self.shared: SharedMemory | None = None  # on all members or on none
         # Of the members of a stalled group, the one that has entered the fewest holds up the rest.
         self.collectives_entered = 0

@@ -104,6 +104,8 @@ class Rank:
         self.enter("rendezvous")
         if address and self.store is None:
             self.store = connect_store(*address, self.config.dist_timeout_s, self.config.dist_timeout_s)
+        for ranks, transport in self.view.transports.items():
+            transport.may_share_memory = set(ranks) <= set(self.setup.host.ranks)
         self.view.init_dist(device=self.device, store=self.store, on_progress=self.enter)
         groups = [
             messages.GroupFacts(

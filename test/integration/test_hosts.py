@@ -48,6 +48,8 @@ def test_two_hosts_serve_recover_and_drain_together(start, tmp_path):
         leader.wait_healthy()
         follower.wait_healthy()
         assert [rank["node_rank"] for rank in leader.status()["ranks"]] == [0, 0, 1, 1]
+        transports = [group["transport"] for group in leader.status()["groups"]]
+        assert transports == ["shared_memory", "torch", "torch", "shared_memory"]
         assert {child.pid for child in follower.descendants()} >= set(leader.pids()[2:])
         assert_right(ask(leader, steps=3), steps=3)
         refused = ask(follower)
