@@ -116,7 +116,7 @@ def _weight_bytes(config: DeploymentConfig, layout: Layout) -> list[int] | None:
     for node in model.nodes:
         for instance in layout.replicas(node):
             for place, rank in enumerate(instance.ranks):
-                size = model.weight_bytes(node, instance.tp_size, place % instance.tp_size)
+                size = model.weight_bytes(node, instance.tp_size, place)
                 if size is None:
                     return None
                 totals[rank] += size

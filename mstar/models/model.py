@@ -99,8 +99,8 @@ class Model(ABC, Generic[Job]):
     def open(self, folder: Path | None) -> None:
         """Read the small files, on a thread, before any weights load. Raise `ConfigError` for a bad mesh."""
 
-    def weight_bytes(self, node: str, tp_size: int, tp_rank: int) -> int | None:
-        """A rank's share of a node's weights, for `mstar plan`. None where that needs a download."""
+    def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
+        """The weights at `place` in an instance, for `mstar plan`. None where that needs a download."""
         return None
 
     @abstractmethod

@@ -77,7 +77,7 @@ class Cosmos3(Model[Job]):
         use_system_prompt = self._architecture.pipeline.default_use_system_prompt
         self._prompts = PromptEncoder(folder / "text_tokenizer", use_system_prompt)
 
-    def weight_bytes(self, node: str, tp_size: int, tp_rank: int) -> int | None:
+    def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         if self._shapes is None:
             return None
         transformer, vae = self._shapes
@@ -85,8 +85,8 @@ class Cosmos3(Model[Job]):
         width = 4 if dtype == "float32" or (dtype == "auto" and self.config.device == "cpu") else 2
         if node == "dit":
             fits = tp_size <= transformer.num_attention_heads
-            return transformer_bytes(transformer, tp_size, tp_rank, width) if fits else None
-        if vae is None or tp_rank > 0:
+            return transformer_bytes(transformer, tp_size, place % tp_size, width) if fits else None
+        if vae is None or place > 0:
             return 0
         return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, width)
 

@@ -65,7 +65,7 @@ class Llama(Model[TextJob]):
             check_heads("LLM", instance.tp_size, instance.sp_size, self.shape.num_attention_heads)
         self.tokenizer = Tokenizer(folder)
 
-    def weight_bytes(self, node: str, tp_size: int, tp_rank: int) -> int | None:
+    def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         try:
             checkpoint = locate(
                 self.config.checkpoint or self.default_checkpoint, ["config.json"], offline=True
@@ -75,7 +75,7 @@ class Llama(Model[TextJob]):
             return None
         check_heads(node, tp_size, 1, shape.num_attention_heads)
         wide = self.config.dtype == "float32" or (self.config.dtype, self.config.device) == ("auto", "cpu")
-        return shape.parameters(tp_size, tp_rank) * (4 if wide else 2)
+        return shape.parameters(tp_size, place % tp_size) * (4 if wide else 2)
 
     def accept(self, request: Request) -> TextJob:
         if request.files:

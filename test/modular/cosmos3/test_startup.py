@@ -141,6 +141,7 @@ def test_the_tiny_checkpoint_is_seeded_and_built_once(tmp_path, monkeypatch):
     monkeypatch.setattr(tiny, "build", None)
     assert model.prepare() == built
     assert load_model(model.config).weight_bytes("dit", 1, 0) > 0
+    assert load_model(model.config).weight_bytes("vae_decoder", 1, 1) == 0  # on the second SP row
 
 
 def test_the_builder_is_a_command(tmp_path, capsys):
