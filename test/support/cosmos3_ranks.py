@@ -14,12 +14,10 @@ from mstar.distributed import GlobalParallelConfig
 from mstar.models import NodeContext, Request, RequestState
 from mstar.models.registry import load_model
 from test.support.cosmos3 import frames_of
-from test.support.ranks import CONTEXT, run_ranks
+from test.support.ranks import preload, run_ranks
 
 # Importing diffusers takes seconds, which each rank would otherwise spend again.
-CONTEXT.set_forkserver_preload(
-    ["torch", "mstar.distributed", "psutil", "pytest", "mstar.models.cosmos3.dit", "mstar.models.cosmos3.vae"]
-)
+preload("mstar.models.cosmos3.dit", "mstar.models.cosmos3.vae")
 
 
 def open_model(fields):

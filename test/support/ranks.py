@@ -9,7 +9,16 @@ import traceback
 from multiprocessing.connection import wait
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "mstar.distributed", "psutil", "pytest"])
+_PRELOADED = []
+
+
+def preload(*modules):
+    """Have these imported once, and not by every rank. Call it on import, before any rank has run."""
+    _PRELOADED.extend(modules)
+    CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+preload("torch", "mstar.distributed", "psutil", "pytest")
 
 
 def free_port():
