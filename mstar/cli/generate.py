@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 IMAGE_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 VIDEO_FORMATS = {".mp4": "mp4", ".npy": "npy"}
 POLL_S = 0.25
+POLL_TIMEOUT_S = 30
 NOT_NOW = (429, 503)
+POLL_RETRIES = 5  # a second apart
 
 Show = Callable[[str, float | None], None]  # what is happening, and the percentage done
 
@@ -135,7 +137,7 @@ def _make_video(
         while job["status"] in ("queued", "in_progress"):
             show("queued" if job["status"] == "queued" else "generating", job["progress"])
             time.sleep(POLL_S)
-            job = _checked(client.get(route)).json()
+            job = _poll(client, route)
         if job["status"] != "completed":
             raise Failure(f"the job failed: {(job.get('error') or {}).get('message')}")
         show("downloading", 100)
@@ -148,6 +150,18 @@ def _make_video(
             with contextlib.suppress(httpx.HTTPError):
                 client.delete(route, timeout=5)
     return job.get("seed")
+
+
+def _poll(client: "httpx.Client", route: str) -> Any:
+    """A dropped connection or a proxy's 502 should not cancel minutes of work."""
+    import httpx
+
+    for _ in range(POLL_RETRIES):
+        with contextlib.suppress(httpx.TransportError):
+            if not (reply := client.get(route, timeout=POLL_TIMEOUT_S)).is_server_error:
+                return _checked(reply).json()
+        time.sleep(1)
+    return _checked(client.get(route, timeout=POLL_TIMEOUT_S)).json()
 
 
 def _submit(client: "httpx.Client", route: str, body: dict[str, Any], wait_s: float, show: Show) -> Any:

@@ -8,10 +8,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mstar.config import ConfigError
+
 PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-class CheckpointError(ValueError):
+class CheckpointError(ConfigError):
     """The weights are missing, broken or not what the config describes."""
 
 
@@ -75,7 +77,7 @@ class Weights:
                 }
             with safe_open(single, "pt") as file:
                 return dict.fromkeys(file.keys(), single)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
             raise CheckpointError(
                 f"cannot read {single.name} or {index.name} in {self._folder}: {error}"
             ) from error

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 import shutil
@@ -38,6 +39,21 @@ class Checkpoint(NamedTuple):
                         content.seek(offset)
                         digest.update(content.read(2**16))
         return digest.hexdigest()[:16]
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """One of a checkpoint's small files."""
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(
+            f"checkpoint: {file} is missing; use a folder as save_pretrained writes it"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"checkpoint: cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"checkpoint: {file} does not hold a JSON object")
+    return content
 
 
 def cache_folder() -> Path:

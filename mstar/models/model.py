@@ -103,6 +103,23 @@ class Model(ABC, Generic[Job]):
         """The weights at `place` in an instance, for `mstar plan`. None where that needs a download."""
         return None
 
+    @property
+    def bytes_per_weight(self) -> int:
+        """For `weight_bytes`. `device: auto` counts as an accelerator."""
+        dtype, device = self.config.dtype, self.config.device
+        return 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
+
+    def check_text(self, text: str, param: str) -> None:
+        """For `accept`: refuse what a tokenizer should not be given."""
+        if len(text) > (most := self.config.limits.max_prompt_chars):
+            message = f"{param}: it has {len(text)} characters, but limits.max_prompt_chars is {most}"
+            raise Refused(message, param, code="context_length_exceeded")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            message = f"{param}: it has half of a surrogate pair, so it is not Unicode text"
+            raise Refused(message, param) from None
+
     @abstractmethod
     def accept(self, request: Request) -> Job:
         """Check a request before it is queued, on a thread. Raise `Refused` for a bad one."""

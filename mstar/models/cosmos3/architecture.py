@@ -1,6 +1,6 @@
 """What a checkpoint's JSON files say. The defaults are diffusers', which leaves such keys optional."""
 
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from mstar.config import ConfigError
+from mstar.models.checkpoint import read_json
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 SIZE_MULTIPLE = 16
@@ -55,14 +56,21 @@ class TransformerConfig(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _three_axes_turn(self) -> Self:
+        match self.rotary_sections:
+            case (int(), int(), int()):
+                return self
+        raise ValueError("rope_scaling.mrope_section should be three whole numbers")
+
     @property
     def patch_features(self) -> int:
         return self.latent_channel * self.latent_patch_size**2
 
     @property
-    def rotary_sections(self) -> tuple[int, ...]:
+    def rotary_sections(self) -> Sequence[int]:
         """How many of a head's pairs turn with time, height and width."""
-        return self.rope_axes_dim or tuple((self.rope_scaling or {}).get("mrope_section", (24, 20, 20)))
+        return self.rope_axes_dim or (self.rope_scaling or {}).get("mrope_section", (24, 20, 20))
 
 
 class VaeConfig(BaseModel):
@@ -75,6 +83,22 @@ class VaeConfig(BaseModel):
     z_dim: int = 16
     scale_factor_spatial: Literal[8, 16] = 8
     scale_factor_temporal: Literal[4] = 4
+    patch_size: PositiveInt | None = None
+    latents_mean: list[float] | None = None
+    latents_std: list[float] | None = None
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        scale = 2 ** (len(self.dim_mult) - 1) * (self.patch_size or 1)
+        if scale != self.scale_factor_spatial:
+            raise ValueError(
+                f"scale_factor_spatial is {self.scale_factor_spatial}, "
+                f"but dim_mult and patch_size make {scale}"
+            )
+        for name, values in (("latents_mean", self.latents_mean), ("latents_std", self.latents_std)):
+            if values is not None and len(values) != self.z_dim:
+                raise ValueError(f"{name} has {len(values)} values, but z_dim is {self.z_dim}")
+        return self
 
 
 class SchedulerConfig(BaseModel):
@@ -90,6 +114,14 @@ class Architecture:
     transformer: TransformerConfig
     vae: VaeConfig
     scheduler: SchedulerConfig
+
+    def __post_init__(self) -> None:
+        # Each node warms up alone, so only the first request would find this out.
+        if self.vae.z_dim != self.transformer.latent_channel:
+            raise ConfigError(
+                f"checkpoint: the VAE has {self.vae.z_dim} latent channels, but the transformer takes "
+                f"{self.transformer.latent_channel}; use the VAE that was published with it"
+            )
 
     @classmethod
     def read(cls, folder: Path) -> "Architecture":
@@ -119,20 +151,6 @@ def read_vae(folder: Path) -> VaeConfig:
     return _read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig)
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise ConfigError(
-            f"checkpoint: {file} is missing; use a Cosmos3 folder as diffusers' save_pretrained writes it"
-        ) from None
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"checkpoint: cannot read {file}: {error}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"checkpoint: {file} does not hold a JSON object")
-    return content
-
-
 def _class_of(content: dict[str, Any]) -> str:
     return str(content.get("_class_name", ""))
 
@@ -153,4 +171,5 @@ def _read_part(file: Path, expected: str, schema: type[Part]) -> Part:
     except ValidationError as error:
         first = error.errors()[0]
         field = "".join(f"{part}: " for part in first["loc"][:1])
-        raise ConfigError(f"checkpoint: {file} cannot be served: {field}{first['msg']}") from None
+        fault = first["msg"].removeprefix("Value error, ")
+        raise ConfigError(f"checkpoint: {file} cannot be served: {field}{fault}") from None

@@ -10,9 +10,11 @@ import torch
 from diffusers.schedulers.scheduling_unipc_multistep import UniPCMultistepScheduler
 from torch import Tensor
 
+from mstar.config import ConfigError
 from mstar.layers.weights import Weights
 from mstar.mesh import share, split_sizes
-from mstar.models.cosmos3.architecture import WEIGHTS_STEM, Architecture, read_json
+from mstar.models.checkpoint import read_json
+from mstar.models.cosmos3.architecture import WEIGHTS_STEM, Architecture
 from mstar.models.cosmos3.grid import Grid
 from mstar.models.cosmos3.transformer import Conditioning, Transformer
 from mstar.models.node import Node, NodeContext, RequestState, step
@@ -52,6 +54,7 @@ class Dit(Node):
         folder = context.checkpoint
         self.architecture = Architecture.read(folder)
         self.scheduler_config = read_json(folder / "scheduler/scheduler_config.json")
+        self._try_the_scheduler()
         weights = Weights(
             folder / "transformer", WEIGHTS_STEM, context.device, context.dtype, context.advance
         )
@@ -147,6 +150,14 @@ class Dit(Node):
         if not self.context.is_first or not patches.isfinite().all():
             return None
         return scene.grid.to_latents(patches)
+
+    def _try_the_scheduler(self) -> None:
+        """diffusers checks its config only as it goes, which would be after minutes of loading."""
+        try:
+            scheduler, x = self._schedule(2, None, None), torch.zeros(1, 1, device=self.context.device)
+            scheduler.step(x, scheduler.timesteps[0], x)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise ConfigError(f"checkpoint: scheduler_config.json cannot be served: {error}") from None
 
     def _schedule(self, steps: int, flow_shift: float | None, karras: bool | None) -> Any:
         config = dict(self.scheduler_config)

@@ -81,8 +81,7 @@ class Cosmos3(Model[Job]):
         if self._shapes is None:
             return None
         transformer, vae = self._shapes
-        dtype = self.config.dtype
-        width = 4 if dtype == "float32" or (dtype == "auto" and self.config.device == "cpu") else 2
+        width = self.bytes_per_weight
         if node == "dit":
             fits = tp_size <= transformer.num_attention_heads
             return transformer_bytes(transformer, tp_size, place % tp_size, width) if fits else None
@@ -219,16 +218,7 @@ class Cosmos3(Model[Job]):
         return metadata
 
     def _tokenize(self, name: str, prompt: str, settings: Settings) -> list[int]:
-        if len(prompt) > (most := self.config.limits.max_prompt_chars):
-            raise Refused(
-                f"{name}: {len(prompt)} characters are more than the {most} of limits.max_prompt_chars", name
-            )
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise Refused(
-                f"{name}: it has half of a surrogate pair, so it is not Unicode text", name
-            ) from None
+        self.check_text(prompt, name)
         ids = self._prompts.encode(prompt, settings, negative=name == "negative_prompt")
         if len(ids) > self.config.max_seq_len:
             raise Refused(

@@ -1,6 +1,7 @@
 """The conditioning image, from what a client sent to upright 8-bit RGB."""
 
 import base64
+import contextlib
 import io
 import math
 import re
@@ -38,7 +39,9 @@ def open_picture(data: bytes, max_pixels: int) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which convert would clip to white
             image = image.convert("I").point(lambda level: level / 256)
         image.info.pop("transparency", None)

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from mstar.config import ConfigError
-from mstar.models.cosmos3.architecture import read_json
+from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.settings import Settings
 
 # "give" is as the model saw it in training.

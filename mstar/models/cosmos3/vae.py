@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mstar.layers.weights import Weights
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture, read_json
+from mstar.models.checkpoint import read_json
+from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture
 from mstar.models.cosmos3.guardrail import Guardrail
 from mstar.models.cosmos3.media import Frames, write_media
 from mstar.models.cosmos3.options import Options

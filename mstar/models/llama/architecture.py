@@ -1,6 +1,5 @@
 """What a checkpoint's config.json describes, if it is something that this family runs."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 
 from mstar.config import ConfigError
 from mstar.mesh import HeadShare, share
+from mstar.models.checkpoint import read_json
 
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 ROPE_FIELDS = {
@@ -51,9 +51,9 @@ class Architecture(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Architecture":
-        stored = _read_json(folder / "config.json")
+        stored = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
         generation = folder / "generation_config.json"
-        ends = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+        ends = read_json(generation).get("eos_token_id") if generation.is_file() else None
         ends = stored.get("eos_token_id", []) if ends is None else ends
         try:
             if unserved := next(_unserved(stored), None):
@@ -81,16 +81,6 @@ class Architecture(BaseModel):
         mlp = 3 * len(share(range(self.intermediate_size), tp_size, tp_rank))
         words = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
         return self.hidden_size * (self.num_hidden_layers * (attention + mlp) + words)
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"checkpoint: cannot read {file.name}: {error}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"checkpoint: {file.name} does not hold an object")
-    return {key: value for key, value in content.items() if value is not None}
 
 
 def _rope(stored: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Llama(Model[TextJob]):
         self.shape = Architecture.read(folder)
         for instance in Layout.of(self.config).replicas("LLM"):
             check_heads("LLM", instance.tp_size, instance.sp_size, self.shape.num_attention_heads)
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = Tokenizer(folder, self.shape.model_type)
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         try:
@@ -74,8 +74,7 @@ class Llama(Model[TextJob]):
         except ConfigError:
             return None
         check_heads(node, tp_size, 1, shape.num_attention_heads)
-        wide = self.config.dtype == "float32" or (self.config.dtype, self.config.device) == ("auto", "cpu")
-        return shape.parameters(tp_size, place % tp_size) * (4 if wide else 2)
+        return shape.parameters(tp_size, place % tp_size) * self.bytes_per_weight
 
     def accept(self, request: Request) -> TextJob:
         if request.files:
@@ -134,7 +133,7 @@ class Llama(Model[TextJob]):
             raise Refused("send only one of a prompt, messages and prompt_token_ids", "prompt")
         messages = [message.for_template() for message in options.messages or []]
         param = "messages" if messages else "prompt"
-        self._check_text(text + "".join(m["content"] + m.get("name", "") for m in messages), param)
+        self.check_text(text + "".join(m["content"] + m.get("name", "") for m in messages), param)
         if text and not options.raw and self.tokenizer.has_template:
             messages = [{"role": "user", "content": text}]
         if messages:
@@ -148,16 +147,6 @@ class Llama(Model[TextJob]):
             if not 0 <= token < self.shape.vocab_size:
                 raise Refused(f"token {token} is not in the vocabulary of {self.shape.vocab_size}", param)
         return tokens, bool(messages)
-
-    def _check_text(self, text: str, param: str) -> None:
-        if len(text) > (most := self.config.limits.max_prompt_chars):
-            raise _too_long(
-                f"the prompt has {len(text)} characters, but limits.max_prompt_chars is {most}", param
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise Refused("the prompt is not valid Unicode: it holds half a surrogate pair", param) from None
 
     def _reply_limit(self, prompt: int, options: Options, is_chat: bool) -> int:
         """A limit that the client set must fit, and a default one shrinks to fit."""

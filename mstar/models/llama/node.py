@@ -20,6 +20,9 @@ class LLM(Node):
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         assert context.checkpoint
+        if context.device.type == "cuda":
+            # cuDNN builds a plan for each shape, and every decode step has a new length.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         weights = Weights(context.checkpoint, "model", context.device, context.dtype, context.advance)
         self.transformer = Transformer(Architecture.read(context.checkpoint), weights, context.tp, context.sp)
 

@@ -10,20 +10,21 @@ import tokenizers
 
 from mstar.config import ConfigError
 from mstar.models import Refused
+from mstar.models.checkpoint import read_json
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        # Slow to import. AutoTokenizer would bring torch with it.
-        from transformers import PreTrainedTokenizerFast
+    def __init__(self, folder: Path, model_type: str) -> None:
+        import transformers  # slow to import
 
         if not (folder / "tokenizer.json").is_file():
             raise ConfigError(
                 "checkpoint: there is no tokenizer.json; transformers' save_pretrained writes one"
             )
+        name = _class_name(folder, model_type)
         try:
             # The flow checks lengths. The tokenizer would log that a refused prompt is about to do harm.
-            self._encoder = PreTrainedTokenizerFast.from_pretrained(folder, model_max_length=sys.maxsize)
+            self._encoder = getattr(transformers, name).from_pretrained(folder, model_max_length=sys.maxsize)
         except Exception as error:
             raise ConfigError(f"checkpoint: cannot read the tokenizer: {error}") from None
         self.has_template = bool(self._encoder.chat_template)
@@ -59,3 +60,21 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._decoder.decode(tokens, skip_special_tokens=True))
+
+
+def _class_name(folder: Path, model_type: str) -> str:
+    """The class that AutoTokenizer picks. Asking it would import torch.
+
+    The named classes rebuild parts of tokenizer.json, and so cut some texts differently.
+    """
+    if model_type == "qwen2":
+        return "Qwen2Tokenizer"
+    file = folder / "tokenizer_config.json"
+    stated = read_json(file).get("tokenizer_class") if file.is_file() else None
+    name = str(stated or ("Qwen2Tokenizer" if model_type == "qwen3" else "")).removesuffix("Fast")
+    if name in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+        return name
+    # Some byte-level tokenizers state this class, which is for SentencePiece.
+    if name == "LlamaTokenizer" and b'"ByteLevel"' not in (folder / "tokenizer.json").read_bytes():
+        return name
+    return "PreTrainedTokenizerFast"

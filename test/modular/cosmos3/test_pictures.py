@@ -64,6 +64,11 @@ def test_exif_rotation_is_applied(kind):
     assert np.abs(pixels(sideways) - np.asarray(photo())).mean() < 3
 
 
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_damaged_exif_is_ignored(kind):
+    np.testing.assert_array_equal(pixels(encoded(photo(), kind, exif=b"no TIFF", lossless=True)), photo())
+
+
 @pytest.mark.parametrize("source", [(101, 75), (30, 200), (80, 48)])
 def test_the_first_latent_frame_is_that_of_diffusers(one_rank, source):
     image = photo(*source)

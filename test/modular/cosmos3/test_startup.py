@@ -68,12 +68,35 @@ def test_only_more_ranks_than_query_heads_are_refused():
         ({"model_index.json": {"_class_name": "WanPipeline"}}, "WanPipeline"),
         ({"transformer/config.json": {"hidden_act": "gelu"}}, "hidden_act"),
         ({"scheduler/scheduler_config.json": {"thresholding": True}}, "thresholding"),
+        ({"transformer/config.json": {"latent_channel": 16}}, "VAE has 48 latent channels.*takes 16"),
+        (
+            {"transformer/config.json": {"rope_axes_dim": None, "rope_scaling": {"mrope_section": [6, 2]}}},
+            "mrope_section",
+        ),
+        ({"vae/config.json": {"scale_factor_spatial": 8}}, "scale_factor_spatial is 8.*make 16"),
+        ({"vae/config.json": {"latents_std": [1] * 16}}, "latents_std has 16 values, but z_dim is 48"),
         ({"text_tokenizer/tokenizer.json": {"model": 3}}, "tokenizer"),
     ],
 )
 def test_a_checkpoint_that_is_not_served_is_named(tmp_path, changes, message):
     with pytest.raises(ConfigError, match=f"^checkpoint: .*{message}"):
         open_model(deployment(edited_checkpoint(tmp_path / "edited", changes)))
+
+
+@pytest.mark.parametrize("change", [{"solver_type": "bh9"}, {"prediction_type": "bh9"}])
+def test_a_bad_scheduler_is_named_before_the_weights_are_opened(tmp_path, change):
+    folder = edited_checkpoint(tmp_path / "edited", {"scheduler/scheduler_config.json": change})
+    (folder / "transformer/diffusion_pytorch_model.safetensors").unlink()
+    with pytest.raises(ConfigError, match=r"scheduler_config\.json cannot be served: .*bh9"):
+        OneRank(deployment(folder), tmp_path)
+
+
+@pytest.mark.parametrize("index", ["[]", '{"weight_map": null}'])
+def test_a_broken_index_is_named(tmp_path, index):
+    folder = edited_checkpoint(tmp_path / "edited", {})
+    (folder / "transformer/diffusion_pytorch_model.safetensors.index.json").write_text(index)
+    with pytest.raises(CheckpointError, match=r"cannot read .*index\.json"):
+        OneRank(deployment(folder), tmp_path)
 
 
 def test_a_folder_that_holds_no_checkpoint_is_named(tmp_path):

@@ -1,0 +1,51 @@
+"""Prompts get the tokens that AutoTokenizer gives them."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from mstar.models.llama.tokenizer import Tokenizer
+from test.support import llama
+
+TEXT = "Go on:\n\n1. cafe\N{COMBINING ACUTE ACCENT}\n    2. x"
+MESSAGES = [{"role": "user", "content": TEXT}]
+
+
+def assert_same_tokens(folder, model_type):
+    ours, theirs = Tokenizer(folder, model_type), AutoTokenizer.from_pretrained(folder)
+    assert ours.encode(TEXT) == theirs.encode(TEXT)
+    chat = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+    assert ours.encode_chat(MESSAGES, {}) == chat
+
+
+def test_smollm2():
+    assert_same_tokens(llama.smollm2_folder(), "llama")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "stated", ["TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast", None]
+)
+def test_the_stated_class(tmp_path, model_type, stated):
+    llama.save_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **llama.SHAPE}))
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": stated}))
+    assert_same_tokens(tmp_path, model_type)
+
+
+def test_sentencepiece_in_the_layout_of_transformers_4(tmp_path):
+    """The file puts a space after each special token, and the class does not."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    template = "<s>[INST] {{ messages[0].content }} [/INST]</s>\n"
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    LlamaTokenizer(vocab, [], chat_template=template).save_pretrained(tmp_path)
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    old = {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
+    file = tmp_path / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | old))
+    assert_same_tokens(tmp_path, "llama")

@@ -1,0 +1,32 @@
+"""`mstar generate` on a network that fails now and then."""
+
+import httpx
+import pytest
+
+from mstar.cli import generate
+
+
+@pytest.mark.parametrize("failures", [generate.POLL_RETRIES, generate.POLL_RETRIES + 1])
+def test_a_job_outlasts_a_few_failed_polls(tmp_path, monkeypatch, failures):
+    monkeypatch.setattr(generate.time, "sleep", lambda seconds: None)
+    polls = []
+
+    def answer(request):
+        if request.method != "GET":
+            return httpx.Response(200, json={"id": "v", "status": "queued", "progress": 0})
+        if request.url.path.endswith("/content"):
+            return httpx.Response(200, content=b"video")
+        polls.append(request)
+        if len(polls) == 1:
+            raise httpx.ReadError("reset")
+        return httpx.Response(502 if len(polls) <= failures else 200, json={"status": "completed", "seed": 3})
+
+    def make():
+        with httpx.Client(base_url="http://server", transport=httpx.MockTransport(answer)) as client:
+            return generate._make_video(client, {}, tmp_path / "out", 0, lambda *shown: None)
+
+    if failures > generate.POLL_RETRIES:
+        with pytest.raises(generate.Failure, match="502"):
+            make()
+    else:
+        assert make() == 3 and (tmp_path / "out").read_bytes() == b"video"
