@@ -60,6 +60,7 @@ class WorkerParallelGroups:
         self.node_to_tp_group: dict[str, CommGroup] = {}
         self.node_to_sp_group: dict[str, CommGroup] = {}
         self._owns_default_group = False
+        self._watchdog: Watchdog | None = None  # of the last start on an accelerator
         self._placements: list[tuple[Instance, CommGroup, CommGroup]] = []
         for instance in instances:
             tp, sp = map(self._comm_group, instance.groups_of(rank))
@@ -89,6 +90,10 @@ class WorkerParallelGroups:
         An existing default group is adopted. Otherwise the ranks meet through `store` or `init_method`.
         Raises `GroupStartupError` where it would otherwise hang; call `destroy` before trying again.
         """
+        if self._is_stuck:
+            raise RuntimeError(
+                f"the last start is still blocked on rank {self.global_rank}: exit the process"
+            )
         if self.device is not None:
             raise RuntimeError(f"init_dist has already run on rank {self.global_rank}: call destroy first")
         requested = torch.device(device or resolve_device_type(self.config.device))
@@ -97,13 +102,14 @@ class WorkerParallelGroups:
         if self.world_parallel_groups:
             startup = _Startup(self, self.device, strategy, on_progress or (lambda phase, steps_done: None))
             self._owns_default_group = not startup.adopting
+            self._watchdog = None if self.device.type == "cpu" else startup.watchdog
             startup.watchdog.run(lambda: startup.run(init_method, store))
 
     def barrier_all(self) -> None:
         """Wait for every rank. A deployment with no parallel group has nothing to wait on."""
         if not self.world_parallel_groups:
             return
-        if self.device is None:
+        if self.device is None or not dist.is_initialized():
             raise RuntimeError("the groups are not running: call init_dist first")
         on_host = "cpu:" in dist.get_backend_config()
         token = torch.zeros(1, device="cpu" if on_host else self.device)
@@ -115,6 +121,8 @@ class WorkerParallelGroups:
 
     def destroy(self) -> None:
         """Destroy what `init_dist` made, and leave an adopted default group running."""
+        if self._is_stuck:  # shutting a communicator down would wait for the call that is blocked in it
+            return
         for transport in self.transports.values():
             groups = dict.fromkeys([transport.device_group, transport.cpu_group])
             transport.close()
@@ -124,6 +132,10 @@ class WorkerParallelGroups:
         if dist.is_initialized() and self._owns_default_group:
             dist.destroy_process_group()
         self.device, self._owns_default_group = None, False
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self._watchdog is not None and self._watchdog.has_left_a_thread
 
     def _comm_group(self, members: Ranks) -> CommGroup:
         ranks = tuple(sorted(members))
@@ -176,7 +188,7 @@ class _Startup:
         self.roll_call = RollCall(
             store, self.rank, self.view.world_size, self.timeout_s, self.watchdog, holder
         )
-        self.key = f"start/{self.roll_call.next_turn('start')}"
+        self.key = self.roll_call.next_key("start")
         facts = {
             "world_size": str(self.view.world_size),
             "plan": summary(self.view.world_parallel_groups),

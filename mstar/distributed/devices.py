@@ -27,7 +27,8 @@ def select_device(device: torch.device, rank: int) -> torch.device:
         count = accelerator.device_count()
         if not count:
             raise ConfigError(f"device: torch {torch.__version__} finds no {device.type} device")
-        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", rank % count)))
+        # A launcher may show each rank only its own device, whatever its LOCAL_RANK.
+        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", rank)) % count)
     accelerator.set_device(device)
     return device
 

@@ -31,8 +31,7 @@ def new_groups(groups: Iterable[Iterable[int]], timeout_s: float = 600) -> dict[
     roll_call = _roll_call(timeout_s, watchdog)
 
     def make_all() -> dict[Ranks, dist.ProcessGroup]:
-        key = f"new_groups/{roll_call.next_turn('new_groups')}"
-        roll_call.agree(key, "new_groups", {"groups": summary(tuples)})
+        roll_call.agree(roll_call.next_key("new_groups"), "new_groups", {"groups": summary(tuples)})
         own = [group for group in tuples if dist.get_rank() in group]
         return {group: make_member_group(roll_call, group, f"the group {group}", timeout_s) for group in own}
 
@@ -41,8 +40,7 @@ def new_groups(groups: Iterable[Iterable[int]], timeout_s: float = 600) -> dict[
 
 def make_member_group(roll_call: RollCall, ranks: Ranks, label: str, timeout_s: float) -> dist.ProcessGroup:
     """Name the group by its ranks and by how often that set was made, which all members know alike."""
-    members = _digest(ranks)
-    name = f"mstar-{members}-{roll_call.next_turn(members)}"
+    name = roll_call.next_key(f"mstar-{_digest(ranks)}")
     with roll_call.together(name, label, ranks):
         return torch_private.new_named_gloo_group(ranks, dist.get_rank(), name, timedelta(seconds=timeout_s))
 

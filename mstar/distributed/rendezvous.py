@@ -14,9 +14,10 @@ from mstar.distributed.errors import GroupStartupError
 
 def store_holder(init_method: str) -> int | None:
     """The rank whose process holds the store. None for a file, and for the store of torchrun's agent."""
-    scheme = urlparse(init_method).scheme
-    agent_holds_it = scheme == "env" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return None if scheme == "file" or agent_holds_it else 0
+    url = urlparse(init_method)
+    at_master_port = url.scheme == "env" or str(url.port) == os.environ.get("MASTER_PORT")
+    agent_holds_it = at_master_port and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return None if url.scheme == "file" or agent_holds_it else 0
 
 
 def open_store(init_method: str, rank: int, timeout_s: float, patience_s: float) -> Store:
@@ -28,14 +29,14 @@ def open_store(init_method: str, rank: int, timeout_s: float, patience_s: float)
         host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
         if not host or not port.isdigit():
             raise ValueError("init_method env:// needs MASTER_ADDR and MASTER_PORT in the environment")
-        if store_holder(init_method) is None:
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            return PrefixStore(f"attempt-{attempt}", connect_store(host, int(port), timeout_s, patience_s))
         address = host, int(port)
     elif url.scheme == "tcp" and url.hostname and url.port:
         address = url.hostname, url.port
     else:
         raise ValueError(f"init_method {init_method!r} is not tcp://HOST:PORT, env:// or file:///PATH")
+    if store_holder(init_method) is None:
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return PrefixStore(f"attempt-{attempt}", connect_store(*address, timeout_s, patience_s))
     return host_store(*address, timeout_s) if rank == 0 else connect_store(*address, timeout_s, patience_s)
 
 

@@ -58,10 +58,21 @@ class RollCall:
         self._holder, self._holders = holder, [] if holder is None else [holder]
         self._label = "the rendezvous"  # where this rank is, should the store fail
 
-    def next_turn(self, topic: str) -> int:
-        """How often this rank has begun `topic`. The count lasts as long as the keys that it keeps apart."""
+    def next_key(self, topic: str) -> str:
+        """The key of this rank's next meeting on `topic`. Its count lasts as long as the store.
+
+        A meeting that has ended without this rank is skipped if the others are trying again, or this rank
+        would stay one behind for good. If they are not, it goes there and hears the verdict.
+        """
         with self._using_store():
-            return self._store.add(f"turns/{topic}/{self._rank}", 1)
+            while True:
+                turn = self._store.add(f"turns/{topic}/{self._rank}", 1)
+                if not self._store.check([f"{topic}-{turn}/outcome"]):
+                    break
+                self._expect_answer(SETTLE_S)
+                if not self._wait_for([f"{topic}-{turn + 1}/arrived"], min(SETTLE_S, self._patience_s)):
+                    break
+        return f"{topic}-{turn}"
 
     def is_first(self, key: str) -> bool:
         with self._using_store():

@@ -32,11 +32,17 @@ class Transport:
     def all_reduce(self, x: Tensor) -> None:
         if self.shared:
             self.shared.all_reduce(x)
+        elif _is_lazy(x):
+            self.all_reduce(plain := x.clone())
+            x.copy_(plain)
         else:
             dist.all_reduce(x, group=self._group_for(x))
 
     def broadcast(self, x: Tensor, source: int) -> None:
-        if self.shared:
+        if _is_lazy(x):
+            self.broadcast(plain := x.clone(), source)
+            x.copy_(plain)
+        elif self.shared:
             self.shared.broadcast(_as_bytes(x), source)
         else:
             dist.broadcast(_as_bytes(x), self.ranks[source], group=self._group_for(x))
@@ -91,9 +97,16 @@ class Transport:
         return group
 
 
+def _is_lazy(x: Tensor) -> bool:
+    """Whether `x` is conjugated or negated by a flag alone, so that its memory does not hold its values."""
+    return x.is_conj() or x.is_neg()
+
+
 def _as_bytes(x: Tensor) -> Tensor:
     """Backends that only move data then take every dtype."""
     if not x.numel():
         return x.new_empty(0, dtype=torch.uint8)
+    if _is_lazy(x):
+        x = x.clone()
     # A single element counts as contiguous whatever its stride, but only a stride of 1 changes dtype.
     return x.contiguous().as_strided([x.numel()], [1]).view(torch.uint8)

@@ -24,7 +24,12 @@ class Watchdog:
         self._changed = threading.Condition()
         self._deadline = time.monotonic() + timeout_s + GRACE_S
         self._overrun = GroupStartupError(f"group start-up did not begin within {timeout_s:g} s")
+        self._thread: threading.Thread | None = None
         self.expired = False
+
+    @property
+    def has_left_a_thread(self) -> bool:
+        return self.expired and self._thread is not None and self._thread.is_alive()
 
     def expect(self, seconds: float, overrun: GroupStartupError) -> None:
         """Begin a stage. If no other begins within `seconds`, `run` raises `overrun`."""
@@ -48,7 +53,7 @@ class Watchdog:
             with self._changed:
                 self._changed.notify()
 
-        thread = threading.Thread(target=attempt, name="mstar-group-startup", daemon=True)
+        thread = self._thread = threading.Thread(target=attempt, name="mstar-group-startup", daemon=True)
         with self._changed:
             thread.start()
             try:

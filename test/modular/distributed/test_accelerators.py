@@ -3,6 +3,7 @@
 The double records each call to torch, then makes it on gloo and the CPU, so that the ranks really meet.
 """
 
+import threading
 from datetime import timedelta
 
 import pytest
@@ -10,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from mstar.config import ConfigError
+from mstar.distributed import GroupStartupError, communication, watchdog
 from mstar.distributed.devices import resolve_device_type, select_device
 from mstar.distributed.transport import Transport
-from test.support.groups import running, view_of
+from test.support.groups import running, view_of, wait_until
 from test.support.meshes import mesh, overlapping
 
 TIMEOUT = timedelta(seconds=77)
@@ -125,6 +127,24 @@ def test_a_rank_in_no_group_joins_the_split(pool, url):
     assert [call[1:3] for call in calls if call[0] == "new_group"] == [([2], "gloo"), ([0, 1], "nccl")]
 
 
+def test_destroy_keeps_out_of_a_backend_in_which_a_start_is_still_blocked(monkeypatch):
+    split, destroyed = threading.Event(), []
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(watchdog, "GRACE_S", 0)
+    monkeypatch.setattr(communication._Startup, "run", lambda *_: split.wait(60))
+    view = view_of(mesh(2, 1).model_copy(update={"dist_timeout_s": 0.01}), 0)
+    with pytest.raises(GroupStartupError):
+        view.init_dist(device="cuda:0")
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: destroyed.append("default"))
+    view.destroy()
+    with pytest.raises(RuntimeError, match="still blocked on rank 0"):
+        view.init_dist(device="cuda:0")
+    assert not destroyed
+    split.set()
+    wait_until(lambda: view.destroy() or destroyed, "the destruction of the default group")
+
+
 def test_xpu_refuses_two_pass_with_the_reason():
     with pytest.raises(ConfigError, match="gloo has no xpu backend"):
         view_of(mesh(2, 2, group_strategy="two_pass"), 0).init_dist(device="xpu:0")
@@ -137,6 +157,8 @@ def test_the_device_index_is_the_ranks_place_on_its_host(monkeypatch):
     assert select_device(torch.device("cuda"), 6).index == 2
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert select_device(torch.device("cuda"), 6).index == 3
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert select_device(torch.device("cuda"), 6).index == 0
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(ConfigError, match="finds no cuda device"):
         select_device(torch.device("cuda"), 6)

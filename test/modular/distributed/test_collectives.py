@@ -177,6 +177,21 @@ def test_autograd_modes_can_alternate(pool, url, shared):
     pool.run(4, on_each_group, url, shared, in_each_autograd_mode)
 
 
+def flagged_views(group):
+    members = range(group.world_size)
+    for view in (torch.conj, lambda x: x.conj().imag):
+        inputs = [view(torch.full([1], complex(1, member + 1))) for member in members]
+        assert_same(group.all_gather(inputs[group.rank]), torch.cat(inputs))
+        total, first = sum(inputs), inputs[0].clone()
+        assert_same(group.all_reduce(inputs[group.rank]), total)
+        assert_same(group.broadcast(view(torch.full([1], complex(1, group.rank + 1)))), first)
+
+
+@both_transports
+def test_lazily_conjugated_and_negated_tensors(pool, url, shared):
+    pool.run(4, on_each_group, url, shared, flagged_views)
+
+
 def refusals(group):
     x, members = torch.ones(4, 6), group.world_size
     for error, call in [

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from mstar.distributed import communication, new_groups, new_member_group
+from mstar.distributed.rendezvous import host_store, open_store, store_holder
 from mstar.distributed.roll_call import RollCall
 from mstar.distributed.watchdog import Watchdog
 from test.support.groups import (
@@ -171,6 +172,16 @@ def test_the_verdict_on_an_absent_rank_comes_within_the_timeout():
     assert 599 < store.waited_s < 600
 
 
+def test_a_rank_that_missed_a_meeting_hears_why_or_joins_the_next_try():
+    store = ImpatientStore()
+    first, retrying, late = (RollCall(store, rank, 3, 600, Watchdog(600)) for rank in range(3))
+    missed = failure_of(lambda: first.meet(first.next_key("topic"), "the meeting"))
+    assert failure_of(lambda: late.meet(late.next_key("topic"), "the meeting")).message == missed.message
+    second_try = first.next_key("topic")
+    first.meet(second_try, "the meeting", [0])
+    assert retrying.next_key("topic") == late.next_key("topic") == second_try
+
+
 def test_a_call_that_ignores_its_timeout_raises_and_its_members_are_named(failures):
     results = failures["blocked"].result()
     for failure in results[:2]:
@@ -268,3 +279,12 @@ def fail_once(rank, url):
 def test_a_failed_start_can_be_tried_again(url):
     for failure in run_ranks(2, fail_once, url):
         assert "the default group failed on rank" in failure.message
+
+
+def test_a_tcp_address_may_be_that_of_torchruns_own_store(monkeypatch):
+    agent = host_store("127.0.0.1", 0, 5)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("MASTER_PORT", str(agent.port))
+    open_store(f"tcp://127.0.0.1:{agent.port}", 0, 5, 5).set("key", "value")
+    assert agent.check(["attempt-0/key"])
+    assert store_holder(f"tcp://127.0.0.1:{agent.port - 1}") == 0
