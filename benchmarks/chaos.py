@@ -21,6 +21,7 @@ from test.support.server import Server, is_gone
 CLIENTS = 8
 SEEDS = range(16)
 SILENCE_S = 1.0
+DURING_RECOVERY = 0.2  # the share of blows that do not wait for the last one's recovery
 # Room for the allocator to settle. A leak of one rank's pages or one socket per fault is far beyond it.
 MEMORY_GROWTH = 1.10
 DESCRIPTOR_GROWTH = 4
@@ -112,11 +113,10 @@ def main() -> None:
             clients = [pool.submit(client, server, name, expected, done) for name in range(CLIENTS)]
             for _ in range(arguments.faults):
                 blows.append(blow := strike(server, dice, struck))
-                next_at = time.perf_counter() + dice.uniform(0, 3)
-                while time.perf_counter() < next_at:
-                    if not blow.healthy_at and server.health()["status"] == "healthy":
-                        blow.healthy_at = time.perf_counter()
-                    time.sleep(0.02)
+                if dice.random() > DURING_RECOVERY:
+                    server.wait_healthy(len(blows))
+                    blow.healthy_at = time.perf_counter()
+                time.sleep(dice.uniform(0, 2 if blow.healthy_at else 0.3))
             server.wait_healthy(arguments.faults)
         outcomes = sum((each.result() for each in clients), Counter())
         after = footprint(server)

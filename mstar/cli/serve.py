@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mstar.cli import options
+from mstar.cli.background_stderr import background_stderr
 from mstar.conductor.errors import Fatal
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs
 from mstar.mesh import Layout, name_ranks, resolve_strategy
@@ -132,7 +133,9 @@ def _run(
         await serve_leader(conductor, listener, api_key)
         return conductor.failure
 
-    if failure := asyncio.run(run()):
+    with background_stderr():
+        failure = asyncio.run(run())
+    if failure:
         raise failure
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from mstar.conductor.errors import Fatal
 from mstar.conductor.generation import Generation
 from mstar.conductor.leading import Leader
+from mstar.conductor.metrics import Metrics
 from mstar.mesh import Layout, Ranks, resolve_strategy
 from mstar.protocol.ranks import Measure
 
@@ -15,7 +16,7 @@ class GroupCheck(Leader):
 
     async def work(self) -> None:
         await self.roster.gather(is_first_start=True)
-        self.generation = generation = Generation(0, self.config, self.roster, lambda step, seconds: None)
+        self.generation = generation = Generation(0, self.config, self.roster, Metrics())
         if fault := await self.watch_over(generation, self._measure(generation)):
             raise Fatal(fault.reason, str(fault))
         if wrong := [group["ranks"] for group in self.report()["groups"] if not group["ok"]]:

@@ -19,11 +19,20 @@ class Clock:
         self._seen = 0.0
         self._read_at = time.monotonic()
         self._changed = asyncio.Event()
+        self._last_pause = (-math.inf, 0.0)  # when it ended and how long it was
 
     def now(self) -> float:
         before, self._read_at = self._read_at, time.monotonic()
         self._seen += min(self._read_at - before, 2 * TICK_S)
+        if self._read_at - before > 2 * TICK_S:
+            self._last_pause = self._seen, self._read_at - before
         return self._seen
+
+    def recent_pause_s(self) -> float:
+        """The length of a pause that has just ended, or 0."""
+        now = self.now()
+        ended_at, seconds = self._last_pause
+        return seconds if now - ended_at < 8 * TICK_S else 0.0
 
     def notify(self) -> None:
         """Have every `until` look again at once."""

@@ -50,7 +50,7 @@ class Conductor(Leader):
         self.queue = RequestQueue(config, model, self.metrics, request_timeout_s)
         self.last_fault: PastFault | None = None
         self.on_healthy: Callable[[], None] = lambda: None
-        self.has_uncollected_results: Callable[[], bool] = lambda: False
+        self.has_clients_to_answer: Callable[[], bool] = lambda: False
         self._has_served = False
         self._is_model_open = False
         self._restarts: dict[int, float] = {}  # when each generation's fault was charged to max_restarts
@@ -59,17 +59,17 @@ class Conductor(Leader):
         generation, size = self.generation, self.config.world_size
         if not generation:
             return super().current_health()
-        if generation.is_ready and not generation.is_troubled:
+        stoppage = generation.stoppage()
+        if generation.is_ready and not generation.is_troubled and not stoppage:
             return Health("healthy", True, size, size, generation.number, "every rank is ready")
-        reason = generation.reason()
+        reason = stoppage.reason if stoppage else generation.reason()
+        is_young = self.clock.now() - generation.ranks[0].launched_at < 5  # later, the news is who is late
         if generation.fault and self.roster.absence():
             reason += f"; {self.roster.absence()}"
-        elif self.last_fault and not generation.is_troubled:
+        elif self.last_fault and is_young and not generation.is_troubled and not stoppage:
             reason = f"{self.last_fault.fault.reason}; the ranks are starting again"
-            if self.clock.now() - generation.ranks[0].launched_at > 5:  # by now the news is who is late
-                reason = generation.reason()
         status: Status = "recovering" if self._has_served else "starting"
-        return Health(status, generation.groups_ready, 0, size, generation.number, reason)
+        return Health(status, generation.groups_ready and not stoppage, 0, size, generation.number, reason)
 
     def check_ready(self) -> None:
         health = self.health()
@@ -80,7 +80,9 @@ class Conductor(Leader):
         """Accept a request into the queue, or raise `Refused`."""
         if request.modality not in self.model.modalities:
             gives = " and ".join(sorted(self.model.modalities))
-            raise Refused(f"the model {self.config.model} gives {gives}, not {request.modality}", "model")
+            raise Refused(
+                f"the model {self.config.model} gives {gives}, not {request.modality}", "output_modalities"
+            )
         self.check_ready()
         ticket = await self.queue.prepare(request, stream=stream)
         if self.draining or self.failure:
@@ -94,7 +96,10 @@ class Conductor(Leader):
         self.queue.turn_away(error, started_too=False)
 
     def is_drained(self) -> bool:
-        return not self.queue.tickets and not self.has_uncollected_results()
+        if self.queue.tickets and (absence := self.roster.absence()):  # another server will be quicker
+            error = Unserved(f"the server is stopping, and {absence}", 503, "draining", retry=True)
+            self.queue.turn_away(error, started_too=True)
+        return not self.queue.tickets and not self.has_clients_to_answer()
 
     def say_farewell(self) -> None:
         why = f"has failed: {self.failure.reason}" if self.failure else "stopped before this request finished"
@@ -106,9 +111,7 @@ class Conductor(Leader):
         number = failed_recoveries = 0
         while True:
             await self.roster.gather(is_first_start=number == 0)
-            self.generation = generation = Generation(
-                number, self.config, self.roster, self.metrics.observe_step
-            )
+            self.generation = generation = Generation(number, self.config, self.roster, self.metrics)
             fault = await self.watch_over(generation, self._serve(generation))
             assert fault
             self._record(fault, number)
@@ -141,7 +144,8 @@ class Conductor(Leader):
         self.last_fault = PastFault(fault, number, time.time())
         log.error("%s", f"{fault}\n{fault.stack}")
         now = time.monotonic()
-        self._restarts[number] = now
+        if not fault.is_excused:
+            self._restarts[number] = now
         pinned = self.queue.interrupt(fault, number)
         self._restarts = {
             each: at

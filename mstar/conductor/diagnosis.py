@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from mstar.conductor.dispatch import RunningStep
 from mstar.conductor.rank_state import RankState
+from mstar.conductor.ticket import Ticket
 from mstar.mesh import Step, name_ranks
 from mstar.protocol.ranks import PHASES
 
@@ -19,7 +20,8 @@ class Fault:
     exit_code: int | None = None
     signal: str | None = None
     raised_in: int | None = None  # the step
-    suspects: set[int] = field(default_factory=set)  # requests that the culprits were working on
+    suspects: set[Ticket] = field(default_factory=set)  # what the culprits were working on
+    is_excused: bool = False  # nothing is broken, so it does not count against max_restarts
 
     def __str__(self) -> str:
         return f"{self.reason}: {' '.join(self.error.split())}" if self.error else self.reason
@@ -89,7 +91,7 @@ class Scene:
         waiting = _waiters(set(step.awaited) - set(culprits), culprits)
         if set(culprits) <= step.replies.keys() and waiting:
             return Fault(f"{name_ranks(culprits)} left {step.name} without a collective{waiting}", culprits)
-        seconds = self.now - step.sent_at
+        seconds = self.now - step.waited_since
         return Fault(
             f"{_ranks_do(culprits, 'has', 'have')} not finished {step.name} after {seconds:.0f} s{waiting}",
             culprits,

@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from mstar.conductor.clock import Clock
+from mstar.conductor.metrics import Metrics
+from mstar.conductor.ticket import Ticket
 from mstar.mesh import Instance, Layout
 from mstar.models import Refused
 from mstar.protocol.ranks import Deferred, Done, Order, Outcome, Refusal, RunStep, Settled
@@ -14,8 +17,7 @@ from mstar.protocol.ranks import Deferred, Done, Order, Outcome, Refusal, RunSte
 
 @dataclass(eq=False)
 class PendingCall:
-    request: int
-    place: Callable[[], int]  # of its request in the queue
+    ticket: Ticket | None  # None for a warm-up
     instance: Instance
     node: str
     method: str
@@ -27,7 +29,7 @@ class PendingCall:
 class RunningStep:
     id: int
     calls: list[PendingCall]
-    sent_at: float
+    waited_since: float  # for the replies, and after those for its background work
     replies: dict[int, list[Outcome]] = field(default_factory=dict)
     settled: dict[int, Outcome] = field(default_factory=dict)
     is_disputed: bool = False  # some ranks refused a call that others ran
@@ -39,6 +41,10 @@ class RunningStep:
     @property
     def ranks(self) -> tuple[int, ...]:
         return self.calls[0].instance.ranks
+
+    @property
+    def tickets(self) -> list[Ticket]:
+        return [call.ticket for call in self.calls if call.ticket]
 
     @property
     def awaited(self) -> list[int]:
@@ -54,7 +60,7 @@ class Dispatcher:
         layout: Layout,
         clock: Clock,
         deliver: Callable[[Iterable[int], Order], None],
-        observe: Callable[[str, float], None],
+        metrics: Metrics,
     ) -> None:
         self.deliver = deliver
         self.replicas = {node: layout.replicas(node) for node in layout.nodes}
@@ -62,7 +68,7 @@ class Dispatcher:
         self.running: dict[int, RunningStep] = {}
         self.is_halted = False
         self._clock = clock
-        self._observe = observe
+        self._metrics = metrics
         self._waiting: list[PendingCall] = []
         self._busy: set[int] = set()
         self._ids = itertools.count()
@@ -82,10 +88,10 @@ class Dispatcher:
         self._load[node, replica] -= 1
 
     def call(
-        self, request: int, place: Callable[[], int], instance: Instance, node: str, method: str, args: bytes
+        self, ticket: Ticket | None, instance: Instance, node: str, method: str, args: bytes
     ) -> asyncio.Future[bytes]:
         result: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._waiting.append(PendingCall(request, place, instance, node, method, args, result))
+        self._waiting.append(PendingCall(ticket, instance, node, method, args, result))
         self._dispatch_soon()
         return result
 
@@ -95,6 +101,9 @@ class Dispatcher:
             return
         if isinstance(report, Settled):
             step.settled[report.place] = report.outcome
+            for other in self.running.values():  # a rank's background tasks may wait for one another
+                if len(other.replies) == len(other.ranks) and other.ranks[0] == rank:
+                    other.waited_since = self._clock.now()
         else:
             step.replies[rank] = report.outcomes
         if len(step.replies) < len(step.ranks):
@@ -105,7 +114,8 @@ class Dispatcher:
                 step.is_disputed = True
                 return
             self._busy.difference_update(step.ranks)
-            self._observe(step.name, self._clock.now() - step.sent_at)
+            self._metrics.steps.labels(step.name).observe(self._clock.now() - step.waited_since)
+            step.waited_since = self._clock.now()
         self._hand_out_results(step)
         self._dispatch_soon()
 
@@ -136,7 +146,10 @@ class Dispatcher:
         # Batched calls come last, or a running batch would keep newcomers from ever getting to it.
         self._waiting = sorted(
             (call for call in self._waiting if not call.result.done()),
-            key=lambda call: ((call.node, call.method) in self.batched, call.place()),
+            key=lambda call: (
+                (call.node, call.method) in self.batched,
+                call.ticket.place if call.ticket else 0,
+            ),
         )
         claimed = set(self._busy)
         for call in list(self._waiting):
@@ -155,7 +168,9 @@ class Dispatcher:
         self._waiting = [call for call in self._waiting if call not in calls]
         self._busy.update(step.ranks)
         self.running[step.id] = step
-        order = RunStep(
-            step.id, calls[0].node, calls[0].method, [(call.request, call.args) for call in calls]
-        )
-        self.deliver(step.ranks, order)
+        for ticket in step.tickets:
+            if not ticket.has_started:
+                self._metrics.queue_wait.observe(time.monotonic() - ticket.accepted_at)
+            ticket.has_started = ticket.has_work_to_lose = True
+        packed = [(call.ticket.number if call.ticket else 0, call.args) for call in calls]
+        self.deliver(step.ranks, RunStep(step.id, calls[0].node, calls[0].method, packed))

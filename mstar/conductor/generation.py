@@ -7,7 +7,9 @@ from functools import partial
 
 from mstar.conductor.diagnosis import Fault, Scene
 from mstar.conductor.dispatch import Dispatcher
+from mstar.conductor.hosts.channel import BEAT_S
 from mstar.conductor.hosts.roster import Roster
+from mstar.conductor.metrics import Metrics
 from mstar.conductor.rank_state import RankState
 from mstar.config import DeploymentConfig
 from mstar.mesh import Layout, Step, name_ranks, resolve_strategy
@@ -21,6 +23,7 @@ REMINDER_S = 30
 SETTLE_S = 0.05
 SECONDARY_SETTLE_S = 1.5
 STACK_TIMEOUT_S = 1.5
+STOPPED_S = 2.0  # longer than a profiler stops a process for
 
 
 class Generation:
@@ -29,7 +32,7 @@ class Generation:
         number: int,
         config: DeploymentConfig,
         roster: Roster,
-        observe_step: Callable[[str, float], None],
+        metrics: Metrics,
     ) -> None:
         self.number = number
         self.config = config
@@ -42,7 +45,7 @@ class Generation:
         self.ranks = [RankState(rank, roster.host_of(rank), began) for rank in range(config.world_size)]
         for state in self.ranks:
             state.progressed_at = now
-        self.dispatcher = Dispatcher(self.layout, self.clock, partial(roster.deliver, number), observe_step)
+        self.dispatcher = Dispatcher(self.layout, self.clock, partial(roster.deliver, number), metrics)
         self.is_ready = False
         self.fault: Fault | None = None
         self._casualties: list[RankState] = []  # in the order in which they raised or exited
@@ -62,6 +65,14 @@ class Generation:
     def groups_ready(self) -> bool:
         return not self.is_troubled and all(state.groups is not None for state in self.ranks)
 
+    def stoppage(self) -> Fault | None:
+        """Ranks that have been stopped for too long to serve, though not yet for long enough to restart."""
+        now = self.clock.now()
+        is_long = any(
+            state.paused_at is not None and now - state.paused_at > STOPPED_S for state in self.ranks
+        )
+        return self._scene().stopped() if is_long and not self.is_troubled else None
+
     def reason(self) -> str:
         """One sentence on why it is not serving."""
         if self.fault:
@@ -79,12 +90,15 @@ class Generation:
         await self.all_ranks(lambda state: state.groups is not None)
 
     async def load_nodes(self, nodes: list[str]) -> None:
+        checkpoint = self.hosts[0].checkpoint
+        # Noted here, since a rank's exit can overtake its last report.
+        self._enter_all("downloading" if checkpoint and checkpoint[1] else "loading")
         self.broadcast(messages.Load())
         await self.all_ranks(lambda state: state.is_loaded)
         self._enter_all("warming")
         await asyncio.gather(
             *(
-                self.dispatcher.call(0, lambda: 0, instance, node, messages.WARM_UP, b"")
+                self.dispatcher.call(None, instance, node, messages.WARM_UP, b"")
                 for node in nodes
                 for instance in self.dispatcher.replicas.get(node, [])
             )
@@ -107,11 +121,11 @@ class Generation:
         await self.clock.until(self._has_first_cause, SECONDARY_SETTLE_S)
         await self.clock.until(lambda: any(state.exit for state in self._casualties), SETTLE_S)
         self.fault = fault = self._diagnose()
-        for step in self.dispatcher.running.values():
+        for step in () if fault.is_excused else self.dispatcher.running.values():
             if step.id == fault.raised_in or (fault.raised_in is None and set(step.ranks) & set(fault.ranks)):
-                fault.suspects.update(call.request for call in step.calls)
+                fault.suspects.update(step.tickets)
         culprits = [self.ranks[rank] for rank in fault.ranks]
-        asked = [state for state in culprits if state.hello and not state.exit and state.paused_at is None]
+        asked = [state for state in culprits if state.can_show_stack]
         if asked and not fault.stack and fault is not self._lost_host:
             self.roster.dump_stacks(self.number, [state.rank for state in asked])
             await self.clock.until(lambda: all(state.stack is not None for state in asked), STACK_TIMEOUT_S)
@@ -143,9 +157,11 @@ class Generation:
 
     def _lose_host(self, host: int, how: str) -> None:
         ranks = list(self.roster.ranks_by_host[host])
-        self._lost_host = self._lost_host or Fault(
-            f"host {host}, which runs {name_ranks(ranks)}, {how}", ranks
-        )
+        fault = Fault(f"host {host}, which runs {name_ranks(ranks)}, {how}", ranks)
+        if (pause_s := self.clock.recent_pause_s()) > self.config.heartbeat_timeout_s - BEAT_S:
+            reason = f"host 0 was paused for {pause_s:.0f} s, so host {host} gave it up and ended its ranks"
+            fault = Fault(reason, [], is_excused=True)
+        self._lost_host = self._lost_host or fault
         self.dispatcher.is_halted = True
 
     def _enter_all(self, phase: str) -> None:
@@ -175,7 +191,7 @@ class Generation:
             )
             return scene.stopped() or scene.startup_delay() if is_stalled else None
         for step in scene.running:
-            if step.is_disputed or now - step.sent_at > self.config.step_deadline_s:
+            if step.is_disputed or now - step.waited_since > self.config.step_deadline_s:
                 return scene.stopped() or scene.stall_in(step)
         # A busy rank may hold the GIL for long, and a quiet host's ranks are not to blame for it.
         busy = {rank for step in scene.running for rank in step.awaited}
@@ -201,12 +217,12 @@ class Generation:
         scene = self._scene()
         if found := self._lost_host or self._overdue:
             return found
+        raised = [state for state in self._casualties if state.failure and not state.failure.is_secondary]
         for state in self._casualties:
-            if state.exit:
+            if state.exit and state not in raised:  # a rank's own error says more than the abort after it
                 return scene.exit_of(state)
-        for state in self._casualties:
-            if state.failure and not state.failure.is_secondary:
-                return scene.error_of(state)
+        if raised:
+            return scene.error_of(raised[0])
         if not self._casualties:
             return Fault("a host could not start its ranks", [])
         witness = max(self._casualties, key=lambda state: bool(state.failure and state.failure.missing_ranks))

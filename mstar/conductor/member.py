@@ -25,7 +25,7 @@ class Member(ABC):
         self.local = local
         self.clock = local.clock
         self.failure: Fatal | None = None
-        self._drain_began: float | None = None
+        self.draining = False
         self.must_stop = False
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -44,14 +44,6 @@ class Member(ABC):
     def say_farewell(self) -> None:
         """Tell clients and other hosts that this is the end."""
 
-    @property
-    def draining(self) -> bool:
-        return self._drain_began is not None
-
-    def drain_left_s(self) -> float:
-        now = self.clock.now()
-        return self.config.drain_timeout_s - (now - (self._drain_began or now))
-
     def health(self) -> Health:
         health = self.current_health()
         if self.failure:
@@ -59,19 +51,19 @@ class Member(ABC):
                 health, status="failed", groups_ready=False, ranks_ready=0, reason=self.failure.reason
             )
         if self.draining:
-            return structs.replace(
-                health, status="draining", reason="the server is finishing its requests to stop"
-            )
+            trouble = f", but {health.reason}" if health.status == "recovering" else ""
+            reason = f"the server is finishing its requests to stop{trouble}"
+            return structs.replace(health, status="draining", reason=reason)
         return health
 
     def drain(self) -> None:
         if not self.draining:
             log.info("draining: running requests finish, and a second signal stops at once")
-            self._drain_began = self.clock.now()
+            self.draining = True
             self.clock.notify()
 
     def stop(self) -> None:
-        self._drain_began = self._drain_began or self.clock.now()
+        self.draining = True
         self.must_stop = True
         self.clock.notify()
 
@@ -80,6 +72,8 @@ class Member(ABC):
         responses = iter([self.drain])
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, lambda: next(responses, self.stop)())
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self.drain)
 
     def keep_running(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
         """Start a background task. If it raises, the server fails, and so is never green without it."""
@@ -99,7 +93,7 @@ class Member(ABC):
         )
         if not is_in_time:
             log.warning("still not drained after %g s (drain_timeout_s)", self.config.drain_timeout_s)
-        self._drain_began = self._drain_began or self.clock.now()
+        self.draining = True
         work.cancel()
         await asyncio.wait([work])
         self.say_farewell()

@@ -11,7 +11,7 @@ class Metrics:
         self.restarts = Counter("mstar_restarts", "Generations started after a fault.", registry=registry)
         self.queue_wait = Histogram(
             "mstar_queue_wait_seconds",
-            "From acceptance to a place among the running.",
+            "From acceptance to the first step.",
             buckets=SECONDS,
             registry=registry,
         )
@@ -22,13 +22,10 @@ class Metrics:
             buckets=SECONDS,
             registry=registry,
         )
-        self._steps = Histogram(
+        self.steps = Histogram(
             "mstar_step_seconds",
             "From sending a step to its last reply.",
             ["step"],
             buckets=SECONDS,
             registry=registry,
         )
-
-    def observe_step(self, name: str, seconds: float) -> None:
-        self._steps.labels(name).observe(seconds)

@@ -7,7 +7,6 @@ import itertools
 import logging
 import secrets
 import time
-from collections import Counter
 from typing import Any
 
 from msgspec import json
@@ -17,6 +16,7 @@ from mstar.conductor.errors import Unserved
 from mstar.conductor.generation import Generation
 from mstar.conductor.metrics import Metrics
 from mstar.conductor.session import MeshSession
+from mstar.conductor.strikes import REMEMBERED_S, Strikes
 from mstar.conductor.ticket import Ticket
 from mstar.config import DeploymentConfig
 from mstar.models import Model, Refused, Request
@@ -24,7 +24,6 @@ from mstar.models import Model, Refused, Request
 log = logging.getLogger("mstar.requests")
 
 MUCH_CHEAPER = 10
-QUARANTINE_S = 600
 LARGEST_SEED = 2**63 - 1
 CLIENT_CLOSED = 499
 
@@ -34,7 +33,7 @@ class RequestQueue:
         self, config: DeploymentConfig, model: Model[Any], metrics: Metrics, timeout_s: float | None
     ) -> None:
         self.tickets: list[Ticket] = []  # unfinished, in the order in which they get the ranks
-        self.running: dict[Ticket, tuple[asyncio.Task[None], MeshSession]] = {}
+        self._flows: dict[Ticket, tuple[asyncio.Task[None], MeshSession]] = {}
         self._config = config
         self._model = model
         self._metrics = metrics
@@ -42,7 +41,12 @@ class RequestQueue:
         self._timers: dict[Ticket, asyncio.TimerHandle] = {}
         self._numbers = itertools.count(1)
         self._generation: Generation | None = None
-        self._strikes: list[tuple[float, str]] = []  # when a request, by its fingerprint, crashed a rank
+        self._strikes = Strikes()
+
+    def counts(self) -> tuple[int, int]:
+        """How many have had a step, and how many still wait for their first."""
+        started = sum(ticket.has_started for ticket in self.tickets)
+        return started, len(self.tickets) - started
 
     def check_room(self) -> None:
         if len(self.tickets) >= self._config.max_concurrent_requests + self._config.max_queued_requests:
@@ -65,9 +69,8 @@ class RequestQueue:
 
     def add(self, ticket: Ticket) -> None:
         self.check_room()
-        self._strikes = [(at, which) for at, which in self._strikes if time.monotonic() - at < QUARANTINE_S]
-        if Counter(which for _, which in self._strikes)[ticket.fingerprint] >= 2:
-            message = f"this request has crashed a rank twice, and is refused for up to {QUARANTINE_S} s"
+        if self._strikes.is_convicted(ticket.fingerprint):
+            message = f"this request has crashed a rank twice, and is refused for up to {REMEMBERED_S} s"
             raise Unserved(message, 422, "request_quarantined", retry=False)
         ticket.number = next(self._numbers)
         place = len(self.tickets)
@@ -94,32 +97,31 @@ class RequestQueue:
     def interrupt(self, fault: Fault, generation: int) -> set[int]:
         """Stop all running requests. Returns the generations whose faults are now pinned on a request."""
         self._generation = None
-        pinned: set[int | None] = set()
-        for ticket, (_, session) in list(self.running.items()):
-            was_hit = session.has_used_ranks or bool(ticket.is_streamed and ticket.outputs)
-            is_culprit = fault.suspects == {ticket.number}
+        pinned = self._strikes.record(fault, generation)
+        for ticket in list(self._flows):
             self._stop(ticket)
-            if not was_hit:
-                continue
-            if is_culprit and fault.raised_in is not None:
-                pinned |= {generation, ticket.hit_in} if ticket.is_suspect else {generation}
-                self._strike(ticket, 1 + ticket.is_suspect)
-                self._finish(ticket, Unserved(str(fault), 500, "step_failed", retry=False))
-            elif is_culprit and ticket.is_suspect:
-                pinned |= {generation, ticket.hit_in}
-                self._strike(ticket, 2)
-                message = f"this request was hit twice, the second time running alone: {fault}"
-                self._finish(ticket, Unserved(message, 500, "hit_twice", retry=False))
-            elif ticket.is_streamed and ticket.outputs:
-                message = f"the answer broke off: {fault.reason}"
-                self._finish(ticket, Unserved(message, 500, "interrupted", retry=True))
-            elif ticket.hit_in is not None:
-                message = f"this request was hit twice by faults, the second time when {fault.reason}"
-                self._finish(ticket, Unserved(message, 503, "hit_twice", retry=True))
+            if error := self._fate(ticket, fault):
+                self._finish(ticket, error)
             else:
-                ticket.hit_in, ticket.is_suspect = generation, ticket.number in fault.suspects
+                ticket.was_hit |= ticket.has_work_to_lose
+                ticket.has_work_to_lose = False
                 ticket.discard_outputs()
-        return {number for number in pinned if number is not None}
+        fault.suspects.clear()  # the fault is kept on show, and their uploads need not be
+        return pinned
+
+    def _fate(self, ticket: Ticket, fault: Fault) -> Unserved | None:
+        """None where the request runs again."""
+        if fault.suspects == {ticket} and fault.raised_in is not None:
+            return Unserved(str(fault), 500, "step_failed", retry=False)
+        if fault.suspects == {ticket} and self._strikes.is_convicted(ticket.fingerprint):
+            message = f"this request was hit twice, the second time running alone: {fault}"
+            return Unserved(message, 500, "hit_twice", retry=False)
+        if ticket.is_streamed and ticket.outputs:
+            return Unserved(f"the answer broke off: {fault.reason}", 500, "interrupted", retry=True)
+        if ticket.was_hit and ticket.has_work_to_lose:
+            message = f"this request was hit twice by faults, the second time when {fault.reason}"
+            return Unserved(message, 503, "hit_twice", retry=True)
+        return None
 
     def turn_away(self, error: Unserved, *, started_too: bool) -> None:
         if started_too:
@@ -132,14 +134,12 @@ class RequestQueue:
         if not self._generation or self._generation.is_troubled:
             return
         # A suspect runs alone: if the fault comes again it is the cause, and nobody else is hit twice.
-        suspects = [ticket for ticket in self.tickets if ticket.is_suspect][:1]
-        for ticket in suspects or self.tickets:
-            if ticket not in self.running and len(self.running) < self._config.max_concurrent_requests:
-                if not ticket.has_started:
-                    ticket.has_started = True
-                    self._metrics.queue_wait.observe(time.monotonic() - ticket.accepted_at)
+        due = [ticket for ticket in self.tickets if self._strikes.is_suspect(ticket.fingerprint)][:1]
+        room = 1 if due else self._config.max_concurrent_requests
+        for ticket in due or self.tickets:
+            if ticket not in self._flows and len(self._flows) < room:
                 session = MeshSession(ticket, self._generation)
-                self.running[ticket] = asyncio.create_task(self._run(ticket, session)), session
+                self._flows[ticket] = asyncio.create_task(self._run(ticket, session)), session
 
     async def _run(self, ticket: Ticket, session: MeshSession) -> None:
         error = None
@@ -152,12 +152,12 @@ class RequestQueue:
             error = Unserved(
                 f"the model's flow raised {type(bug).__name__}: {bug}", 500, "flow_failed", retry=False
             )
-        if ticket in self.running and self.running[ticket][1] is session:
+        if ticket in self._flows and self._flows[ticket][1] is session:
             self._finish(ticket, error)
 
     def _stop(self, ticket: Ticket) -> None:
-        if ticket in self.running:
-            task, session = self.running.pop(ticket)
+        if ticket in self._flows:
+            task, session = self._flows.pop(ticket)
             if task is not asyncio.current_task():
                 task.cancel()
             session.close()
@@ -172,14 +172,13 @@ class RequestQueue:
         self.tickets.remove(ticket)
         if timer := self._timers.pop(ticket, None):
             timer.cancel()
+        if not error:
+            self._strikes.acquit(ticket.fingerprint)
         ticket.finish(error)
         seconds, status = time.monotonic() - ticket.accepted_at, error.status if error else 200
         self._metrics.requests.labels(ticket.request.modality, status).observe(seconds)
         log.info("request %d (%s): %d after %.2f s", ticket.number, ticket.request.modality, status, seconds)
         asyncio.get_running_loop().call_soon(self._start_next)
-
-    def _strike(self, ticket: Ticket, count: int) -> None:
-        self._strikes += [(time.monotonic(), ticket.fingerprint)] * count
 
 
 def _may_overtake(ticket: Ticket, older: Ticket) -> bool:

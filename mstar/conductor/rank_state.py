@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from mstar.protocol import ranks as messages
 
 
-@dataclass
+@dataclass(eq=False)
 class RankState:
     """Times are the conductor's clock."""
 
@@ -30,6 +30,11 @@ class RankState:
         self.arrived_at = self.launched_at  # at its present phase or creation step
         self.progressed_at = self.launched_at
         self.responsive_at = self.launched_at  # its main thread, not only its heartbeat
+
+    @property
+    def can_show_stack(self) -> bool:
+        """Whether it is running, and its stack would say more than is known."""
+        return bool(self.hello) and not self.exit and not self.failure and self.paused_at is None
 
     def enter(self, phase: str, now: float) -> None:
         self.phase = phase

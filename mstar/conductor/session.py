@@ -20,13 +20,6 @@ class MeshSession:
         self._roster = generation.roster
         self._dispatcher = generation.dispatcher
         self._replicas: dict[str, int] = {}
-        self._has_results = False
-
-    @property
-    def has_used_ranks(self) -> bool:
-        """False while it has only waited its turn, so that a fault cost it nothing."""
-        calls = (call for step in self._dispatcher.running.values() for call in step.calls)
-        return self._has_results or any(call.request == self._ticket.number for call in calls)
 
     def replica(self, node: str) -> int:
         if node not in self._dispatcher.replicas:
@@ -36,13 +29,11 @@ class MeshSession:
         return self._replicas[node]
 
     async def call(self, node: str, method: str, /, **args: object) -> Any:
-        ticket, replica = self._ticket, self.replica(node)
+        replica = self.replica(node)
         instance = self._dispatcher.replicas[node][replica]
-        packed = await self._dispatcher.call(
-            ticket.number, lambda: ticket.place, instance, node, method, values.pack(args)
+        return values.unpack(
+            await self._dispatcher.call(self._ticket, instance, node, method, values.pack(args))
         )
-        self._has_results = True
-        return values.unpack(packed)
 
     async def fetch(self, file: ResultFile) -> Path:
         target = self._roster.local.paths.outputs / uuid.uuid4().hex

@@ -32,7 +32,7 @@ def status(conductor: Conductor) -> dict[str, Any]:
             {"nodes": each.nodes, "ranks": each.ranks, "tp_size": each.tp_size, "sp_size": each.sp_size}
             for each in layout.instances
         ],
-        "requests": {"running": len(queue.running), "queued": len(queue.tickets) - len(queue.running)},
+        "requests": dict(zip(("running", "queued"), queue.counts(), strict=True)),
         "last_fault": last
         and {
             "generation": last.generation,

@@ -23,10 +23,10 @@ class Ticket:
     accepted_at: float = field(default_factory=time.monotonic)
     place: int = 0
     overtaken_by: float = 0.0  # the cost of those that went ahead of it
-    has_started: bool = False
+    has_started: bool = False  # its first step has been sent
+    has_work_to_lose: bool = False  # the same, in this run
     progress: float = 0.0
-    hit_in: int | None = None  # the generation whose fault it has met
-    is_suspect: bool = False  # its step was running where that fault struck
+    was_hit: bool = False  # by a fault, and so runs a second time
     outputs: list[Output] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     is_finished: bool = False

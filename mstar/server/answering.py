@@ -57,8 +57,18 @@ class TicketResponse(StreamingResponse):
         self._ticket.close()
 
 
-async def json_pieces(value: object) -> AsyncGenerator[bytes, None]:
-    """`value` as JSON, with each `Output` in it as the base64 of its data."""
+async def json_pieces(value: object, end: bytes = b"") -> AsyncGenerator[bytes, None]:
+    """`value` as JSON, with each `Output` in it as the base64 of its data. A small one is one piece."""
+    pending = b""
+    async for fragment in _fragments(value):
+        pending += fragment
+        if len(pending) >= PIECE_BYTES:
+            yield pending
+            pending = b""
+    yield pending + end
+
+
+async def _fragments(value: object) -> AsyncIterator[bytes]:
     if isinstance(value, Output):
         yield b'"'
         async for piece in _read(value):
@@ -70,7 +80,7 @@ async def json_pieces(value: object) -> AsyncGenerator[bytes, None]:
         for place, (key, item) in enumerate(items):
             opening = b"," if place else b"{" if is_dict else b"["
             yield opening + (json.encode(key) + b":" if is_dict else b"")
-            async for piece in json_pieces(item):
+            async for piece in _fragments(item):
                 yield piece
         yield b"}" if is_dict else b"]"
     else:

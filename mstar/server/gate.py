@@ -1,9 +1,12 @@
-"""What is checked before a request's body is read: its key and its size."""
+"""What every request must pass: the key and the size before its body is read, and a pace after."""
 
 import asyncio
+import contextlib
 import hashlib
 import hmac
+import logging
 import os
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,8 +14,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mstar.models import Refused
 from mstar.server.errors import error_response
 
+log = logging.getLogger("mstar.server")
+
 OPEN_ROUTES = frozenset({"/health", "/health/groups", "/health/live", "/metrics", "/", "/docs"})
 BODY_SILENCE_S = 60.0
+
+
+class _NotReading(BaseException):
+    """Not an `Exception`, whose handlers would try to answer this client."""
+
+
+async def _send_in_time(send: Send, message: Message) -> None:
+    try:
+        async with asyncio.timeout(BODY_SILENCE_S):
+            await send(message)
+    except TimeoutError:
+        log.warning("a client has read nothing of its reply for %g s, and is cut off", BODY_SILENCE_S)
+        raise _NotReading from None
 
 
 class Gate:
@@ -32,7 +50,9 @@ class Gate:
             return await error_response(refusal)(scope, receive, send)
         if int(headers.get("content-length", 0)) > self._max_body_bytes:
             return await error_response(self._too_large())(scope, receive, send)
-        return await self._app(scope, self._bounded(receive), send)
+        with contextlib.suppress(_NotReading):  # uvicorn then closes the connection
+            await self._app(scope, self._bounded(receive), partial(_send_in_time, send))
+        return None
 
     def _bounded(self, receive: Receive) -> Receive:
         """A chunked body declares no length, and any body may stop coming."""

@@ -93,6 +93,5 @@ async def _lines(ticket: Ticket) -> AsyncGenerator[bytes, None]:
             yield Output("error", error.message.encode(), {"status": error.status, "code": error.code})
 
     async for output in with_failure():
-        async for piece in json_pieces({"modality": output.modality, **_described(output, ticket)}):
+        async for piece in json_pieces({"modality": output.modality, **_described(output, ticket)}, b"\n"):
             yield piece
-        yield b"\n"

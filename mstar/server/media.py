@@ -5,6 +5,7 @@ import time
 import fastapi
 
 from mstar.conductor.conductor import Conductor
+from mstar.models import Refused
 from mstar.server.answering import TicketResponse, json_pieces, wait_for_outputs
 from mstar.server.reading import TheConductor, documented_body, read_json, to_request
 
@@ -32,6 +33,15 @@ async def generate_images(http: fastapi.Request, conductor: TheConductor) -> fas
 async def generate_videos(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
     """Videos in base64. `image`, a data URI, gives the first frame."""
     return await _generate("video", http, conductor)
+
+
+@router.post("/v1/images/edits", include_in_schema=False)
+@router.post("/v1/images/variations", include_in_schema=False)
+@router.post("/v1/videos/edits", include_in_schema=False)
+@router.post("/v1/videos/extensions", include_in_schema=False)
+@router.post("/v1/videos/{video_id}/remix", include_in_schema=False)
+async def refuse_editing() -> None:
+    raise Refused("editing an image or a video is not served; an image can be the first frame of a new video")
 
 
 async def _generate(modality: str, http: fastapi.Request, conductor: Conductor) -> fastapi.Response:

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from mstar.conductor.conductor import Conductor
 from mstar.conductor.status import rank_states, status
+from mstar.models import Refused
 from mstar.protocol.hosts import Status
 from mstar.protocol.ranks import PHASES
 from mstar.server.reading import TheConductor
@@ -36,7 +37,8 @@ class PresentState(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         conductor = self._conductor
-        health, ranks, queue = conductor.health(), rank_states(conductor), conductor.queue
+        health, ranks = conductor.health(), rank_states(conductor)
+        running, queued = conductor.queue.counts()
         phases = Counter(state.phase for state in ranks)
         slowest: dict[str, float] = {}
         for state in ranks:
@@ -62,10 +64,8 @@ class PresentState(Collector):
                 family.add_metric([value], float(sample))
             yield family
         yield GaugeMetricFamily("mstar_generation", "Starts of the ranks, from 0.", health.generation)
-        yield GaugeMetricFamily("mstar_requests_running", "Requests that are running.", len(queue.running))
-        yield GaugeMetricFamily(
-            "mstar_queue_depth", "Requests that wait.", len(queue.tickets) - len(queue.running)
-        )
+        yield GaugeMetricFamily("mstar_requests_running", "Requests that are running.", running)
+        yield GaugeMetricFamily("mstar_queue_depth", "Requests that wait for their first step.", queued)
 
 
 @router.get("/status")
@@ -81,8 +81,16 @@ async def get_metrics(conductor: TheConductor) -> fastapi.Response:
 
 @router.get("/v1/models")
 async def list_models(conductor: TheConductor) -> dict[str, object]:
-    model = {"id": conductor.config.model, "object": "model", "created": STARTED_AT, "owned_by": "mstar"}
-    return {"object": "list", "data": [model]}
+    return {"object": "list", "data": [await get_model(conductor.config.model, conductor)]}
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(name: str, conductor: TheConductor) -> dict[str, object]:
+    if name != conductor.config.model:
+        raise Refused(
+            f"this server's model is {conductor.config.model}", "model", status=404, code="model_not_found"
+        )
+    return {"id": name, "object": "model", "created": STARTED_AT, "owned_by": "mstar"}
 
 
 @router.get("/", include_in_schema=False)

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 from msgspec import json
 
-from mstar.config import DeploymentConfig
+from mstar.config import ConfigError, DeploymentConfig
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.rendezvous import connect_store, host_store
 from mstar.logs import configure_logging
@@ -64,13 +64,14 @@ class Rank:
                 while True:
                     self.obey(self.link.next_order())
         except BaseException as error:
+            stack = "" if isinstance(error, ConfigError) else traceback.format_exc()  # no bug to trace
             self.link.report(
                 messages.Failed(
                     type(error).__name__,
                     str(error).encode(errors="replace").decode(),
-                    traceback.format_exc().encode(errors="replace").decode(),
+                    stack.encode(errors="replace").decode(),
                     self.step,
-                    isinstance(error, CollectiveError | GroupStartupError),
+                    _is_secondary(error),
                     tuple(getattr(error, "missing_ranks", ())),
                 )
             )
@@ -122,11 +123,10 @@ class Rank:
         located = self.setup.fork.prepared.checkpoint
         checkpoint = Checkpoint(*located) if located else None
         if checkpoint and checkpoint.repo:
-            self.enter("downloading")
             files = [pattern for node in classes.values() for pattern in node.weight_files]
             with FileLock(self.paths.download_lock):  # the host's first rank downloads, and the rest find it
                 download(checkpoint, files, self.note_download)
-        self.enter("loading")
+            self.enter("loading")
         dtype = self.config.dtype
         if dtype == "auto":
             dtype = "float32" if self.device.type == "cpu" else "bfloat16"
@@ -177,11 +177,17 @@ class Rank:
         return int(accelerator.max_memory_allocated(self.device)) if self.runner else 0
 
 
+def _is_secondary(error: BaseException) -> bool:
+    """Whether a peer may be the cause. A device's own fault can surface in a collective too."""
+    was_waiting = isinstance(error, CollectiveError | GroupStartupError)
+    return was_waiting and not isinstance(error.__cause__, torch.AcceleratorError)
+
+
 def run_rank(setup: RankSetup) -> None:
     name_process(f"mstar-rank-{setup.rank}")
     configure_logging(setup.host.log_level, f"rank {setup.rank}")
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, setup.fork.interface)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", setup.fork.interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={setup.fork.interface}")  # without "=", eth1 matches eth10
     with RunPaths(setup.host.folder).stack(setup.rank).open("a") as stacks:
         # faulthandler needs no GIL, so it answers from inside a stuck C call and from a crash.
         faulthandler.enable(stacks)

@@ -12,6 +12,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -40,7 +41,7 @@ class Template:
 
     def run(self, parent: int) -> NoReturn:
         # The channel's end tells of the server's death too, but only once the imports are done.
-        signal.signal(signal.SIGHUP, lambda *_: self._leave())
+        signal.signal(signal.SIGHUP, lambda *_: self._leave(parent))
         processes.signal_on_parent_death(signal.SIGHUP, parent)
         processes.name_process("mstar-template")
         configure_logging(self._setup.log_level)
@@ -58,7 +59,7 @@ class Template:
                 if self._channel in ready:
                     self._obey(json.decode(self._read_line(), type=ToTemplate))
             except (EOFError, ConnectionError):
-                self._leave()
+                self._leave(parent)
 
     def _obey(self, command: ToTemplate) -> None:
         try:
@@ -131,11 +132,15 @@ class Template:
                         HostFailed(f"the process that finds the devices and the checkpoint ended with {code}")
                     )
 
-    def _leave(self) -> NoReturn:
-        """The server has died without a chance to tidy up."""
+    def _leave(self, parent: int) -> NoReturn:
+        """If the server has died, it had no chance to tidy up. If it lives, it still needs the folder."""
         for pid in self._ranks:
             processes.kill(pid)
-        shutil.rmtree(self._setup.folder, ignore_errors=True)
+        deadline = time.monotonic() + 1  # its threads end one by one, and only the last makes us an orphan
+        while os.getppid() == parent and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if os.getppid() != parent:
+            shutil.rmtree(self._setup.folder, ignore_errors=True)
         os._exit(0)
 
     def _report(self, pid: int, report: Report) -> None:

@@ -132,11 +132,19 @@ def test_an_idle_rank_whose_main_thread_is_jammed_does_not_stay_green(server):
     assert "in misbehave" in fault["stack"]
 
 
-def test_the_death_of_the_template_is_survived(server):
+def test_the_end_of_the_template_is_survived(server):
     generation = healthy_generation(server)
-    psutil.Process(server.pids()[0]).parent().kill()
+    psutil.Process(server.pids()[0]).parent().send_signal(signal.SIGHUP)
     assert "template" in last_fault(server, generation)["stack"]
-    assert_right(ask(server))
+    assert data_of(ask(server, seed=1, file_bytes=2)) == b"10"
+
+
+def test_background_work_that_waits_its_turn_is_no_stall(server):
+    generation = healthy_generation(server)
+    slow = {"do": "sleep", "seconds": 0.4 * STEP_S}
+    for future in [ask_later(server, seed=1, file_bytes=2, in_background=slow) for _ in range(3)]:
+        assert data_of(future.result()) == b"10"
+    assert server.health()["generation"] == generation
 
 
 def test_a_stream_that_has_begun_gets_the_error_and_is_not_repeated(server, tmp_path):
@@ -236,9 +244,24 @@ def test_a_request_that_always_crashes_is_pinned_and_spends_no_restart(tmp_path)
         assert ask(server, **poison).json()["error"]["code"] == "request_quarantined"
         assert server.health()["generation"] == 2
 
+        # Nor does one spend any whose stream has begun, or whose client has left, once it is sent again.
+        params = json.dumps({"steps": 2, "emit_each": True, "misdeed": {"do": "kill", "rank": 1, "at": 1}})
+        for generation in (3, 4):
+            assert '"error"' in server.http.post("/generate", data={"model_kwargs": params}).text
+            server.wait_healthy(generation)
+        assert server.http.post("/generate", data={"model_kwargs": params}).status_code == 422
+        for generation in (5, 6):
+            misdeed, reached, _ = held(tmp_path, "abandoned")
+            reached.unlink(missing_ok=True)
+            job = server.http.post("/v1/videos", json={"prompt": "x", "misdeed": misdeed}).json()
+            server.wait_for(reached.exists, "the step to hang")
+            server.http.delete(f"/v1/videos/{job['id']}")
+            os.kill(server.pids()[0], signal.SIGKILL)
+            server.wait_healthy(generation)
+
         # The one restart is still there to spend, and the fault after it is the end.
         os.kill(server.pids()[0], signal.SIGKILL)
-        server.wait_healthy(3)
+        server.wait_healthy(7)
         descendants = server.descendants()
         os.kill(server.pids()[3], signal.SIGKILL)
         server.wait_for(lambda: server.http.get("/health/live").status_code == 503, "liveness to fail")

@@ -86,11 +86,17 @@ def test_two_hosts_serve_recover_and_drain_together(start, tmp_path):
     assert (leader.wait_exit(), follower.wait_exit()) == (0, 0)
 
 
-def test_a_follower_outlives_its_leader_and_joins_the_next(start):
-    config = deployment()
+def test_a_follower_outlives_its_leader_and_joins_the_next(start, tmp_path):
+    config = deployment(heartbeat_timeout_s=2)
     address = "::1" if has_ipv6() else "127.0.0.1"
     leader, follower = start(0, config, address=address), start(1, config, address=address)
     leader.wait_healthy()
+    follower.wait_healthy()
+    leader.process.send_signal(signal.SIGSTOP)
+    follower.wait_for(lambda: follower.health()["status"] == "recovering", "the follower to give up")
+    leader.process.send_signal(signal.SIGCONT)
+    assert last_fault(leader, 0)["reason"].startswith("host 0 was paused for ")
+
     ranks = [child for child in follower.descendants() if child.pid in leader.pids()]
     leader.close()
     follower.wait_for(lambda: follower.health()["status"] == "recovering", "the follower to notice", 5)
@@ -99,6 +105,12 @@ def test_a_follower_outlives_its_leader_and_joins_the_next(start):
     leader = start(0, config, address=address)
     leader.wait_healthy()
     assert_right(ask(leader))
+
+    # A drain does not wait for a host that has died.
+    running, _ = hold_request(leader, tmp_path)
+    leader.process.terminate()
+    follower.close()
+    assert (running.result().status_code, leader.wait_exit(20)) == (503, 0)
 
 
 def has_ipv6():

@@ -3,13 +3,17 @@
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import termios
+import time
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -85,7 +89,7 @@ def test_two_servers_start_at_once_and_drain(tmp_path, temp):
     abandoned = temp / "mstar-run-old"
     abandoned.mkdir()
     (abandoned / ".owned").touch()
-    config, env = deployment(max_concurrent_requests=1), {"TMPDIR": str(temp)}
+    config, env = deployment(), {"TMPDIR": str(temp)}
     first, second = (
         Server(config, tmp_path, env=env),
         Server(config, tmp_path, env=env | {"OMP_NUM_THREADS": "2"}),
@@ -132,19 +136,28 @@ def stop_at_a_second_interrupt(server, folder):
     assert "Traceback" not in server.log
 
 
-def test_a_drain_ends_at_its_deadline(tmp_path):
-    with Server(deployment(drain_timeout_s=0.3), tmp_path) as server:
-        running, _ = hold_request(server, tmp_path)
-        server.process.terminate()
-        assert running.result().status_code == 503
-        assert server.wait_exit(10) == 0
+def test_a_drain_answers_probes_over_a_stalled_download_and_ends_at_its_deadline(tmp_path):
+    with Server(deployment(drain_timeout_s=1.5), tmp_path) as server:
+        body = {"prompt": "x", "file_bytes": 10**8}
+        with server.http.stream("POST", "/v1/images/generations", json=body):
+            server.process.send_signal(signal.SIGHUP)
+            server.wait_for(lambda: server.health()["status"] == "draining", "the drain")
+            began = time.monotonic()
+            while time.monotonic() - began < 0.7:
+                assert codes(server)[::2] == [200, 503]
+            assert server.wait_exit(20) == 0
         assert "drain_timeout_s" in server.log
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"on_load": {"do": "kill", "rank": 1}}, "error: rank 1 was killed by SIGKILL while loading"),
+        (
+            {"on_load": {"do": "bad_checkpoint", "rank": 0}},
+            "error: rank 0 raised ConfigError while loading: the weights are cut short",
+        ),
         (
             {"on_warm_up": {"do": "raise", "rank": 3, "message": "two\nlines"}},
             "error: rank 3 raised MemoryError in core.warm_up: two lines",
@@ -157,6 +170,7 @@ def test_a_failure_in_the_first_start_is_not_retried(tmp_path, fields, cause):
         assert codes(server) == [503, 503, 503]
         assert server.wait_exit() == 1
         assert server.log.splitlines()[-1] == cause
+        assert ("most recent call" in server.log) == ("MemoryError" in cause)
         assert "starting generation" not in server.log
 
 
@@ -267,7 +281,7 @@ def test_more_ranks_than_devices_is_refused_before_any_rank_starts(tmp_path):
     assert "rendezvous" not in result.stderr
 
 
-def test_a_terminal_shows_the_phases_live(tmp_path):
+def test_a_terminal_shows_the_phases_live_and_cannot_hold_up_the_probes(tmp_path):
     config = config_path(deployment(model_kwargs={"on_load": {"do": "wait", "rank": 0}}), tmp_path)
     ours, theirs = pty.openpty()
     os.set_blocking(ours, False)
@@ -284,6 +298,10 @@ def test_a_terminal_shows_the_phases_live(tmp_path):
         wait_until(shows_a_late_rank, lambda: screen.decode(errors="replace"))
         assert "━━".encode() in screen
         assert b"rank 0: loading" not in screen
+        termios.tcflow(theirs, termios.TCOOFF)  # as Ctrl-S does
+        url, began = re.search(rb"listening at (http\S+)", screen)[1].decode(), time.monotonic()
+        while time.monotonic() - began < 0.5:
+            assert httpx.get(f"{url}/health/live", timeout=5, trust_env=False).status_code == 200
     finally:
         process.kill()
         process.wait(10)

@@ -97,6 +97,15 @@ def test_a_bad_request_gets_a_400_in_openais_shape(server, body, param):
     assert set(error) == {"message", "type", "param", "code"}
 
 
+def test_openais_other_routes_answer_or_say_that_they_are_not_served(server):
+    (model,) = server.http.get("/v1/models").json()["data"]
+    assert server.http.get(f"/v1/models/{model['id']}").json() == model
+    assert server.http.get("/v1/models/other").json()["error"]["code"] == "model_not_found"
+    for route in ("/v1/images/edits", "/v1/videos/video_1/remix"):
+        reply = server.http.post(route)
+        assert (reply.status_code, "not served" in reply.json()["error"]["message"]) == (400, True)
+
+
 def test_a_seed_is_picked_and_returned(server):
     replies = [ask(server, seed=None) for _ in range(3)]
     assert len({assert_right(reply)["total"] for reply in replies}) == 3
@@ -128,7 +137,7 @@ def test_a_full_queue_refuses_with_429_and_stays_ready(server, tmp_path):
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "2")
     assert server.http.get("/health").status_code == 200
     seen = samples(server)
-    assert (seen["mstar_requests_running",], seen["mstar_queue_depth",]) == (4, 2)
+    assert (seen["mstar_requests_running",], seen["mstar_queue_depth",]) == (1, 5)
     release()
     for future in (first, *others):
         assert_right(future.result())
@@ -150,6 +159,16 @@ def test_metrics_follow_requests_and_restarts(server):
     assert (after["mstar_state", "healthy"], after["mstar_state", "starting"]) == (1, 0)
     assert after["mstar_ranks", "ready"] == 4
     assert after["mstar_startup_phase_seconds", "cpu_groups"] > 0
+
+
+def test_a_stopped_rank_fails_readiness_long_before_it_is_restarted(server):
+    generation, pid = server.health()["generation"], server.pids()[1]
+    os.kill(pid, signal.SIGSTOP)
+    server.wait_for(lambda: server.http.get("/health").status_code == 503, "readiness to fail", 10)
+    assert server.health()["reason"].startswith("rank 1 has been stopped by a signal")
+    os.kill(pid, signal.SIGCONT)
+    server.wait_healthy()
+    assert server.health()["generation"] == generation
 
 
 def test_probes_are_answered_during_a_large_reply(server):
@@ -189,6 +208,7 @@ def test_generate_streams_lines_or_answers_once(server):
         {"txet": "x"},
         {"files": "/etc/passwd"},
         {"output_modalities": "image,video"},
+        {"output_modalities": "audio"},
         {"input_modalities": "audio"},
     ],
 )

@@ -40,7 +40,7 @@ def test_ranks_that_have_not_launched_are_named():
 
 
 def denoising(*counts):
-    call = PendingCall(1, lambda: 0, Instance(("dit",), (0, 1, 2, 3), 2, 2), "dit", "denoise", b"", None)
+    call = PendingCall(None, Instance(("dit",), (0, 1, 2, 3), 2, 2), "dit", "denoise", b"", None)
     step = RunningStep(7, [call], 0.0)
     beats = [
         [Heartbeat(collectives=dict(zip([group for group in GROUPS if rank in group], own, strict=True)))]

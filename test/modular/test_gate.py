@@ -35,6 +35,18 @@ def test_a_body_that_stops_coming_gets_a_408(monkeypatch):
     assert post(stalled(), "application/json").status_code == 408
 
 
+def test_a_client_that_stops_reading_is_cut_off(monkeypatch, caplog):
+    async def app(scope, receive, send):
+        await send({"type": "http.response.body"})
+        raise AssertionError("the reply went on")
+
+    monkeypatch.setattr(gate, "BODY_SILENCE_S", 0.05)
+    scope = {"type": "http", "path": "/health", "headers": []}
+    with caplog.at_level("WARNING", "mstar"):
+        asyncio.run(gate.Gate(app, None, 1)(scope, None, lambda _: asyncio.Event().wait()))
+    assert "cut off" in caplog.text
+
+
 def test_a_huge_url_encoded_form_is_refused_but_json_with_curls_label_is_read():
     form = "application/x-www-form-urlencoded"
     assert post(b"text=" + b"%41" * LARGEST_URL_ENCODED, form).status_code == 413

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from mstar.config import ConfigError
 from mstar.models import Node, Refused, batched_step, step
 
 
@@ -29,6 +30,8 @@ def misbehave(misdeed, rank, index=0, advance=lambda: None):
     match misdeed["do"]:
         case "raise":
             raise MemoryError(misdeed.get("message", "out of probe memory"))
+        case "bad_checkpoint":
+            raise ConfigError("the weights are cut short")
         case "refuse":
             raise Refused("the node says no", "prompt", status=422)
         case "kill":
@@ -37,6 +40,8 @@ def misbehave(misdeed, rank, index=0, advance=lambda: None):
             ctypes.string_at(0)
         case "exit":
             os._exit(7)
+        case "sleep":
+            time.sleep(misdeed["seconds"])
         case "hold_gil":
             ctypes.PyDLL(None).usleep(int(1e6 * misdeed["seconds"]))
         case "wait" | "advance":
