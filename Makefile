@@ -13,8 +13,9 @@ install: .venv/installed
 serve: install
 	$(BIN)/mstar serve $(ARGS)
 
+# Two workers, since many tests wait for a deadline. A file stays on one, since its tests share servers.
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

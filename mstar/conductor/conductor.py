@@ -76,13 +76,11 @@ class Conductor(Leader):
         if health.status != "healthy":
             raise Unserved(f"the server is {health.status}: {health.reason}", 503, "not_ready", retry=True)
 
-    async def submit(self, request: Request, *, stream: bool = False) -> Ticket:
-        """Accept a request into the queue, or raise `Refused`."""
+    async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
+        """Accept a request into the queue, or raise `Refused`. The field `chosen_by` set its modality."""
         if request.modality not in self.model.modalities:
             gives = " and ".join(sorted(self.model.modalities))
-            raise Refused(
-                f"the model {self.config.model} gives {gives}, not {request.modality}", "output_modalities"
-            )
+            raise Refused(f"the model {self.config.model} gives {gives}, not {request.modality}", chosen_by)
         self.check_ready()
         ticket = await self.queue.prepare(request, stream=stream)
         if self.draining or self.failure:

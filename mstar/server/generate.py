@@ -42,7 +42,9 @@ async def generate(http: fastapi.Request, conductor: TheConductor) -> fastapi.Re
     is_streamed = TRUTHS.get(str(fields.get("streaming", True)).lower())
     if is_streamed is None:
         raise Refused("streaming must be true or false", "streaming")
-    ticket = await conductor.submit(_to_request(fields, files), stream=is_streamed)
+    ticket = await conductor.submit(
+        _to_request(fields, files), stream=is_streamed, chosen_by="output_modalities"
+    )
     if is_streamed:
         return TicketResponse(ticket, _lines(ticket), "application/x-ndjson")
     outputs = defaultdict(list)

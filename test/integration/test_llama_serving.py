@@ -74,7 +74,7 @@ def steps(server, method):
 
 
 def wait_for_requests(server, count):
-    server.wait_for(lambda: server.status()["requests"]["running"] == count, f"{count} running requests")
+    server.wait_for(lambda: sum(server.status()["requests"].values()) == count, f"{count} accepted requests")
 
 
 def wait_for_steps(server, count):
