@@ -1,9 +1,9 @@
 """A table with a row for each token, cut across a TP group: an embedding, an output head, or both."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.distributed import CommGroup
+from mstar.layers.linear import product
 from mstar.layers.weights import Weights
 from mstar.mesh import share, split_sizes
 
@@ -13,7 +13,7 @@ class Vocabulary:
         self._tp = tp
         self._own = share(range(size), tp.world_size, tp.rank)
         self._sizes = split_sizes(size, tp.world_size)
-        self.weight = weights.empty(len(self._own), hidden)
+        self.weight = weights.empty_matrix(len(self._own), hidden)
         weights.read_into(self.weight, f"{name}.weight", (size, hidden), self._own)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -24,4 +24,4 @@ class Vocabulary:
 
     def logits(self, x: Tensor) -> Tensor:
         """[tokens, size], on every member."""
-        return self._tp.all_gather(F.linear(x, self.weight), 1, self._sizes)
+        return self._tp.all_gather(product(x, self.weight), 1, self._sizes)

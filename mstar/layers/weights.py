@@ -40,6 +40,12 @@ class Weights:
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
+    def empty_matrix(self, outputs: int, inputs: int) -> Tensor:
+        """For `F.linear`. The CPU's BLAS reads a float32 matrix faster if it lies input by input."""
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            return self.empty(inputs, outputs).t()
+        return self.empty(outputs, inputs)
+
     def whole(self, key: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.read_into(self.empty(*shape, dtype=dtype), key, shape)
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from mstar.config import DeploymentConfig
 from mstar.distributed import GlobalParallelConfig
 from mstar.layers.attention import Heads
-from mstar.layers.linear import Linear
+from mstar.layers.linear import Linear, product
 from mstar.layers.mlp import MLP
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import Rotation, rotary_frequencies
@@ -150,3 +150,14 @@ def test_a_rotation_multiplies_by_a_complex_phase():
     torch.testing.assert_close(
         Rotation(angles, CPU, torch.float32)(x), torch.cat([turned.real, turned.imag], -1)
     )
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 4, 32, 33])
+def test_a_product_is_the_same_whichever_blas_makes_it(tokens, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    x, weight, bias = (
+        noise(tokens, 2 * HIDDEN)[:, ::2],
+        noise(HIDDEN, WORDS, seed=1).t(),
+        noise(WORDS, seed=2),
+    )
+    torch.testing.assert_close(product(x, weight, bias), F.linear(x, weight, bias))
