@@ -1,5 +1,6 @@
 """`mstar plan`."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from msgspec import json
 from mstar.cli import options
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.logs import printable
-from mstar.mesh import Layout, Strategy, creation_steps, resolve_strategy
+from mstar.mesh import Layout, Step, Strategy, creation_steps, resolve_strategy
 
 log = logging.getLogger("mstar")
 
@@ -68,6 +69,7 @@ def describe(config: DeploymentConfig, layout: Layout, strategy: Strategy, hosts
     blocks = layout.ranks_by_host(hosts)
     host_of = {rank: host for host, ranks in enumerate(blocks) for rank in ranks}
     weights = _weight_bytes(config, layout)
+    as_dict = functools.cache(Step._asdict)  # most steps are the same on every rank
     tp_groups = dict.fromkeys(group for instance in layout.instances for group in instance.tp_groups)
     return {
         "world_size": layout.world_size,
@@ -86,7 +88,7 @@ def describe(config: DeploymentConfig, layout: Layout, strategy: Strategy, hosts
         "ranks": [
             {
                 "rank": rank,
-                "steps": [step._asdict() for step in creation_steps(layout.groups, rank, strategy)],
+                "steps": [as_dict(step) for step in creation_steps(layout.groups, rank, strategy)],
             }
             | ({"host": host_of[rank]} if hosts > 1 else {})
             | ({"weight_bytes": weights[rank]} if weights else {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import ipaddress
 import logging
 import os
@@ -109,6 +110,7 @@ def _run(
     api_key: str | None,
     timeout_s: float | None,
 ) -> None:
+    gc.disable()  # imports leave little garbage, and looking for it delays the first probe
     import asyncio
 
     from mstar.cli.progress import show_startup
@@ -117,6 +119,8 @@ def _run(
     from mstar.conductor.hosts.machine import with_port
     from mstar.server.run import serve_follower, serve_leader
 
+    gc.freeze()
+    gc.enable()
     url = f"http://{with_port(*listener.getsockname()[:2])}"
     log.info("starting %s on %s; listening at %s", model.config.model, name_ranks(local.ranks), url)
 

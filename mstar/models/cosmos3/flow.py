@@ -22,7 +22,6 @@ from mstar.models.cosmos3.architecture import (
 from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transformer_bytes
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
-from mstar.models.cosmos3.prompts import PromptEncoder
 from mstar.models.cosmos3.settings import Settings, default_settings, resolve
 from mstar.models.model import Model, Output, Refused, Request, Session
 
@@ -66,6 +65,10 @@ class Cosmos3(Model[Job]):
         return notices
 
     def open(self, folder: Path | None) -> None:
+        from mstar.models.cosmos3.prompts import (
+            PromptEncoder,
+        )  # not sooner: the first probe waits for imports
+
         assert folder is not None
         self._architecture = Architecture.read(folder)
         for instance in self._layout.replicas("dit"):
