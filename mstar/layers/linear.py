@@ -10,8 +10,8 @@ from torch import Tensor
 from mstar.distributed import CommGroup
 from mstar.layers.weights import Weights
 
-# For so few tokens, as in a batch of decode steps, one thread of numpy's BLAS beats one of torch's.
-FEW_TOKENS = range(4, 33)
+# For these numbers of tokens, as in decode steps, one thread of numpy's BLAS beats one of torch's.
+FEW_TOKENS = frozenset([1, *range(4, 33)])
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
