@@ -37,8 +37,20 @@ def any_transport(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    config = deployment(heartbeat_timeout_s=SILENCE_S, step_timeout_s=STEP_S, dist_timeout_s=4)
+def brake(tmp_path_factory):
+    """Once the file "on" is in this folder, loading waits for the file "off"."""
+    return tmp_path_factory.mktemp("brake")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, brake):
+    on_load = {"do": "wait", "only_if": str(brake / "on"), "until": str(brake / "off")}
+    config = deployment(
+        heartbeat_timeout_s=SILENCE_S,
+        step_timeout_s=STEP_S,
+        dist_timeout_s=4,
+        model_kwargs={"on_load": on_load},
+    )
     with Server(config, tmp_path_factory.mktemp("faults")) as server:
         yield server
 
@@ -87,8 +99,9 @@ class TestOnEitherTransport:
         assert "in misbehave" in fault["stack"]
 
 
-def test_a_rank_killed_while_idle_fails_health_within_a_second(server):
+def test_a_rank_killed_while_idle_fails_health_within_a_second(server, brake):
     generation = healthy_generation(server)
+    (brake / "on").touch()  # or the recovery could be over between two probes
     pid, began = server.pids()[1], time.monotonic()
     os.kill(pid, signal.SIGKILL)
     reply = server.wait_for(
@@ -98,6 +111,7 @@ def test_a_rank_killed_while_idle_fails_health_within_a_second(server):
     assert (reply.status_code, reply.json()["status"]) == (503, "recovering")
     assert reply.json()["reason"].startswith("rank 1 was killed by SIGKILL while idle")
     assert server.http.get("/health/live").status_code == 200
+    (brake / "off").touch()
     assert last_fault(server, generation)["ranks"] == [1]
     assert_right(ask(server))
 
