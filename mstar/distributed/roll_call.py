@@ -141,7 +141,7 @@ class RollCall:
             inquest = Meeting(f"{key}/failed", label, None if members is None else list(members), failure)
             left = max(0.0, began + self._timeout_s - time.monotonic())
             self._attend(inquest, left + SETTLE_S / 2)
-            raise GroupStartupError(failure) from error
+            raise self._leave(Verdict(failure, [], list(members or self._world), inquest.key)) from error
         self._check_out()
 
     @contextlib.contextmanager

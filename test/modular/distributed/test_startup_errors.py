@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -261,11 +262,14 @@ def test_new_groups_compares_the_lists(pool, url):
 
 def fail_once(rank, url):
     view, real = view_of(overlapping([(0, 1)]), rank), dist.init_process_group
+    wait_for = RollCall._wait_for
 
     def refuse(*args, **options):
         dist.init_process_group = real
         if rank == 0:  # only this rank gets as far as counting the group
             real("gloo", **{**options, "store": dist.HashStore(), "timeout": timedelta(milliseconds=10)})
+        else:  # this one is slow to read the outcome, and rank 0 must keep the store for it
+            RollCall._wait_for = lambda *args: wait_for(*args) and not time.sleep(0.2)
         raise RuntimeError("no route")
 
     dist.init_process_group = refuse
