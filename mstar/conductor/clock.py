@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 TICK_S = 0.25
+REMINDER_S = 30  # how often a long wait says in the log what it is waiting for
 
 
 class Clock:

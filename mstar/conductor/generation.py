@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from mstar.conductor.clock import REMINDER_S
 from mstar.conductor.diagnosis import Fault, Scene
 from mstar.conductor.dispatch import Dispatcher
 from mstar.conductor.hosts.channel import BEAT_S
@@ -12,13 +13,13 @@ from mstar.conductor.hosts.roster import Roster
 from mstar.conductor.metrics import Metrics
 from mstar.conductor.rank_state import RankState
 from mstar.config import DeploymentConfig
-from mstar.mesh import Layout, Step, name_ranks, resolve_strategy
+from mstar.mesh import Layout, name_ranks, resolve_strategy
+from mstar.mesh.steps import member_steps
 from mstar.protocol import ranks as messages
 
 log = logging.getLogger("mstar.conductor")
 phase_log = logging.getLogger("mstar.phases")
 
-REMINDER_S = 30
 # A dying rank's connections close before its exit is known, and the exit outranks its peers' errors.
 SETTLE_S = 0.05
 SECONDARY_SETTLE_S = 1.5
@@ -52,10 +53,8 @@ class Generation:
         self._lost_host: Fault | None = None
         self._overdue: Fault | None = None
         self._reminded_at = now
-        self._group_steps = [Step("mixed", group) for group in self.layout.groups]
-        if resolve_strategy(config.group_strategy, self.hosts[0].device_type) == "two_pass":
-            self._group_steps = [Step("twin", group) for group in self.layout.groups]
-            self._group_steps += [Step("device", group) for group in self.layout.groups]
+        strategy = resolve_strategy(config.group_strategy, self.hosts[0].device_type)
+        self._group_steps = member_steps(self.layout.groups, strategy)
 
     @property
     def is_troubled(self) -> bool:

@@ -29,14 +29,21 @@ def resolve_strategy(requested: str, device_type: str) -> Strategy:
     return "mixed" if requested == "mixed" or device_type == "xpu" else "two_pass"
 
 
+def member_steps(groups: Sequence[Ranks], strategy: Strategy) -> list[Step]:
+    """Every step in order, as the members of its tuple make it."""
+    if strategy == "mixed":
+        return [Step("mixed", group) for group in groups]
+    return [Step("twin", group) for group in groups] + [Step("device", group) for group in groups]
+
+
 def creation_steps(groups: Sequence[Ranks], rank: int, strategy: Strategy) -> list[Step]:
     """The calls that `rank` makes for the sorted tuples `groups`. Every rank makes the same number.
 
     torch names a members-only group by how many groups the caller has made, so members meet only if
     their counts are equal. A non-member keeps pace by making a stand-in of itself alone.
     """
-    if strategy == "mixed":
-        return [Step("mixed", group) for group in groups]
     stand_in = Step("stand_in", (rank,))
-    twins = [Step("twin", group) if rank in group else stand_in for group in groups]
-    return twins + [Step("device", group) for group in groups]
+    return [
+        stand_in if step.kind == "twin" and rank not in step.ranks else step
+        for step in member_steps(groups, strategy)
+    ]

@@ -10,6 +10,7 @@ import zmq.asyncio
 from msgspec import msgpack, structs
 from zmq.utils.monitor import parse_monitor_message
 
+from mstar.conductor.clock import REMINDER_S
 from mstar.conductor.errors import Fatal
 from mstar.conductor.hosts.channel import BEAT_S, Cluster, open_socket
 from mstar.conductor.hosts.local import LocalHost
@@ -22,7 +23,6 @@ from mstar.protocol import hosts
 log = logging.getLogger("mstar.hosts")
 
 REFUSALS_TO_WARN = 3
-REMINDER_S = 30
 
 
 class Follower(Member):

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from mstar.conductor.clock import REMINDER_S
 from mstar.conductor.errors import Fatal
 from mstar.conductor.hosts.channel import Cluster
 from mstar.conductor.hosts.leader import LeaderLink
@@ -20,8 +21,6 @@ from mstar.protocol.ranks import FromRank, Order
 from mstar.protocol.values import ResultFile
 
 log = logging.getLogger("mstar.hosts")
-
-REMINDER_S = 30
 
 
 class Roster:
