@@ -14,6 +14,7 @@ def check(
     device: options.Device = None,
     group_strategy: options.GroupStrategy = None,
     gpus: options.Gpus = None,
+    share_devices: options.ShareDevices = False,
     hosts: options.HostCount = 1,
     host_index: options.HostIndex = None,
     leader: options.LeaderAddress = None,
@@ -37,7 +38,9 @@ def check(
     )
     cluster = find_cluster(hosts, host_index, leader, leader_port)
     options.choose_devices(gpus)
-    with contextlib.closing(LocalHost(deployment, host_index or 0, hosts, with_model=False)) as local:
+    with contextlib.closing(
+        LocalHost(deployment, host_index or 0, hosts, with_model=False, share_devices=share_devices)
+    ) as local:
         member = (
             Follower(deployment, local, cluster)
             if cluster and host_index

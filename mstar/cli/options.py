@@ -31,6 +31,9 @@ GroupStrategy = Annotated[
     str | None, typer.Option(metavar="auto|two_pass|mixed", help="In place of the file's.")
 ]
 Gpus = Annotated[str | None, typer.Option(metavar="0,1,...", help="The devices to use, by index or UUID.")]
+ShareDevices = Annotated[
+    bool, typer.Option("--share-devices", help="Put several ranks on a device, to try a mesh on one GPU.")
+]
 HostCount = Annotated[
     int, typer.Option("--nnodes", envvar="LWS_GROUP_SIZE", min=1, help="The number of hosts.")
 ]

@@ -42,6 +42,7 @@ def serve(
     checkpoint: Annotated[str | None, typer.Option(help="A folder or a hub id.")] = None,
     device: options.Device = None,
     gpus: options.Gpus = None,
+    share_devices: options.ShareDevices = False,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer key. Also MSTAR_API_KEY.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds after which a request gets a 504.")] = None,
     cache_dir: Annotated[Path | None, typer.Option(help="Where checkpoints are downloaded or built.")] = None,
@@ -95,7 +96,9 @@ def serve(
     # The port first, then the template's imports, and ours while those run.
     with (
         _listen(host, port) as listener,
-        contextlib.closing(LocalHost(deployment, host_index or 0, hosts)) as local,
+        contextlib.closing(
+            LocalHost(deployment, host_index or 0, hosts, share_devices=share_devices)
+        ) as local,
     ):
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("listening beyond loopback without --api-key: anyone who reaches %s can use it", host)

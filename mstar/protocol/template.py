@@ -17,6 +17,7 @@ class HostSetup(Struct, frozen=True):
     ranks: list[int]
     folder: str
     log_level: int
+    share_devices: bool = False
 
 
 class Prepare(Message):

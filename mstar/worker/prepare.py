@@ -28,7 +28,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
     try:
         device_type = resolve_device_type(config.device)
         resolve_strategy(config.group_strategy, device_type)
-        check_devices(device_type, len(setup.ranks))
+        check_devices(device_type, len(setup.ranks), share=setup.share_devices)
         if device_type == "cuda" and Layout.of(config).groups:
             check_shared_memory()
         checkpoint = load_model(config).prepare() if setup.with_model else None
@@ -50,17 +50,18 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
     return Prepared(socket.gethostname(), device_type, checkpoint, facts)
 
 
-def check_devices(device_type: str, local_ranks: int) -> None:
+def check_devices(device_type: str, local_ranks: int, *, share: bool = False) -> None:
     """Only the count matters: a rank's device is its place on the host, whatever the mask's entries are."""
     if device_type == "cpu":
         return
     count = getattr(torch, device_type).device_count()
-    if count < local_ranks:
+    if count < (1 if share else local_ranks):
         variable = "CUDA_VISIBLE_DEVICES" if device_type == "cuda" else "ZE_AFFINITY_MASK"
         mask = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
         raise ConfigError(
             f"device: this host runs {local_ranks} ranks, but torch {torch.__version__} finds {count} "
-            f"{device_type} devices{mask}. Use a smaller mesh, more hosts (--nnodes) or --device cpu."
+            f"{device_type} devices{mask}. Use a smaller mesh, more hosts (--nnodes) or --device cpu"
+            f"{', or try the mesh with --share-devices' if count else ''}."
         )
 
 

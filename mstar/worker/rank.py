@@ -44,8 +44,7 @@ class Rank:
         self.setup = setup
         self.config = config = DeploymentConfig.model_validate_json(setup.host.config)
         self.paths = RunPaths(setup.host.folder)
-        kind, place = setup.fork.prepared.device_type, setup.host.ranks.index(setup.rank)
-        self.device = torch.device("cpu") if kind == "cpu" else torch.device(kind, place)
+        self.device = _device_of(setup)
         self.view = GlobalParallelConfig(config).per_worker_config[f"worker-{setup.rank}"]
         # Often enough that the counts are fresh when either deadline passes.
         beat_s = max(0.02, min(1.0, config.heartbeat_timeout_s / 5, config.step_deadline_s / 5))
@@ -177,6 +176,15 @@ class Rank:
         return int(accelerator.max_memory_allocated(self.device)) if self.runner else 0
 
 
+def _device_of(setup: RankSetup) -> torch.device:
+    kind, local_rank = setup.fork.prepared.device_type, setup.host.ranks.index(setup.rank)
+    if kind == "cpu":
+        return torch.device("cpu")
+    if setup.host.share_devices:
+        local_rank %= getattr(torch, kind).device_count()
+    return torch.device(kind, local_rank)
+
+
 def _is_secondary(error: BaseException) -> bool:
     """Whether a peer may be the cause. A device's own fault can surface in a collective too."""
     was_waiting = isinstance(error, CollectiveError | GroupStartupError)
@@ -188,6 +196,8 @@ def run_rank(setup: RankSetup) -> None:
     configure_logging(setup.host.log_level, f"rank {setup.rank}")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", setup.fork.interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={setup.fork.interface}")  # without "=", eth1 matches eth10
+    if setup.host.share_devices:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
+        os.environ["NCCL_HOSTID"] = f"mstar-rank-{setup.rank}"
     with RunPaths(setup.host.folder).stack(setup.rank).open("a") as stacks:
         # faulthandler needs no GIL, so it answers from inside a stuck C call and from a crash.
         faulthandler.enable(stacks)

@@ -40,7 +40,7 @@ def served(monkeypatch):
     seen = {}
 
     class NoHost:
-        def __init__(self, config, *_):
+        def __init__(self, config, *_, **__):
             seen["config"] = config
 
         def close(self):

@@ -41,6 +41,7 @@ class LocalHost:
         host_count: int = 1,
         *,
         with_model: bool = True,
+        share_devices: bool = False,
         launcher: Callable[[HostSetup], Launcher] = Launcher,
     ) -> None:
         self.index = index
@@ -57,7 +58,13 @@ class LocalHost:
         self.paths.outputs.mkdir()
         level = logging.getLogger("mstar").getEffectiveLevel()
         self._setup = HostSetup(
-            config.model_dump_json(), with_model, host_count, self.ranks, str(self.paths.folder), level
+            config.model_dump_json(),
+            with_model,
+            host_count,
+            self.ranks,
+            str(self.paths.folder),
+            level,
+            share_devices,
         )
         self._new_launcher = launcher
         self._launcher: Launcher | None = launcher(self._setup)
