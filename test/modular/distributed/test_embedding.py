@@ -207,7 +207,7 @@ def test_the_package_imports_only_the_mesh_and_the_config():
     assert run_ranks(1, imported_packages) == [{"config", "distributed", "mesh"}]
 
 
-def be_torchrun(rank, output):
+def be_torchrun(rank, script, output):
     from torch.distributed.run import main
 
     os.environ["PYTHONPATH"] = str(ROOT)
@@ -216,11 +216,19 @@ def be_torchrun(rank, output):
     store = host_store("127.0.0.1", 0, 60)
     threading.Timer(150, os.kill, [os.getpid(), signal.SIGTERM]).start()  # which it passes on to the ranks
     address = ["--master-addr", "127.0.0.1", "--master-port", str(store.port)]
-    main(["--nproc-per-node", "4", *address, str(ROOT / "examples/embed_torchrun.py")])
+    main(["--nproc-per-node", "4", *address, str(script)])
 
 
-def test_the_torchrun_example_runs(tmp_path):
-    run_ranks(1, be_torchrun, tmp_path / "output", timeout_s=200)
+# As it is and as it was released. While the two are the same, they run once.
+EXAMPLES = {
+    path.read_text(): path
+    for path in (ROOT / "test/released/examples/embed_torchrun.py", ROOT / "examples/embed_torchrun.py")
+}
+
+
+@pytest.mark.parametrize("script", EXAMPLES.values())
+def test_the_torchrun_example_runs(tmp_path, script):
+    run_ranks(1, be_torchrun, script, tmp_path / "output", timeout_s=200)
     output = (tmp_path / "output").read_text()
     assert "rank 3: TP [2, 3] sums to 5, SP [1, 3] gathers [1, 3]" in output
     assert "rank 3: heard rank 1 on the group (1, 2, 3)" in output
