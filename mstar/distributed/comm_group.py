@@ -31,11 +31,19 @@ class CommGroup:
         self.world_size = len(members)
         self._transport = transport or Transport(tuple(sorted(members)), global_rank)
         # torch sorts a group's ranks, so the order is mapped on the way in and out.
-        self._member_at = [self.group_members.index(rank) for rank in self._transport.ranks]
-        self._place_of = tuple(self._transport.ranks.index(rank) for rank in members)
+        ascending = sorted(members)
+        self._member_at = [self.group_members.index(rank) for rank in ascending]
+        self._place_of = tuple(ascending.index(rank) for rank in members)
 
     def __repr__(self) -> str:
         return f"CommGroup({self.group_members}, rank={self.rank})"
+
+    def renumbered(self, numbers: Sequence[int]) -> "CommGroup":
+        """The same group, with torch's rank `r` going by `numbers[r]`. The numbers must ascend."""
+        if list(numbers) != sorted(set(numbers)):
+            raise ValueError(f"the numbers {list(numbers)} do not ascend")
+        members = [numbers[rank] for rank in self.group_members]
+        return CommGroup(members, numbers[self.global_rank], self._transport)
 
     @property
     def device_group(self) -> dist.ProcessGroup | None:

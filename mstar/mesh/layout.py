@@ -1,18 +1,24 @@
 """From a config to instances and tuples."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from mstar.config import ConfigError, DeploymentConfig
 
 Ranks = tuple[int, ...]
+Axis = Literal["tp", "sp"]
+
+# Innermost first: neighbours in an instance's `ranks` differ on the first axis.
+AXES: tuple[Axis, ...] = ("tp", "sp")
 
 
 @dataclass(frozen=True)
 class Instance:
     """One TP x SP block that runs its nodes in lockstep.
 
-    A rank's place in `ranks`, not its number, picks its shard. For ranks (3, 1, 2, 0) at 2x2:
+    A rank's position in `ranks`, not its number, picks its shard. For ranks (3, 1, 2, 0) at 2x2:
 
                 tp 0   tp 1
         sp 0      3      1      TP groups (3, 1) and (2, 0)
@@ -26,17 +32,35 @@ class Instance:
     graph_walks: tuple[str, ...] | None = None
 
     @property
+    def shape(self) -> dict[Axis, int]:
+        return {"tp": self.tp_size, "sp": self.sp_size}
+
+    def groups_along(self, axis: Axis) -> list[Ranks]:
+        """The sets of ranks that differ on `axis` alone, each in the order of its shards."""
+        size, stride = self.shape[axis], self._stride(axis)
+        firsts = (at for at in range(len(self.ranks)) if at // stride % size == 0)
+        return [self.ranks[at : at + size * stride : stride] for at in firsts]
+
+    def group_along(self, axis: Axis, rank: int) -> Ranks:
+        """The one of `groups_along` that has `rank`."""
+        size, stride, at = self.shape[axis], self._stride(axis), self.ranks.index(rank)
+        first = at - at // stride % size * stride
+        return self.ranks[first : first + size * stride : stride]
+
+    @property
     def tp_groups(self) -> list[Ranks]:
-        return [self.ranks[at : at + self.tp_size] for at in range(0, len(self.ranks), self.tp_size)]
+        return self.groups_along("tp")
 
     @property
     def sp_groups(self) -> list[Ranks]:
-        return [self.ranks[column :: self.tp_size] for column in range(self.tp_size)]
+        return self.groups_along("sp")
 
     def groups_of(self, rank: int) -> tuple[Ranks, Ranks]:
         """The TP group and the SP group of a member."""
-        row, column = divmod(self.ranks.index(rank), self.tp_size)
-        return self.ranks[row * self.tp_size :][: self.tp_size], self.ranks[column :: self.tp_size]
+        return self.group_along("tp", rank), self.group_along("sp", rank)
+
+    def _stride(self, axis: Axis) -> int:
+        return math.prod(self.shape[inner] for inner in AXES[: AXES.index(axis)])
 
 
 @dataclass(frozen=True)
@@ -62,7 +86,7 @@ class Layout:
     @cached_property
     def groups(self) -> list[Ranks]:
         """The sorted tuples of two or more ranks. Equal tuples share one process group."""
-        groups = (group for block in self.instances for group in block.tp_groups + block.sp_groups)
+        groups = (group for each in self.instances for axis in AXES for group in each.groups_along(axis))
         return sorted({tuple(sorted(group)) for group in groups if len(group) > 1})
 
     @cached_property

@@ -35,7 +35,7 @@ class HeadShare:
 
     @property
     def kv_of_each_query(self) -> list[int]:
-        """For each query head, the place of its KV head within `kv`."""
+        """For each query head, the index of its KV head within `kv`."""
         return [query // self.queries_per_kv - self.kv.start for query in self.queries]
 
     def part(self, parts: int, part: int) -> "HeadShare":

@@ -128,6 +128,13 @@ class Model(ABC, Generic[Job]):
         """The work in a job, in any unit. Only a much cheaper job overtakes an older one."""
         return 1.0
 
+    def canary(self) -> Request | None:
+        """A cheap request that sound devices always serve. After repeated faults it shows what is broken.
+
+        Without one, the cheapest request that has succeeded is run again in its place.
+        """
+        return None
+
     def describe(self, job: Job) -> Mapping[str, Any]:
         """Fields for a client that polls the job, such as its size."""
         return {}

@@ -130,6 +130,9 @@ class Cosmos3(Model[Job]):
         passes = settings.n * settings.num_inference_steps * (2 if job.negative_ids else 1)
         return float(passes * settings.width * settings.height * settings.latent_frames)
 
+    def canary(self) -> Request:
+        return Request("image", "A red apple.", {"size": "64x64", "n": 1, "num_inference_steps": 1})
+
     def describe(self, job: Job) -> Mapping[str, Any]:
         settings = job.settings
         seconds = settings.seconds or round(settings.num_frames / settings.fps, 3)

@@ -88,6 +88,9 @@ class Llama(Model[TextJob]):
     def cost(self, job: TextJob) -> float:
         return job.capacity
 
+    def canary(self) -> Request:
+        return Request("text", "", {"prompt_token_ids": [0], "max_tokens": 2, "ignore_eos": True})
+
     async def run(self, session: Session, job: TextJob) -> None:
         options, draws = job.options, random.Random(job.seed)
         settings = options.model_dump(include={"temperature", "top_p", "top_k"})
