@@ -15,7 +15,7 @@ from benchmarks.report import Row, main
 from mstar.config import DeploymentConfig
 from mstar.distributed import WorkerParallelGroups
 from mstar.distributed.devices import DEVICE_BACKENDS, select_device
-from mstar.distributed.rendezvous import connect_store, host_store
+from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.mesh import Layout
 from test.support.groups import view_of
 from test.support.meshes import mesh

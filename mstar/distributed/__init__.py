@@ -3,7 +3,7 @@
 from mstar.distributed.comm_group import CommGroup
 from mstar.distributed.communication import GlobalParallelConfig, WorkerParallelGroups
 from mstar.distributed.errors import CollectiveError, GroupStartupError
-from mstar.distributed.member_groups import new_groups, new_member_group
+from mstar.distributed.startup.member_groups import new_groups, new_member_group
 
 __all__ = [
     "CollectiveError",

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mstar.distributed.cuts import Cut, plan_cut
+from mstar.distributed.backends.cuts import Cut, plan_cut
+from mstar.distributed.backends.transport import Transport
 from mstar.distributed.errors import CollectiveError
-from mstar.distributed.transport import Transport
 from mstar.mesh import split_sizes
 
 T = TypeVar("T")

@@ -12,16 +12,16 @@ import torch.distributed as dist
 from mstar import __version__
 from mstar.config import DeploymentConfig
 from mstar.distributed import torch_private
+from mstar.distributed.backends.transport import Transport
 from mstar.distributed.comm_group import CommGroup
 from mstar.distributed.devices import backend_for, resolve_device_type, select_device
 from mstar.distributed.errors import CollectiveError, GroupStartupError
-from mstar.distributed.member_groups import STORE_PREFIX, make_member_group, summary
-from mstar.distributed.rendezvous import open_store, store_holder
-from mstar.distributed.roll_call import RollCall, StoreLostError, name_holder
-from mstar.distributed.sharing import Sharing
-from mstar.distributed.transport import Transport
-from mstar.distributed.verification import verify_members
-from mstar.distributed.watchdog import Watchdog
+from mstar.distributed.startup.member_groups import STORE_PREFIX, make_member_group, summary
+from mstar.distributed.startup.rendezvous import open_store, store_holder
+from mstar.distributed.startup.shm_negotiation import Sharing
+from mstar.distributed.startup.store_barrier import RollCall, StoreLostError, name_holder
+from mstar.distributed.startup.verification import verify_members
+from mstar.distributed.startup.watchdog import Watchdog
 from mstar.mesh import Instance, Layout, Ranks, Step, Strategy, creation_steps, resolve_strategy
 
 # Called with the phase and the number of creation steps done.

@@ -16,7 +16,7 @@ from msgspec import json
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
-from mstar.distributed.rendezvous import connect_store, host_store
+from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.logs import configure_logging
 from mstar.models import Checkpoint, Node, NodeContext
 from mstar.models.checkpoint import download

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from mstar.distributed import GlobalParallelConfig, GroupStartupError
-from mstar.distributed.rendezvous import open_store
+from mstar.distributed.startup.rendezvous import open_store
 from test.support.ranks import RankPool, held_port
 
 needs_dev_shm = pytest.mark.skipif(

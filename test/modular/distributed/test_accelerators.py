@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from mstar.config import ConfigError
-from mstar.distributed import GroupStartupError, communication, watchdog
+from mstar.distributed import GroupStartupError, communication
+from mstar.distributed.backends.transport import Transport
 from mstar.distributed.devices import resolve_device_type, select_device
-from mstar.distributed.transport import Transport
+from mstar.distributed.startup import watchdog
 from test.support.groups import running, view_of, wait_until
 from test.support.meshes import mesh, overlapping
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mstar.distributed import CommGroup
-from mstar.distributed.shm.rounds import SLOT_BYTES
+from mstar.distributed.backends.shm.semaphore_barrier import SLOT_BYTES
 from test.support.groups import needs_dev_shm, running
 from test.support.meshes import overlapping
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from mstar.distributed import new_groups, new_member_group
-from mstar.distributed.rendezvous import host_store
+from mstar.distributed.startup.rendezvous import host_store
 from test.support.groups import (
     assert_groups_work,
     default_group,

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from mstar.distributed import CollectiveError
-from mstar.distributed.shm import Segment, segment
+from mstar.distributed.backends.shm import Segment, segment
 from test.support.groups import (
     die,
     failure_of,

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from mstar.config import ConfigError
 from mstar.distributed import GroupStartupError
-from mstar.distributed.rendezvous import connect_store, host_store
+from mstar.distributed.startup.rendezvous import connect_store, host_store
 from test.support.groups import (
     assert_groups_work,
     failure_of,

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from mstar.distributed import communication, new_groups, new_member_group
-from mstar.distributed.rendezvous import host_store, open_store, store_holder
-from mstar.distributed.roll_call import RollCall
-from mstar.distributed.watchdog import Watchdog
+from mstar.distributed.startup.rendezvous import host_store, open_store, store_holder
+from mstar.distributed.startup.store_barrier import RollCall
+from mstar.distributed.startup.watchdog import Watchdog
 from test.support.groups import (
     assert_groups_work,
     default_group,

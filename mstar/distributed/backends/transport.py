@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mstar.distributed.shm import SharedMemory
+from mstar.distributed.backends.shm import SharedMemory
 from mstar.mesh import Ranks
 
 

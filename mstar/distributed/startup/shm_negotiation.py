@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Self
 
-from mstar.distributed.roll_call import RollCall
-from mstar.distributed.shm import Rounds, Segment, SharedMemory
-from mstar.distributed.shm.segment import FOLDER
-from mstar.distributed.transport import Transport
+from mstar.distributed.backends.shm import Rounds, Segment, SharedMemory
+from mstar.distributed.backends.shm.segment import FOLDER
+from mstar.distributed.backends.transport import Transport
+from mstar.distributed.startup.store_barrier import RollCall
 from mstar.mesh import Ranks
 
 logger = logging.getLogger(__name__)

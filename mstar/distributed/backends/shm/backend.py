@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mstar.distributed.cuts import Cut
+from mstar.distributed.backends.cuts import Cut
+from mstar.distributed.backends.shm.semaphore_barrier import SLOT_BYTES, Rounds
 from mstar.distributed.errors import CollectiveError
-from mstar.distributed.shm.rounds import SLOT_BYTES, Rounds
 from mstar.mesh import name_ranks, split_sizes
 
 # A note begins with one of these, so that members in different collectives get an error and not garbage.

@@ -8,8 +8,8 @@ from ctypes import c_void_p
 import torch
 from torch import Tensor
 
+from mstar.distributed.backends.shm.segment import Segment
 from mstar.distributed.errors import CollectiveError
-from mstar.distributed.shm.segment import Segment
 from mstar.mesh import Ranks, name_ranks
 
 SLOT_BYTES = 2**20

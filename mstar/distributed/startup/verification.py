@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from mstar.distributed.backends.transport import Transport
 from mstar.distributed.errors import GroupStartupError
-from mstar.distributed.transport import Transport
 
 
 def verify_members(transport: Transport, device: torch.device, *, vote: bool) -> bool:

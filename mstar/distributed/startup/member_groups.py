@@ -7,8 +7,8 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from mstar.distributed import torch_private
-from mstar.distributed.roll_call import RollCall
-from mstar.distributed.watchdog import Watchdog
+from mstar.distributed.startup.store_barrier import RollCall
+from mstar.distributed.startup.watchdog import Watchdog
 from mstar.mesh import Ranks
 
 STORE_PREFIX = "mstar"

@@ -9,8 +9,8 @@ from datetime import timedelta
 from torch.distributed import DistError, Store
 
 from mstar.distributed.errors import GroupStartupError
-from mstar.distributed.verdicts import Meeting, Verdict, absence, disagreement
-from mstar.distributed.watchdog import Watchdog
+from mstar.distributed.startup.diagnosis import Meeting, Verdict, absence, disagreement
+from mstar.distributed.startup.watchdog import Watchdog
 from mstar.mesh import name_ranks
 
 # How long ranks that fail together get to say so, and to read why.
