@@ -228,6 +228,50 @@ def test_a_barrier_waits_for_all(pool, url, tmp_path, shared):
     pool.run(4, on_each_group, url, shared, mark_then_barrier, tmp_path)
 
 
+CONFIG_RANKS = [2, 5, 6, 11]  # of torch's ranks 0 to 3
+
+
+def renumbered_cases(original):
+    group = original.renumbered(CONFIG_RANKS)
+    assert group.group_members == [CONFIG_RANKS[rank] for rank in original.group_members]
+    assert (group.global_rank, group.rank) == (CONFIG_RANKS[original.global_rank], original.rank)
+    assert group.all_gather(torch.tensor([group.global_rank])).tolist() == group.group_members
+    for src, member in enumerate(group.group_members):
+        assert group.broadcast(torch.tensor(group.global_rank), src) == member
+    random_cases(group, COLLECTIVES, 25)
+    group.barrier()
+
+
+@both_transports
+def test_collectives_are_right_after_renumbering(pool, url, shared):
+    pool.run(4, on_each_group, url, shared, renumbered_cases)
+
+
+@pytest.mark.parametrize("numbers", [[5, 2], [3, 3]])
+def test_renumbering_must_keep_the_order_of_the_ranks(numbers):
+    with pytest.raises(ValueError, match="do not ascend"):
+        CommGroup([1, 0], 0).renumbered(numbers)
+
+
+def count_collectives(rank, url, shared):
+    """`collectives_entered` after each call, and after `destroy`."""
+    small, large, counts = torch.ones(2), torch.ones(SLOT_BYTES), []
+    with running(overlapping([(0, 1)], shared_memory=shared), rank, url) as view:
+        group, transport = view.node_to_tp_group["node0"], view.transports[0, 1]
+        for x, sizes in [(small, [2, 2]), (small, None), (large, [len(large)] * 2), (large, None)]:
+            group.all_gather(x, 0, sizes)
+            counts.append(transport.collectives_entered)
+    with pytest.raises(RuntimeError, match="is not running"):
+        group.barrier()
+    return [*counts, transport.collectives_entered]
+
+
+@both_transports
+def test_each_wait_for_peers_counts_as_a_collective(pool, url, shared):
+    expected = [1, 2, 4, 7, 7] if shared else [1, 3, 4, 6, 6]
+    assert pool.run(2, count_collectives, url, shared) == [expected] * 2
+
+
 def test_a_group_of_one_returns_its_input():
     group, x = CommGroup([5], 5), torch.ones(2, 3)
     group.barrier()
