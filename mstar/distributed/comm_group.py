@@ -1,6 +1,5 @@
-"""The collectives that model code uses."""
+"""`CommGroup`: the collectives that model code uses."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mstar.distributed.backends.cuts import Cut, plan_cut
+from mstar.distributed.backends.cuts import plan_cut
 from mstar.distributed.backends.transport import Transport
 from mstar.distributed.errors import CollectiveError
 from mstar.mesh import split_sizes
@@ -17,10 +16,16 @@ T = TypeVar("T")
 
 
 class CommGroup:
-    """One TP or SP group as one member sees it.
+    """One group along a mesh axis, such as a TP or SP group, as one member sees it.
 
-    Shards, sizes and `src` all follow the order of `group_members`, which need not ascend. Shards may
-    be uneven or empty. Passing their sizes saves an exchange on the host. In a group of one, every
+    Shards, sizes, `rank` and `src` go by *position*, the index in `group_members`, which need not ascend.
+    torch sorts a group's ranks, so backends go by *group rank*, the index among the sorted members:
+
+        group_members   7  4  5
+        position        0  1  2
+        group rank      2  0  1
+
+    Shards may be uneven or empty. Passing their sizes saves an exchange on the host. In a group of one, every
     collective returns its input. No gradient flows through a collective, and one thread at a time calls.
     """
 
@@ -30,16 +35,17 @@ class CommGroup:
         self.rank = self.group_members.index(global_rank)
         self.world_size = len(members)
         self._transport = transport or Transport(tuple(sorted(members)), global_rank)
-        # torch sorts a group's ranks, so the order is mapped on the way in and out.
         ascending = sorted(members)
-        self._member_at = [self.group_members.index(rank) for rank in ascending]
-        self._place_of = tuple(ascending.index(rank) for rank in members)
+        self._group_ranks = tuple(ascending.index(rank) for rank in members)  # by position
 
     def __repr__(self) -> str:
         return f"CommGroup({self.group_members}, rank={self.rank})"
 
     def renumbered(self, numbers: Sequence[int]) -> "CommGroup":
-        """The same group, with torch's rank `r` going by `numbers[r]`. The numbers must ascend."""
+        """The same group, in which torch's global rank `r` is called `numbers[r]`.
+
+        The numbers must ascend, so that every member keeps its group rank.
+        """
         if list(numbers) != sorted(set(numbers)):
             raise ValueError(f"the numbers {list(numbers)} do not ascend")
         members = [numbers[rank] for rank in self.group_members]
@@ -58,7 +64,7 @@ class CommGroup:
         """The sum over all members. A contiguous `x` is overwritten with it."""
         if self.world_size > 1:
             x = (x.detach() if x.requires_grad else x).contiguous()
-            self._run(self._transport.all_reduce, x)
+            self._run(self._transport.backend.all_reduce, x)
         return x
 
     def broadcast(self, x: Tensor, src: int = 0) -> Tensor:
@@ -67,13 +73,13 @@ class CommGroup:
             raise ValueError(f"src is a place in {self.group_members}, so it cannot be {src}")
         if self.world_size > 1:
             x = (x.detach() if x.requires_grad else x).contiguous()
-            self._run(self._transport.broadcast, x, self._place_of[src])
+            self._run(self._transport.backend.broadcast, x, self._group_ranks[src])
         return x
 
     def barrier(self) -> None:
         """Wait for all members, on the host."""
         if self.world_size > 1:
-            self._run(self._transport.barrier)
+            self._run(self._transport.backend.barrier)
 
     def all_gather(self, x: Tensor, dim: int = -1, sizes: Sequence[int] | None = None) -> Tensor:
         """All members' `x`, joined along `dim`."""
@@ -111,11 +117,11 @@ class CommGroup:
         gather_dim: int,
         gather_sizes: Sequence[int] | None,
     ) -> tuple[Tensor, ...]:
-        """What each member has for this one. The caller copies it out before the next collective."""
+        """The piece that each member sends here. The caller copies them before the next collective."""
         cut = plan_cut(
             x.shape,
             x.dtype,
-            self._place_of,
+            self._group_ranks,
             self.rank,
             scatter_dim,
             None if scatter_sizes is None else tuple(scatter_sizes),
@@ -124,35 +130,16 @@ class CommGroup:
         )
         if x.requires_grad:
             x = x.detach()
-        shared = self._transport.shared
-        return (shared and self._run(shared.deal, x, cut)) or self._send(x, cut)
+        return self._run(self._transport.backend.deal, x, cut)
 
-    def _send(self, x: Tensor, cut: Cut) -> tuple[Tensor, ...]:
-        if cut.scatter_dim is None:
-            pieces = [x] * self.world_size
-        else:
-            pieces = list(x.split_with_sizes(cut.scatter_sizes, cut.scatter_dim))
-        shapes = [cut.incoming_shape(length) for length in cut.gather_sizes or self._lengths(pieces, cut)]
-        counts = [math.prod(shapes[member]) for member in self._member_at]
-        if cut.scatter_dim is None:
-            received = self._run(self._transport.all_gather, x, counts)
-        else:
-            received = self._run(self._transport.exchange, [pieces[at] for at in self._member_at], counts)
-        return tuple(received[place].view(shape) for place, shape in zip(self._place_of, shapes, strict=True))
-
-    def _lengths(self, pieces: Sequence[Tensor], cut: Cut) -> list[int]:
-        """How long each member's piece for this one is, asked on the host."""
-        lengths = torch.tensor([pieces[at].size(cut.gather_dim) for at in self._member_at], device="cpu")
-        received = self._run(self._transport.exchange, lengths.unbind(), [1] * self.world_size)
-        return [int(received[place]) for place in self._place_of]
-
-    def _run(self, primitive: Callable[..., T], *args: object) -> T:
+    def _run(self, collective: Callable[..., T], *args: object) -> T:
         transport = self._transport
-        if transport.device_group is None:
+        backend = transport.backend
+        if not backend.is_running:
             raise RuntimeError(f"the group {transport.ranks} is not running: call init_dist first")
-        transport.collectives_entered += 1
+        backend.collectives_entered += 1
         try:
-            return primitive(*args)
+            return collective(*args)
         except (CollectiveError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:

@@ -271,7 +271,7 @@ class _Startup:
             began = time.perf_counter()
             if step.kind == "twin":
                 transport = self.view.transports[step.ranks]
-                transport.cpu_group = self.make_twin(index, step)
+                transport.torch_backend.cpu_group = self.make_twin(index, step)
                 transport.creation_seconds = time.perf_counter() - began
             elif not self.adopting:
                 with self.roll_call.alone(str(step)):
@@ -304,9 +304,10 @@ class _Startup:
         with check_in if transport or callers is None else contextlib.nullcontext():
             group = dist.new_group(list(step.ranks), timeout=self.timeout, backend=self.backend)
         if transport:
-            transport.device_type, transport.device_group = self.device.type, group
+            transport.torch_backend.device_type = self.device.type
+            transport.torch_backend.device_group = group
             if step.kind == "mixed":
-                transport.cpu_group, transport.creation_seconds = group, 0.0
+                transport.torch_backend.cpu_group, transport.creation_seconds = group, 0.0
             transport.creation_seconds += time.perf_counter() - began
 
     def verify(self) -> None:

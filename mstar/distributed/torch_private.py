@@ -50,5 +50,5 @@ def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta)
         raise _moved("_new_process_group_helper") from error
     group: ProcessGroup = made[0]
     # Collectives that take a global rank, such as broadcast(src=...), look it up here.
-    group_ranks[group] = {member: place for place, member in enumerate(ranks)}
+    group_ranks[group] = {member: group_rank for group_rank, member in enumerate(ranks)}
     return group

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Self
 
-from mstar.distributed.backends.shm import Rounds, Segment, SharedMemory
+from mstar.distributed.backends.shm import Segment, SemaphoreBarrier, SharedMemoryBackend
 from mstar.distributed.backends.shm.segment import FOLDER
 from mstar.distributed.backends.transport import Transport
 from mstar.distributed.startup.store_barrier import RollCall
@@ -24,7 +24,7 @@ class Sharing:
         self._roll_call = roll_call
         self._key = f"{key}/segments"
         self._timeout_s = timeout_s
-        self._candidates: dict[Ranks, Rounds] = {}
+        self._candidates: dict[Ranks, SemaphoreBarrier] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -35,14 +35,14 @@ class Sharing:
 
     def offer(self, transports: Sequence[Transport]) -> None:
         for transport in transports:
-            if transport.place == 0:
+            if transport.group_rank == 0:
                 self._roll_call.post(f"{self._key}/{transport.ranks}", self._create(transport))
 
     def attach(self, transports: Sequence[Transport]) -> None:
         for transport in transports:
-            if transport.place and (address := self._roll_call.read(f"{self._key}/{transport.ranks}")):
+            if transport.group_rank and (address := self._roll_call.read(f"{self._key}/{transport.ranks}")):
                 try:
-                    self._join(transport, Segment.attach(address, transport.place))
+                    self._join(transport, Segment.attach(address, transport.group_rank))
                 except OSError as error:
                     logger.info("the group %s uses gloo, not shared memory: %s", transport.ranks, error)
 
@@ -50,11 +50,11 @@ class Sharing:
         return transport.ranks in self._candidates
 
     def hand_over(self, transport: Transport) -> None:
-        transport.shared = SharedMemory(self._candidates.pop(transport.ranks))
+        transport.switch_to(SharedMemoryBackend(self._candidates.pop(transport.ranks)))
 
     def _create(self, transport: Transport) -> str:
         try:
-            segment = Segment.create(Rounds.segment_bytes(len(transport.ranks)))
+            segment = Segment.create(SemaphoreBarrier.segment_bytes(len(transport.ranks)))
             address = segment.address
             self._join(transport, segment)
         except OSError as error:
@@ -70,4 +70,6 @@ class Sharing:
         return address
 
     def _join(self, transport: Transport, segment: Segment) -> None:
-        self._candidates[transport.ranks] = Rounds(segment, transport.ranks, transport.place, self._timeout_s)
+        self._candidates[transport.ranks] = SemaphoreBarrier(
+            segment, transport.ranks, transport.group_rank, self._timeout_s
+        )

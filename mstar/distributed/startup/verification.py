@@ -16,7 +16,9 @@ def verify_members(transport: Transport, device: torch.device, *, vote: bool) ->
     handles = [(transport.device_group, device), (transport.cpu_group, torch.device("cpu"))]
     votes = 0
     for group, where in dict.fromkeys(handles):
-        seats = [rank + 1 if place == transport.place else 0 for place, rank in enumerate(ranks)]
+        seats = [
+            rank + 1 if group_rank == transport.group_rank else 0 for group_rank, rank in enumerate(ranks)
+        ]
         answer = torch.tensor([int(vote), *seats], device=where)
         dist.all_reduce(answer, group=group)
         votes, *seats = answer.tolist()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from mstar.config import ConfigError
 from mstar.distributed import GroupStartupError, communication
-from mstar.distributed.backends.transport import Transport
+from mstar.distributed.backends.torch_distributed import TorchBackend
 from mstar.distributed.devices import resolve_device_type, select_device
 from mstar.distributed.startup import watchdog
 from test.support.groups import running, view_of, wait_until
@@ -173,10 +173,10 @@ def test_auto_prefers_an_accelerator(monkeypatch, present, chosen):
 
 
 def test_host_tensors_take_the_twin_and_device_tensors_the_device_group(monkeypatch):
-    transport, used = Transport((0, 1), 0), []
-    transport.device_type, transport.device_group, transport.cpu_group = "meta", "device", "twin"
+    backend, used = TorchBackend((0, 1)), []
+    backend.device_type, backend.device_group, backend.cpu_group = "meta", "device", "twin"
     monkeypatch.setattr(dist, "all_reduce", lambda x, group: used.append((x.device.type, group)))
     with torch.device("meta"):
-        transport.all_reduce(torch.ones(1))
-        transport.barrier()
+        backend.all_reduce(torch.ones(1))
+        backend.barrier()
     assert used == [("meta", "device"), ("cpu", "twin")]

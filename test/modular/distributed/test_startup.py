@@ -197,7 +197,7 @@ def start_with_a_wrong_twin(rank, url):
     def swap(phase, _):
         if phase == "verifying":
             wrong = [dist.new_group([0, 3]), dist.new_group([2, 1])][rank in (1, 2)]
-            next(iter(view.transports.values())).cpu_group = wrong
+            next(iter(view.transports.values())).torch_backend.cpu_group = wrong
 
     return failure_of(lambda: view.init_dist(url, "cpu", on_progress=swap)).message
 

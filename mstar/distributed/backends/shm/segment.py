@@ -1,4 +1,4 @@
-"""Memory that several processes map, and that never has a name."""
+"""A shared-memory segment: an unnamed file in /dev/shm that the members of a group map."""
 
 import errno
 import fcntl
@@ -18,28 +18,28 @@ TOKEN_BYTES = 16  # at the start of the segment
 class Segment:
     """An unnamed file in /dev/shm, which the kernel frees with its last user, however that one ends.
 
-    Peers open it through the maker's /proc entry. Each member locks one byte of it, and the kernel
-    drops that lock with the process, which is how the others learn of a death.
+    Peers open it through its creator's /proc entry. Each member locks the byte at its group rank. The kernel
+    drops that lock when the process exits, which is how the others detect a death.
     """
 
-    def __init__(self, fd: int, place: int) -> None:
+    def __init__(self, fd: int, group_rank: int) -> None:
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self.memory = mmap.mmap(fd, 0)
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, group_rank)
 
     @classmethod
     def create(cls, size: int) -> "Segment":
-        """As the member at place 0. Raises OSError if there is no room."""
+        """Called by group rank 0. Raises OSError if there is no room."""
         if sys.platform != "linux":
             raise OSError(errno.ENOTSUP, "unnamed files need Linux")
         folder = os.statvfs(FOLDER)
         free = folder.f_bavail * folder.f_frsize
-        if folder.f_blocks and free < size + SPARE_BYTES:  # no blocks at all: no limit
+        if folder.f_blocks and free < size + SPARE_BYTES:  # a tmpfs with no limit has 0 blocks
             needed = f"{size >> 20} MB needed and {SPARE_BYTES >> 20} MB to spare"
             raise OSError(errno.ENOSPC, f"{free >> 20} MB free, {needed}")
         fd = os.open(FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
         try:
-            os.posix_fallocate(fd, 0, size)  # a page that is first claimed when it is written can SIGBUS
+            os.posix_fallocate(fd, 0, size)  # reserve the pages, or a write to a full /dev/shm is a SIGBUS
             os.pwrite(fd, secrets.token_bytes(TOKEN_BYTES), 0)
         except OSError:
             os.close(fd)
@@ -47,8 +47,8 @@ class Segment:
         return cls(fd, 0)
 
     @classmethod
-    def attach(cls, address: str, place: int) -> "Segment":
-        """Raises OSError if the maker is on another host, in another container or another user's."""
+    def attach(cls, address: str, group_rank: int) -> "Segment":
+        """Raises OSError if the creator is on another host, in another container or runs as another user."""
         space, path, identity, token = json.loads(address)
         # Anywhere else the path is some other file, which must not be opened, let alone written.
         if space != _process_space() or _identity(path) != identity:
@@ -57,29 +57,30 @@ class Segment:
         if os.pread(fd, TOKEN_BYTES, 0).hex() != token:  # clones of one virtual machine get this far
             os.close(fd)
             raise OSError(errno.EXDEV, "its maker is on another host")
-        return cls(fd, place)
+        return cls(fd, group_rank)
 
     @property
     def address(self) -> str:
-        """What `attach` needs. It holds for as long as this process keeps the segment open."""
+        """What `attach` needs. It is valid for as long as this process keeps the segment open."""
         path = f"{Path('/proc/self').resolve()}/fd/{self._file.fileno()}"
         return json.dumps([_process_space(), path, _identity(path), self.memory[:TOKEN_BYTES].hex()])
 
-    def has_left(self, place: int) -> bool:
+    def has_left(self, group_rank: int) -> bool:
         """Whether another member has closed the segment or died."""
         try:
-            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, place)
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, group_rank)
         except (BlockingIOError, PermissionError):
             return False
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, group_rank)
         return True
 
     def close(self) -> None:
-        # Tensors point into the mapping without pinning it open, so it is left to go with the last of them.
+        # Unmapping would leave tensors that point into the memory dangling. It goes with the last of them.
         self._file.close()
 
 
 def _process_space() -> str:
-    """Equal for processes to which a pid means the same."""
+    """Identifies the host's boot and the pid namespace, within which a /proc path is valid."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {Path('/proc/self/ns/pid').readlink()}"
 
 

@@ -1,4 +1,4 @@
-"""The lockstep of a group's members on one segment."""
+"""A semaphore barrier in shared memory, and the double-buffered slots that it guards."""
 
 import ctypes
 import os
@@ -13,75 +13,86 @@ from mstar.distributed.errors import CollectiveError
 from mstar.mesh import Ranks, name_ranks
 
 SLOT_BYTES = 2**20
-LINE = 64  # a cache line, which also holds a sem_t
-# Waking a sleeper costs more than a small collective, so a waiter first spins. It offers its core at
-# each turn, since the peer may be waiting for that very core.
+LINE_BYTES = 64  # a cache line, which also holds a sem_t
+# Waking a sleeping process costs more than a small collective, so a waiter spins first. It yields the CPU
+# in each iteration, since the peer may be waiting for that very core.
 SPIN_S = 0.0005
-TIME_SLICE_S = 0.001
-MOST_SKIPPED = 255
-NAP_S = 0.1  # how soon a sleeper notices that a peer has died
+TIME_SLICE_S = 0.001  # a yield that takes longer means that another process is using the core
+MAX_SKIPPED_SPINS = 255
+POLL_S = 0.1  # how often a sleeping waiter checks that its peers are alive
 
-# The first keeps the GIL, which makes it the cheaper one for calls that never block.
+# PyDLL keeps the GIL, which is cheaper for calls that never block. CDLL releases it.
 _LIBC, _BLOCKING_LIBC = ctypes.PyDLL(None), ctypes.CDLL(None)
 
 
-class Rounds:
-    """In a round each member fills its slot, leaves a note on what it holds, and meets the others.
+class SemaphoreBarrier:
+    """Synchronizes *rounds*: each member fills its slot, writes a header that describes it, and waits.
 
-    Slots and notes have two sides, which rounds use in turn. A member that has passed round k + 1 knows
-    that all have finished reading round k, so one meeting a round is enough. Meetings are a POSIX
-    semaphore for each pair, and those order memory on Arm as on x86.
+    Slots and headers are double-buffered, and rounds alternate between the two buffers. A member that has
+    passed round k + 1 knows that all have finished reading round k, so one barrier a round is enough. The
+    barrier is a POSIX semaphore for each ordered pair, which orders memory on Arm as on x86.
 
-        token | semaphores [to][from] | notes [side][member] | slots [side][member]
+    Members are indexed by group rank, and the segment is laid out as:
+
+        token | semaphores [to][from] | headers [buffer][member] | slots [buffer][member]
     """
 
-    def __init__(self, segment: Segment, ranks: Ranks, place: int, timeout_s: float) -> None:
-        self.ranks, self.place = ranks, place
-        self.side = 0  # of the next round
-        self.note_bytes, notes_at, self._slots_at = _layout(len(ranks))
+    def __init__(self, segment: Segment, ranks: Ranks, group_rank: int, timeout_s: float) -> None:
+        self.ranks, self.group_rank = ranks, group_rank
+        self.buffer = 0  # the one that the next round uses
+        self.header_bytes, headers_offset, self._slots_offset = _layout(len(ranks))
         self._segment, self._memory = segment, segment.memory
         self._timeout_s = timeout_s
-        self._deadline: float | None = None  # of this round, once it has had to sleep
+        self._deadline: float | None = None  # set by a round's first sleep
         self._spins_to_skip = self._back_off = 0
         self._failure = ""
         self._post, self._try_wait = _LIBC.sem_post, _LIBC.sem_trywait
 
         base, members = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)), len(ranks)
-        peers = [peer for peer in range(members) if peer != place]
-        self._outgoing = [c_void_p(base + LINE * (1 + peer * members + place)) for peer in peers]
-        self._incoming = {peer: c_void_p(base + LINE * (1 + place * members + peer)) for peer in peers}
+        peers = [peer for peer in range(members) if peer != group_rank]
+        self._outgoing = [c_void_p(base + LINE_BYTES * (1 + peer * members + group_rank)) for peer in peers]
+        self._incoming = {
+            peer: c_void_p(base + LINE_BYTES * (1 + group_rank * members + peer)) for peer in peers
+        }
         for semaphore in self._incoming.values():  # nobody posts before all have voted for the segment
             if _LIBC.sem_init(semaphore, 1, 0):
                 raise OSError("semaphores cannot be shared between processes here")
-        table = members * self.note_bytes
-        self._tables = [slice(at, at + table) for at in (notes_at, notes_at + table)]
-        own = [side.start + place * self.note_bytes for side in self._tables]
-        self._own_notes = [slice(at, at + self.note_bytes) for at in own]
+        all_bytes = members * self.header_bytes
+        self._all_headers = [
+            slice(offset, offset + all_bytes) for offset in (headers_offset, headers_offset + all_bytes)
+        ]
+        own = [each.start + group_rank * self.header_bytes for each in self._all_headers]
+        self._own_headers = [slice(offset, offset + self.header_bytes) for offset in own]
 
     @staticmethod
     def segment_bytes(members: int) -> int:
         return _layout(members)[-1] + 2 * members * SLOT_BYTES
 
-    def slot(self, side: int, member: int, dtype: torch.dtype) -> Tensor:
-        at = self._slots_at + (side * len(self.ranks) + member) * SLOT_BYTES
-        with torch.inference_mode(False):  # so that it can be written in either mode
-            return torch.frombuffer(self._memory, dtype=dtype, count=SLOT_BYTES // dtype.itemsize, offset=at)
+    def slot(self, buffer: int, group_rank: int, dtype: torch.dtype) -> Tensor:
+        offset = self._slots_offset + (buffer * len(self.ranks) + group_rank) * SLOT_BYTES
+        with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
+            return torch.frombuffer(
+                self._memory, dtype=dtype, count=SLOT_BYTES // dtype.itemsize, offset=offset
+            )
 
-    def meet(self, note: bytes) -> bytes:
-        """End the writing of a round. Returns all notes; that side's slots hold until the next meeting."""
+    def wait(self, header: bytes) -> bytes:
+        """Publish this member's slot and wait for all. Returns all members' headers, concatenated.
+
+        The slots of this round's buffer can then be read until the next `wait`.
+        """
         if self._failure:
             raise CollectiveError(f"the group {self.ranks} is out of step since {self._failure}")
-        side, memory = self.side, self._memory
-        self.side = 1 - side
-        memory[self._own_notes[side]] = note
+        buffer, memory = self.buffer, self._memory
+        self.buffer = 1 - buffer
+        memory[self._own_headers[buffer]] = header
         for semaphore in self._outgoing:
             self._post(semaphore)
-        self._failure = "a wait was interrupted"
+        self._failure = "a wait was interrupted"  # stays if an exception, such as Ctrl-C, ends the loop
         for peer, semaphore in self._incoming.items():
             if self._try_wait(semaphore) and not self._spin_for(semaphore):
                 self._sleep_for(peer)
         self._failure, self._deadline = "", None
-        return memory[self._tables[side]]
+        return memory[self._all_headers[buffer]]
 
     def fail(self, reason: str) -> CollectiveError:
         """Refuse all later rounds, in which the members would read each other's stale slots."""
@@ -101,8 +112,8 @@ class Rounds:
             os.sched_yield()
             before, now = now, time.monotonic()
             if now - before > TIME_SLICE_S:
-                # Busy neighbours keep a core that they are offered, but give way to a sleeper that wakes.
-                self._spins_to_skip = self._back_off = min(2 * self._back_off + 1, MOST_SKIPPED)
+                # On a busy core a yield loses a time slice, while a woken sleeper runs at once: back off.
+                self._spins_to_skip = self._back_off = min(2 * self._back_off + 1, MAX_SKIPPED_SPINS)
             elif not self._try_wait(semaphore):
                 self._back_off -= self._back_off > 0
                 return True
@@ -111,16 +122,16 @@ class Rounds:
     def _sleep_for(self, peer: int) -> None:
         if self._deadline is None:
             self._deadline = time.monotonic() + self._timeout_s
-        while not self._nap(self._incoming[peer], min(NAP_S, self._deadline - time.monotonic())):
-            self._check_on(peer, out_of_time=time.monotonic() >= self._deadline)
+        while not self._timed_wait(self._incoming[peer], min(POLL_S, self._deadline - time.monotonic())):
+            self._raise_if_dead_or_late(peer, out_of_time=time.monotonic() >= self._deadline)
 
-    def _nap(self, semaphore: c_void_p, seconds: float) -> bool:
+    def _timed_wait(self, semaphore: c_void_p, seconds: float) -> bool:
         until = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
         return not _BLOCKING_LIBC.sem_timedwait(semaphore, until)
 
-    def _check_on(self, first: int, *, out_of_time: bool) -> None:
+    def _raise_if_dead_or_late(self, first: int, *, out_of_time: bool) -> None:
         pending = [peer for peer in self._incoming if peer >= first]
-        # In this order: a peer may well post and then leave.
+        # `has_left` comes first, since a peer may post and then leave between the two checks.
         gone = [peer for peer in pending if self._segment.has_left(peer) and not self._has_posted(peer)]
         if gone:
             raise self.fail(f"{self._name(gone)} died or left the group")
@@ -132,12 +143,12 @@ class Rounds:
         _LIBC.sem_getvalue(self._incoming[peer], ctypes.byref(posts))
         return posts.value > 0
 
-    def _name(self, places: list[int]) -> str:
-        return name_ranks(self.ranks[place] for place in places)
+    def _name(self, peers: list[int]) -> str:
+        return name_ranks(self.ranks[peer] for peer in peers)
 
 
 def _layout(members: int) -> tuple[int, int, int]:
-    """The size of a note, and where the notes and the slots begin."""
-    note_bytes = LINE * (2 + (members + 7) // 8)  # 16 numbers, and one for each member
-    notes_at = LINE * (1 + members * members)
-    return note_bytes, notes_at, notes_at + 2 * members * note_bytes
+    """The size of a header, and the offsets of the headers and of the slots."""
+    header_bytes = LINE_BYTES * (2 + (members + 7) // 8)  # 16 int64s, and one for each member
+    headers_offset = LINE_BYTES * (1 + members * members)
+    return header_bytes, headers_offset, headers_offset + 2 * members * header_bytes

@@ -1,0 +1,76 @@
+"""The torch.distributed backend: collectives on NCCL, XCCL or gloo process groups."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mstar.distributed.backends.base import Backend, as_bytes, is_lazy
+from mstar.mesh import Ranks
+
+
+class TorchBackend(Backend):
+    """Tensors on `device_type` go through `device_group`, and the others through `cpu_group`.
+
+    `init_dist` sets the three as it makes the groups.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+        self.device_type = "cpu"
+        self.device_group: dist.ProcessGroup | None = None
+        self.cpu_group: dist.ProcessGroup | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.device_group is not None
+
+    def all_reduce(self, x: Tensor) -> None:
+        if is_lazy(x):
+            self.all_reduce(plain := x.clone())
+            x.copy_(plain)
+        else:
+            dist.all_reduce(x, group=self._group_for(x))
+
+    def broadcast_bytes(self, data: Tensor, src: int) -> None:
+        dist.broadcast(data, self._ranks[src], group=self._group_for(data))
+
+    def all_gather(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        gathered = x.new_empty(len(counts), max(counts))
+        own = x.reshape(-1)
+        if len(own) < max(counts):  # gloo gathers equal sizes only
+            own = torch.cat([own, own.new_zeros(max(counts) - len(own))])
+        if max(counts):
+            dist.all_gather([as_bytes(row) for row in gathered], as_bytes(own), group=self._group_for(x))
+        return [row[:count] for row, count in zip(gathered, counts, strict=True)]
+
+    def all_to_all(self, pieces: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+        incoming = pieces[0].new_empty(sum(counts))
+        sent = [piece.numel() for piece in pieces]
+        outgoing = incoming.new_empty(sum(sent))
+        for part, piece in zip(outgoing.split_with_sizes(sent), pieces, strict=True):
+            part.view(piece.shape).copy_(piece)
+        width = outgoing.element_size()
+        dist.all_to_all_single(
+            as_bytes(incoming),
+            as_bytes(outgoing),
+            [count * width for count in counts],
+            [count * width for count in sent],
+            group=self._group_for(outgoing),
+        )
+        return list(incoming.split_with_sizes(list(counts)))
+
+    def barrier(self) -> None:
+        # On a mixed group with a bound device, dist.barrier would use the accelerator.
+        self.all_reduce(torch.zeros(1, device="cpu"))
+
+    def close(self) -> None:
+        """Drop the handles. `WorkerParallelGroups.destroy` destroys the process groups."""
+        self.device_group = self.cpu_group = None
+
+    def _group_for(self, x: Tensor) -> dist.ProcessGroup:
+        group = self.device_group if x.device.type == self.device_type else self.cpu_group
+        assert group is not None
+        return group
