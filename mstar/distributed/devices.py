@@ -1,4 +1,4 @@
-"""What differs between CPU, CUDA (which covers ROCm) and XPU."""
+"""Device and backend selection for CPU, CUDA (which covers ROCm) and XPU."""
 
 import os
 
@@ -17,7 +17,7 @@ def resolve_device_type(requested: str) -> str:
 
 
 def select_device(device: torch.device, rank: int) -> torch.device:
-    """Make the rank's device current on this thread. Without an index it is the rank's place on its host."""
+    """Make the rank's device current on this thread. The default index is the local rank."""
     if device.type not in DEVICE_BACKENDS:
         raise ConfigError(f"device: {device.type} is not one of {', '.join(DEVICE_BACKENDS)}")
     if device.type == "cpu":
@@ -34,6 +34,6 @@ def select_device(device: torch.device, rank: int) -> torch.device:
 
 
 def backend_for(device_type: str, strategy: Strategy) -> str:
-    """The backend of the default group and of each tuple's device group."""
+    """The backend of the default group and of every device group."""
     backend = DEVICE_BACKENDS[device_type]
     return f"cpu:gloo,{device_type}:{backend}" if strategy == "mixed" and device_type != "cpu" else backend

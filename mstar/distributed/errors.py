@@ -1,4 +1,4 @@
-"""What `mstar.distributed` raises."""
+"""The errors that `mstar.distributed` raises."""
 
 from collections.abc import Iterable
 
@@ -12,4 +12,4 @@ class GroupStartupError(RuntimeError):
 
 
 class CollectiveError(RuntimeError):
-    """A collective failed, most often for a peer's sake. The group must not be used again."""
+    """A collective failed, most often because a peer died or was late. The group must not be used again."""

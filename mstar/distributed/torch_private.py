@@ -32,7 +32,7 @@ def default_store() -> Store:
 
 
 def group_count() -> int:
-    """The name of this process's next ordinary group."""
+    """The counter by which torch names this process's next ordinary group."""
     return int(_private("_world.group_count"))
 
 
@@ -41,7 +41,7 @@ def set_group_count(count: int) -> None:
 
 
 def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta) -> ProcessGroup:
-    """Make a gloo group that meets under `name`. Only members call, and no counter is read."""
+    """Make a gloo group with the given `name`. Only members call, and no counter is read."""
     make, group_ranks = _private("_new_process_group_helper"), _private("_world.pg_group_ranks")
     gloo = distributed_c10d.Backend("gloo")
     try:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mstar.distributed.backends.base import Backend, as_bytes, is_lazy
+from mstar.distributed.errors import CollectiveError
 from mstar.mesh import Ranks
 
 
@@ -74,3 +75,14 @@ class TorchBackend(Backend):
         group = self.device_group if x.device.type == self.device_type else self.cpu_group
         assert group is not None
         return group
+
+
+def world_barrier(device: torch.device, world_size: int) -> None:
+    """Wait for every rank of the default group, on the host if it has a CPU backend."""
+    on_host = "cpu:" in dist.get_backend_config()
+    token = torch.zeros(1, device="cpu" if on_host else device)
+    try:
+        dist.all_reduce(token)
+        token.item()  # an accelerator's collective is only queued until its result is read
+    except RuntimeError as error:
+        raise CollectiveError(f"the barrier of all {world_size} ranks failed: {error}") from error

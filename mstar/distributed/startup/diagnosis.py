@@ -1,4 +1,4 @@
-"""From where each rank waits to a sentence that names the cause."""
+"""Diagnosis of a failed store barrier: which ranks are missing or differ. Nothing here uses the store."""
 
 import uuid
 from collections import defaultdict
@@ -7,88 +7,104 @@ from typing import NamedTuple
 
 from mstar.mesh import name_ranks
 
-MOST_MEETINGS = 3  # that a message names after the first
+MAX_LATER_BARRIERS = 3  # how many barriers a message names after the first
 
 
-class Meeting(NamedTuple):
-    """A place where ranks wait for each other."""
+class Barrier(NamedTuple):
+    """One barrier, as the ranks that wait at it record it in the store."""
 
     key: str
-    label: str
+    label: str  # its name in messages, such as "the twin of (0, 2)"
     members: list[int] | None  # None: all ranks
-    failure: str = ""  # set where the members gather after their joint call has failed
+    error: str = ""  # set on the barrier that follows a failed joint call
 
 
-class Verdict(NamedTuple):
+class BarrierFailure(NamedTuple):
+    """Why a barrier failed. One rank writes it to the store, and every waiting rank raises it."""
+
     message: str
-    missing: list[int]
-    waiting: list[int]  # the ranks that are to be told
-    id: str
+    missing: list[int]  # the ranks that caused it
+    waiting: list[int]  # the ranks that will read it
+    id: str  # names the store keys with which they acknowledge it
 
 
-def disagreement(facts: Mapping[int, Mapping[str, str]]) -> Verdict | None:
+def diagnose_mismatch(settings: Mapping[int, Mapping[str, str]]) -> BarrierFailure | None:
     """Name each field in which the ranks differ."""
     differences = []
-    for field in dict.fromkeys(field for said in facts.values() for field in said):
-        holders = defaultdict(list)
-        for rank, said in sorted(facts.items()):
-            holders[said.get(field, "unset")].append(rank)
-        if len(holders) > 1:
-            sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+    for field in dict.fromkeys(field for of_rank in settings.values() for field in of_rank):
+        ranks_by_value = defaultdict(list)
+        for rank, of_rank in sorted(settings.items()):
+            ranks_by_value[of_rank.get(field, "unset")].append(rank)
+        if len(ranks_by_value) > 1:
+            sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items())
             differences.append(f"{field} ({sides})")
     if not differences:
         return None
-    return Verdict(f"the ranks differ in {' and in '.join(differences)}", [], sorted(facts), uuid.uuid4().hex)
+    return BarrierFailure(
+        f"the ranks differ in {' and in '.join(differences)}", [], sorted(settings), uuid.uuid4().hex
+    )
 
 
-def absence(rank: int, waiting: Mapping[int, Meeting], world: Sequence[int], timeout_s: float) -> Verdict:
-    """Follow who waits for whom, from `rank` to the ranks that wait for nobody."""
-    meetings = {meeting.key: meeting for meeting in waiting.values()}
+def diagnose_timeout(
+    rank: int, waiting: Mapping[int, Barrier], world: Sequence[int], timeout_s: float
+) -> BarrierFailure:
+    """Follow the wait-for graph from `rank`. The cause is the absent ranks that wait at no barrier.
+
+    If there are none, a joint call has failed on all its members, or the ranks wait in a cycle.
+    """
+    barriers = {barrier.key: barrier for barrier in waiting.values()}
     present: dict[str, set[int]] = defaultdict(set)
-    for other, meeting in waiting.items():
-        present[meeting.key].add(other)
-    absent = {key: set(meeting.members or world) - present[key] for key, meeting in meetings.items()}
+    for other, barrier in waiting.items():
+        present[barrier.key].add(other)
+    absent = {key: set(barrier.members or world) - present[key] for key, barrier in barriers.items()}
 
-    def behind(key: str) -> list[str]:
-        """The meeting `key`, and those that keep its absent members busy."""
+    def blocking(key: str) -> list[str]:
+        """The barrier `key`, and those at which its absent members wait, transitively."""
         chain = [key]
         for link in chain:
             chain += {waiting[other].key for other in absent[link] if other in waiting} - set(chain)
         return chain
 
-    def lost(keys: Iterable[str]) -> set[int]:
+    def unaccounted_for(keys: Iterable[str]) -> set[int]:
         return {other for key in keys for other in absent[key]} - waiting.keys()
 
-    chain = behind(waiting[rank].key)
-    culprits = lost(chain)
-    held_up = [key for key in meetings if set(others := behind(key)) & set(chain) or lost(others) & culprits]
-    told = sorted(other for key in held_up for other in present[key])
-    missing = lost(held_up) if culprits else set()
-    failures = [meetings[key].failure for key in chain if meetings[key].failure]
+    chain = blocking(waiting[rank].key)
+    culprits = unaccounted_for(chain)
+    blocked = [
+        key
+        for key in barriers
+        if set(others := blocking(key)) & set(chain) or unaccounted_for(others) & culprits
+    ]
+    blocked_ranks = sorted(other for key in blocked for other in present[key])
+    missing = unaccounted_for(blocked) if culprits else set()
+    errors = [barriers[key].error for key in chain if barriers[key].error]
     if missing:
-        # A culprit is also absent from every later meeting, so the one that it was lost in comes first.
-        first, *later = sorted((meetings[key] for key in held_up if absent[key] & missing), key=_earliness)
-        verb = "did not finish" if first.failure else "did not reach"
+        # A culprit is also absent from every later barrier, so the message begins with the earliest.
+        first, *later = sorted(
+            (barriers[key] for key in blocked if absent[key] & missing), key=_creation_order
+        )
+        verb = "did not finish" if first.error else "did not reach"
         message = (
             f"{name_ranks(absent[first.key] & missing)} {verb} {first.label} within {timeout_s:g} s; "
             f"{name_ranks(present[first.key])} waited there"
         )
-        for meeting in later[:MOST_MEETINGS]:
+        for barrier in later[:MAX_LATER_BARRIERS]:
             message += (
-                f"; {name_ranks(present[meeting.key])} waited at {meeting.label} "
-                f"for {name_ranks(absent[meeting.key] & missing)}"
+                f"; {name_ranks(present[barrier.key])} waited at {barrier.label} "
+                f"for {name_ranks(absent[barrier.key] & missing)}"
             )
-    elif failures:
-        message = failures[0]
+    elif errors:
+        message = errors[0]
     else:
         missing = absent[chain[0]]
         waits = "; ".join(
-            f"{name_ranks(present[key])} waited at {meetings[key].label} for {name_ranks(absent[key])}"
+            f"{name_ranks(present[key])} waited at {barriers[key].label} for {name_ranks(absent[key])}"
             for key in chain
         )
         message = f"the ranks make their groups in conflicting orders: {waits}"
-    return Verdict(message, sorted(missing), told, uuid.uuid4().hex)
+    return BarrierFailure(message, sorted(missing), blocked_ranks, uuid.uuid4().hex)
 
 
-def _earliness(meeting: Meeting) -> tuple[bool, bool, int, str]:
-    return not meeting.failure, meeting.members is None, len(meeting.key), meeting.key  # keys count steps
+def _creation_order(barrier: Barrier) -> tuple[bool, bool, int, str]:
+    # Keys end in the step's index, so comparing lengths first sorts them numerically.
+    return not barrier.error, barrier.members is None, len(barrier.key), barrier.key

@@ -1,4 +1,4 @@
-"""From an `init_method` to a store."""
+"""The rendezvous: hosting or connecting to the store that an `init_method` names."""
 
 import errno
 import os
@@ -50,8 +50,8 @@ def host_store(host: str, port: int, timeout_s: float) -> TCPStore:
         host, port = listener.getsockname()[:2]
         listener_fd = listener.detach()
     except OSError as error:
-        # The port may be held by this process's last store, which multi_tenant shares; and an address
-        # that is not ours, as behind NAT, leaves no choice but every interface.
+        # Two errors are left to TCPStore. A port in use may belong to this process's last store, which
+        # multi_tenant reuses. An address that is not local, as behind NAT, needs every interface.
         if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
             raise GroupStartupError(f"rank 0 cannot listen on {host}:{port}: {error}") from error
     try:
@@ -70,13 +70,13 @@ def host_store(host: str, port: int, timeout_s: float) -> TCPStore:
 
 def connect_store(host: str, port: int, timeout_s: float, patience_s: float) -> TCPStore:
     """Keep trying for `patience_s`, which is what is left of `timeout_s`."""
-    # torch's own retries back off for seconds and overrun the timeout, so knock first.
+    # torch's own retries back off for seconds and overrun the timeout, so probe with a plain socket first.
     deadline = time.monotonic() + patience_s
     pause = 0.001
     while True:
         try:
-            with socket.create_connection((host, port), max(0.1, deadline - time.monotonic())) as knock:
-                answered = knock.getpeername()[0]
+            with socket.create_connection((host, port), max(0.1, deadline - time.monotonic())) as probe:
+                answered = probe.getpeername()[0]
             return TCPStore(answered, port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
         except (OSError, RuntimeError) as error:
             if time.monotonic() + pause > deadline:

@@ -1,4 +1,4 @@
-"""Each group proves itself before it is used."""
+"""Verification: an all-reduce that checks that each new process group has the right members."""
 
 import torch
 import torch.distributed as dist
@@ -8,21 +8,21 @@ from mstar.distributed.errors import GroupStartupError
 
 
 def verify_members(transport: Transport, device: torch.device, *, vote: bool) -> bool:
-    """Have the group say, on both handles, who its members are. Returns whether all of them voted yes.
+    """Check the members of the device group and the CPU group. Returns whether all passed `vote=True`.
 
-    The vote rides along because a collective of its own would add half to the time of a verification.
+    The vote on shared memory shares this all-reduce, since one of its own would make verification 50% slower.
     """
     ranks = transport.ranks
     handles = [(transport.device_group, device), (transport.cpu_group, torch.device("cpu"))]
     votes = 0
     for group, where in dict.fromkeys(handles):
-        seats = [
-            rank + 1 if group_rank == transport.group_rank else 0 for group_rank, rank in enumerate(ranks)
-        ]
-        answer = torch.tensor([int(vote), *seats], device=where)
+        # Each member fills in its own entry, with its rank plus one so that 0 means nobody.
+        entries = [0] * len(ranks)
+        entries[transport.group_rank] = ranks[transport.group_rank] + 1
+        answer = torch.tensor([int(vote), *entries], device=where)
         dist.all_reduce(answer, group=group)
-        votes, *seats = answer.tolist()
-        found = tuple(seat - 1 for seat in seats)
+        votes, *entries = answer.tolist()
+        found = tuple(entry - 1 for entry in entries)
         if found != ranks:
             raise GroupStartupError(f"the group {ranks} answered on {where} as the ranks {found}")
     return votes == len(ranks)

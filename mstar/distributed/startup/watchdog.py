@@ -1,5 +1,6 @@
-"""A deadline for calls that ignore their own."""
+"""A watchdog for start-up calls that can block past their own timeout."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from mstar.distributed.errors import GroupStartupError
 
 T = TypeVar("T")
 
-# Lets a call's own timeout, which can say more, come first.
+# Added to each deadline, so that a call's own timeout, with its more specific error, fires first.
 GRACE_S = 2.0
 
 
@@ -17,21 +18,22 @@ class Watchdog:
     """Runs start-up on a thread, and stops waiting for it when one stage overruns.
 
     A store whose process is frozen blocks its clients past their timeout, and ncclCommSplit cannot be
-    interrupted. The thread is then left behind, and goes no further should it wake.
+    interrupted. The thread is then abandoned. Should it wake, its next `set_deadline` raises.
     """
 
     def __init__(self, timeout_s: float) -> None:
         self._changed = threading.Condition()
-        self._deadline = time.monotonic() + timeout_s + GRACE_S
+        self._timeout_s = timeout_s
+        self._deadline = math.inf
         self._overrun = GroupStartupError(f"group start-up did not begin within {timeout_s:g} s")
         self._thread: threading.Thread | None = None
         self.expired = False
 
     @property
-    def has_left_a_thread(self) -> bool:
+    def has_stuck_thread(self) -> bool:
         return self.expired and self._thread is not None and self._thread.is_alive()
 
-    def expect(self, seconds: float, overrun: GroupStartupError) -> None:
+    def set_deadline(self, seconds: float, overrun: GroupStartupError) -> None:
         """Begin a stage. If no other begins within `seconds`, `run` raises `overrun`."""
         with self._changed:
             if self.expired:
@@ -55,6 +57,7 @@ class Watchdog:
 
         thread = self._thread = threading.Thread(target=attempt, name="mstar-group-startup", daemon=True)
         with self._changed:
+            self._deadline = time.monotonic() + self._timeout_s + GRACE_S
             thread.start()
             try:
                 while not results and not errors:

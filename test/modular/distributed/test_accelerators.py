@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from mstar.config import ConfigError
-from mstar.distributed import GroupStartupError, communication
+from mstar.distributed import GroupStartupError
 from mstar.distributed.backends.torch_distributed import TorchBackend
 from mstar.distributed.devices import resolve_device_type, select_device
 from mstar.distributed.startup import watchdog
+from mstar.distributed.startup.group_startup import GroupStartup
 from test.support.groups import running, view_of, wait_until
 from test.support.meshes import mesh, overlapping
 
@@ -132,7 +133,7 @@ def test_destroy_keeps_out_of_a_backend_in_which_a_start_is_still_blocked(monkey
     split, destroyed = threading.Event(), []
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(watchdog, "GRACE_S", 0)
-    monkeypatch.setattr(communication._Startup, "run", lambda *_: split.wait(60))
+    monkeypatch.setattr(GroupStartup, "run_phases", lambda *_: split.wait(60))
     view = view_of(mesh(2, 1).model_copy(update={"dist_timeout_s": 0.01}), 0)
     with pytest.raises(GroupStartupError):
         view.init_dist(device="cuda:0")
@@ -151,7 +152,7 @@ def test_xpu_refuses_two_pass_with_the_reason():
         view_of(mesh(2, 2, group_strategy="two_pass"), 0).init_dist(device="xpu:0")
 
 
-def test_the_device_index_is_the_ranks_place_on_its_host(monkeypatch):
+def test_the_device_index_is_the_local_rank(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.delenv("LOCAL_RANK", raising=False)

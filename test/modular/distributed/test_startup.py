@@ -49,7 +49,7 @@ def report_groups(rank, url, config):
 
 @pytest.mark.parametrize("strategy", ["two_pass", "mixed"])
 @pytest.mark.parametrize(("tp", "sp"), [(2, 2), (2, 1), (1, 2), (4, 1), (2, 4), (4, 2)])
-def test_a_mesh_starts_with_each_group_in_its_place(pool, url, tp, sp, strategy):
+def test_a_mesh_starts_with_the_right_members_in_each_group(pool, url, tp, sp, strategy):
     for rank, found in enumerate(
         pool.run(tp * sp, report_groups, url, mesh(tp, sp, group_strategy=strategy))
     ):

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mstar.distributed import communication, new_groups, new_member_group
+from mstar.distributed import new_groups, new_member_group
+from mstar.distributed.startup import group_startup
 from mstar.distributed.startup.rendezvous import host_store, open_store, store_holder
-from mstar.distributed.startup.store_barrier import RollCall
+from mstar.distributed.startup.store_barrier import StoreBarrier
 from mstar.distributed.startup.watchdog import Watchdog
 from test.support.groups import (
     assert_groups_work,
@@ -35,9 +36,9 @@ def stay_away(rank, url, absent):
     return rank not in absent and failure_of(lambda: view_of(mesh(2, 2, **SHORT), rank).init_dist(url, "cpu"))
 
 
-def stop_at(rank, url, culprit, place, stop, strategy="two_pass"):
+def stop_at(rank, url, culprit, progress, stop, strategy="two_pass"):
     def on_progress(*now):
-        if now == place:
+        if now == progress:
             with contextlib.suppress(RuntimeError):
                 dist.barrier()  # so that no rank is still inside an earlier step
             if rank == culprit:
@@ -47,7 +48,7 @@ def stop_at(rank, url, culprit, place, stop, strategy="two_pass"):
     return failure_of(lambda: view.init_dist(url, "cpu", on_progress=on_progress))
 
 
-def stop_after_checking_in(rank, url, call, stop):
+def stop_after_the_barrier(rank, url, call, stop):
     if rank == 2:
         real = getattr(dist, call)
         setattr(
@@ -68,7 +69,7 @@ def block_inside_one_call(rank, url):
 
 def freeze_before_the_others_connect(rank, url):
     if rank == 0:
-        communication.RollCall.agree = freeze
+        StoreBarrier.wait_and_compare = freeze
     return stay_away(rank, url, [])
 
 
@@ -109,9 +110,9 @@ def failures():
             "device group": (4, but[3], stop_at, 3, ("device_groups", 7), freeze),
             "mixed group": (4, but[1], stop_at, 1, ("device_groups", 0), die, "mixed"),
             "verification": (4, but[1], stop_at, 1, ("verifying", 8), freeze),
-            "inside the default group": (4, but[2], stop_after_checking_in, "init_process_group", freeze),
-            "inside a twin": (4, but[2], stop_after_checking_in, "new_group", die),
-            "inside the verification": (4, but[2], stop_after_checking_in, "all_reduce", freeze),
+            "inside the default group": (4, but[2], stop_after_the_barrier, "init_process_group", freeze),
+            "inside a twin": (4, but[2], stop_after_the_barrier, "new_group", die),
+            "inside the verification": (4, but[2], stop_after_the_barrier, "all_reduce", freeze),
             "adopted": (4, but[1], stay_away_from_an_adopted_group),
             "new_member_group": (4, [1, 3], leave_out_a_member),
             "new_groups": (3, [0, 1], leave_out_a_caller),
@@ -166,20 +167,20 @@ class ImpatientStore:
             raise RuntimeError("timed out")
 
 
-def test_the_verdict_on_an_absent_rank_comes_within_the_timeout():
+def test_the_error_about_an_absent_rank_comes_within_the_timeout():
     store = ImpatientStore()
-    roll_call = RollCall(store, 0, 2, 600, Watchdog(600))
-    assert failure_of(lambda: roll_call.meet("key", "the meeting")).missing_ranks == [1]
+    barrier = StoreBarrier(store, 0, 2, 600, Watchdog(600))
+    assert failure_of(lambda: barrier.wait("key", "the barrier")).missing_ranks == [1]
     assert 599 < store.waited_s < 600
 
 
-def test_a_rank_that_missed_a_meeting_hears_why_or_joins_the_next_try():
+def test_a_rank_that_missed_a_barrier_hears_why_or_joins_the_next_try():
     store = ImpatientStore()
-    first, retrying, late = (RollCall(store, rank, 3, 600, Watchdog(600)) for rank in range(3))
-    missed = failure_of(lambda: first.meet(first.next_key("topic"), "the meeting"))
-    assert failure_of(lambda: late.meet(late.next_key("topic"), "the meeting")).message == missed.message
+    first, retrying, late = (StoreBarrier(store, rank, 3, 600, Watchdog(600)) for rank in range(3))
+    missed = failure_of(lambda: first.wait(first.next_key("topic"), "the barrier"))
+    assert failure_of(lambda: late.wait(late.next_key("topic"), "the barrier")).message == missed.message
     second_try = first.next_key("topic")
-    first.meet(second_try, "the meeting", [0])
+    first.wait(second_try, "the barrier", [0])
     assert retrying.next_key("topic") == late.next_key("topic") == second_try
 
 
@@ -222,7 +223,7 @@ def differ(rank, url, field):
     }
     with pytest.MonkeyPatch.context() as patch:
         if rank == 3 and field.endswith("version"):
-            patch.setattr(torch if field == "torch version" else communication, "__version__", "0.0.1")
+            patch.setattr(torch if field == "torch version" else group_startup, "__version__", "0.0.1")
         view = view_of(odd.get(field, mesh(2, 2)) if rank == 3 else mesh(2, 2), rank)
         failure = failure_of(lambda: view.init_dist(url, "cpu"))
     assert not dist.is_initialized()
@@ -262,14 +263,14 @@ def test_new_groups_compares_the_lists(pool, url):
 
 def fail_once(rank, url):
     view, real = view_of(overlapping([(0, 1)]), rank), dist.init_process_group
-    wait_for = RollCall._wait_for
+    wait_for = StoreBarrier._wait_for
 
     def refuse(*args, **options):
         dist.init_process_group = real
         if rank == 0:  # only this rank gets as far as counting the group
             real("gloo", **{**options, "store": dist.HashStore(), "timeout": timedelta(milliseconds=10)})
         else:  # this one is slow to read the outcome, and rank 0 must keep the store for it
-            RollCall._wait_for = lambda *args: wait_for(*args) and not time.sleep(0.2)
+            StoreBarrier._wait_for = lambda *args: wait_for(*args) and not time.sleep(0.2)
         raise RuntimeError("no route")
 
     dist.init_process_group = refuse
