@@ -10,7 +10,7 @@ from mstar.distributed.comm_group import CommGroup
 from mstar.distributed.devices import resolve_device_type, select_device
 from mstar.distributed.startup.group_startup import GroupStartup, ProgressCallback
 from mstar.distributed.startup.watchdog import Watchdog
-from mstar.mesh import Instance, Layout, Ranks, resolve_strategy
+from mstar.mesh import AXES, Axis, Instance, Layout, Ranks, resolve_strategy
 
 
 class GlobalParallelConfig:
@@ -30,7 +30,7 @@ class GlobalParallelConfig:
 
 
 class WorkerParallelGroups:
-    """One rank's TP and SP groups."""
+    """One rank's groups: for each instance that it belongs to, a `CommGroup` along each mesh axis."""
 
     def __init__(
         self, config: DeploymentConfig, layout: Layout, rank: int, instances: list[Instance]
@@ -41,24 +41,21 @@ class WorkerParallelGroups:
         self.world_parallel_groups = layout.groups
         self.device: torch.device | None = None
         self.transports: dict[Ranks, Transport] = {}
-        self.node_to_tp_group: dict[str, CommGroup] = {}
-        self.node_to_sp_group: dict[str, CommGroup] = {}
         self._owns_default_group = False
         self._watchdog: Watchdog | None = None  # the last start's, if that was on an accelerator
-        self._placements: list[tuple[Instance, CommGroup, CommGroup]] = []
-        for instance in instances:
-            tp, sp = map(self._comm_group, instance.groups_of(rank))
-            self._placements.append((instance, tp, sp))
-            for node in instance.nodes:
-                self.node_to_tp_group.setdefault(node, tp)
-                self.node_to_sp_group.setdefault(node, sp)
+        self._instance_groups = [
+            (instance, {axis: self._comm_group(instance.group_along(axis, rank)) for axis in AXES})
+            for instance in instances
+        ]
         self.transports = dict(sorted(self.transports.items()))
+        self.node_to_tp_group = self._groups_by_node("tp")
+        self.node_to_sp_group = self._groups_by_node("sp")
 
     def groups_for(self, node: str, graph_walk: str) -> tuple[CommGroup, CommGroup]:
-        """The TP and SP group of a node that stands in several entries under different `graph_walks`."""
-        for instance, tp, sp in self._placements:
+        """The TP and SP group of a node that several `node_groups` list, with different `graph_walks`."""
+        for instance, groups in self._instance_groups:
             if node in instance.nodes and graph_walk in (instance.graph_walks or [graph_walk]):
-                return tp, sp
+                return groups["tp"], groups["sp"]
         raise KeyError(f"rank {self.global_rank} does not run {node} in the graph walk {graph_walk}")
 
     def init_dist(
@@ -123,6 +120,14 @@ class WorkerParallelGroups:
     @property
     def _is_stuck(self) -> bool:
         return self._watchdog is not None and self._watchdog.has_stuck_thread
+
+    def _groups_by_node(self, axis: Axis) -> dict[str, CommGroup]:
+        """Each node's group along `axis`. A node in several instances gets that of the first."""
+        by_node: dict[str, CommGroup] = {}
+        for instance, groups in self._instance_groups:
+            for node in instance.nodes:
+                by_node.setdefault(node, groups[axis])
+        return by_node
 
     def _comm_group(self, members: Ranks) -> CommGroup:
         ranks = tuple(sorted(members))
