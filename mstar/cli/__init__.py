@@ -10,7 +10,7 @@ import typer
 
 from mstar import __version__
 from mstar.cli import catalog, check, generate, plan, serve
-from mstar.conductor.errors import Fatal
+from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError
 from mstar.logs import printable
 

@@ -25,41 +25,41 @@ def check(
     """Start the groups with no model, verify and time each, and exit."""
     import asyncio
 
-    from mstar.cli.cluster import find_cluster
+    from mstar.cli.hosts import find_endpoint
+    from mstar.cluster.errors import Fatal
+    from mstar.cluster.follower import Follower
+    from mstar.cluster.local import LocalHost
     from mstar.conductor.check import GroupCheck
-    from mstar.conductor.errors import Fatal
-    from mstar.conductor.hosts.follower import Follower
-    from mstar.conductor.hosts.local import LocalHost
 
     options.start_logging(log_level)
     source = options.one_config(config, config_option)
     deployment = options.read_config(
         source, overrides, options.builtin_placement_faults, device=device, group_strategy=group_strategy
     )
-    cluster = find_cluster(hosts, host_index, leader, leader_port)
+    endpoint = find_endpoint(hosts, host_index, leader, leader_port)
     options.choose_devices(gpus)
     with contextlib.closing(
-        LocalHost(deployment, host_index or 0, hosts, with_model=False, share_devices=share_devices)
+        LocalHost.start(deployment, host_index or 0, hosts, with_model=False, share_devices=share_devices)
     ) as local:
-        member = (
-            Follower(deployment, local, cluster)
-            if cluster and host_index
-            else GroupCheck(deployment, local, cluster)
+        process = (
+            Follower(deployment, local, endpoint)
+            if endpoint and host_index
+            else GroupCheck(deployment, local, endpoint)
         )
 
         async def run() -> None:
-            member.handle_signals()
-            await member.run()
+            process.handle_signals()
+            await process.run()
 
         asyncio.run(run())
-    if isinstance(member, GroupCheck):
-        report = member.report()
+    if isinstance(process, GroupCheck):
+        report = process.report()
         if as_json or report["device"]:
             print(json.dumps(report) if as_json else _table(report))
         if not report["ok"]:
-            raise member.failure or Fatal("the check was stopped before it had finished")
-    elif member.failure:
-        raise member.failure
+            raise process.failure or Fatal("the check was stopped before it had finished")
+    elif process.failure:
+        raise process.failure
 
 
 def _table(report: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.config import ConfigError
-from mstar.mesh import Layout, Strategy, name_ranks
+from mstar.mesh import Placement, Strategy, name_ranks
 from mstar.mesh.deadlock import (
     MEMBERS_ONLY,
     NAMINGS,
@@ -14,8 +14,7 @@ from mstar.mesh.deadlock import (
     Order,
     Outcome,
     Wait,
-    check_deadlock,
-    steps_in_order,
+    check_domains,
 )
 
 RELEASES = {"2.13": "torch 2.9 to 2.13", "2.14": "torch 2.14"}
@@ -43,7 +42,10 @@ class Explanation:
             for rank, calls in enumerate(outcome.calls):
                 lines.append(f"  rank {rank}" if calls else f"  rank {rank} is in no group")
                 lines += [f"    step {call.number + 1}: {call.step} is {_named(call)}" for call in calls]
-        lines.append("")
+        return "\n".join([*lines, "", self.verdict()])
+
+    def verdict(self) -> str:
+        lines = []
         for naming, outcome in self.outcomes.items():
             verdict = "starts" if outcome.starts else "hangs" if outcome.waits else "is unsafe"
             lines.append(f"On {RELEASES[naming]} it {verdict}{'.' if outcome.starts else ':'}")
@@ -65,9 +67,9 @@ class Explanation:
 
 
 def explain(
-    layout: Layout, strategy: Strategy, device_type: str, order: str, torch_naming: str | None
+    placement: Placement, strategy: Strategy, device_type: str, order: str, torch_naming: str | None
 ) -> Explanation:
-    """Check `order` under one naming scheme, or with None under both."""
+    """Check `order` in every failure domain, under one naming scheme, or with None under both."""
     if order not in ORDERS:
         raise ConfigError(f"the order {order!r} is not one of {', '.join(ORDERS)}")
     if torch_naming not in (None, *NAMINGS):
@@ -77,9 +79,10 @@ def explain(
             f"the {order} order makes gloo twins, which cannot exist on XPU: a twin would inherit the bound "
             "device and gloo has no xpu backend. Explain it for cpu or cuda."
         )
-    steps = [steps_in_order(order, layout.groups, rank, strategy) for rank in range(layout.world_size)]
     namings = [naming for naming in NAMINGS if torch_naming in (None, naming)]
-    outcomes = {naming: check_deadlock(steps, device_type, naming) for naming in namings}
+    outcomes = {
+        naming: check_domains(placement.domains, order, strategy, device_type, naming) for naming in namings
+    }
     return Explanation(device_type, strategy, order, outcomes)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +11,7 @@ from msgspec import json
 from mstar.cli import options
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.logs import printable
-from mstar.mesh import Layout, Step, Strategy, creation_steps, resolve_strategy
+from mstar.mesh import AXES, Layout, Placement, Step, Strategy, creation_steps, resolve_strategy
 
 log = logging.getLogger("mstar")
 
@@ -36,7 +36,7 @@ def plan(
     overrides: options.Overrides = None,
     log_level: options.LogLevel = "info",
 ) -> None:
-    """Print the mesh and each rank's steps. Starts nothing and needs no device."""
+    """Print the mesh, its failure domains and each rank's steps. Starts nothing and needs no device."""
     options.start_logging(log_level)
     deployment = options.read_config(
         options.one_config(config, config_option),
@@ -46,17 +46,17 @@ def plan(
         group_strategy=group_strategy,
         checkpoint=checkpoint,
     )
-    layout = Layout.of(deployment)
+    placement = Placement.of(deployment, hosts)
     device_type = "cuda" if deployment.device == "auto" else deployment.device  # the stricter of two alike
     strategy = resolve_strategy(deployment.group_strategy, device_type)
-    report = describe(deployment, layout, strategy, hosts)
+    report = describe(deployment, placement, strategy)
     for warning in report["warnings"]:
         log.warning("%s", warning)
     explanation = None
     if explain or order != "planned" or torch:
         from mstar.cli.explain import explain as explain_order
 
-        explanation = explain_order(layout, strategy, device_type, order.replace("-", "_"), torch)
+        explanation = explain_order(placement, strategy, device_type, order.replace("-", "_"), torch)
     if as_json:
         print(json.encode(report | ({"explain": explanation.as_json()} if explanation else {})).decode())
         return
@@ -65,9 +65,8 @@ def plan(
         print(f"\n{explanation.text()}")
 
 
-def describe(config: DeploymentConfig, layout: Layout, strategy: Strategy, hosts: int) -> dict[str, Any]:
-    blocks = layout.ranks_by_host(hosts)
-    host_of = {rank: host for host, ranks in enumerate(blocks) for rank in ranks}
+def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy) -> dict[str, Any]:
+    layout, blocks = placement.layout, placement.ranks_by_host
     weights = _weight_bytes(config, layout)
     as_dict = functools.cache(Step._asdict)  # most steps are the same on every rank
     tp_groups = dict.fromkeys(group for instance in layout.instances for group in instance.tp_groups)
@@ -79,18 +78,30 @@ def describe(config: DeploymentConfig, layout: Layout, strategy: Strategy, hosts
             {
                 "nodes": each.nodes,
                 "ranks": each.ranks,
-                "tp_groups": each.tp_groups,
-                "sp_groups": each.sp_groups,
+                **{f"{axis}_groups": each.groups_along(axis) for axis in AXES},
             }
             | ({"graph_walks": each.graph_walks} if each.graph_walks else {})
             for each in layout.instances
         ],
+        "domains": [
+            {
+                "domain": each.index,
+                "ranks": each.ranks,
+                "nodes": each.layout.nodes,
+                "groups": each.layout.groups,
+                "hosts": sorted(placement.by_host(each.ranks)),
+            }
+            for each in placement.domains
+        ],
         "ranks": [
             {
                 "rank": rank,
-                "steps": [as_dict(step) for step in creation_steps(layout.groups, rank, strategy)],
+                "steps": [
+                    as_dict(step)
+                    for step in creation_steps(placement.domain_of(rank).layout.groups, rank, strategy)
+                ],
             }
-            | ({"host": host_of[rank]} if hosts > 1 else {})
+            | ({"host": placement.host_of(rank)} if len(blocks) > 1 else {})
             | ({"weight_bytes": weights[rank]} if weights else {})
             for rank in range(layout.world_size)
         ],
@@ -98,9 +109,17 @@ def describe(config: DeploymentConfig, layout: Layout, strategy: Strategy, hosts
         "warnings": [
             f"the TP group {group} crosses hosts, so every layer's all-reduce goes over the network"
             for group in tp_groups
-            if len({host_of[rank] for rank in group}) > 1
-        ],
+            if len(placement.by_host(group)) > 1
+        ]
+        + list(placement.single_points_of_failure(_needed_nodes(config, layout))),
     }
+
+
+def _needed_nodes(config: DeploymentConfig, layout: Layout) -> Collection[str]:
+    """`plan` imports no model of the user's, so all of its nodes count."""
+    from mstar.models.registry import MODELS, model_class
+
+    return model_class(config.model).needed_nodes() if config.model in MODELS else layout.nodes
 
 
 def _weight_bytes(config: DeploymentConfig, layout: Layout) -> list[int] | None:
@@ -117,8 +136,8 @@ def _weight_bytes(config: DeploymentConfig, layout: Layout) -> list[int] | None:
     totals = [0] * layout.world_size
     for node in model.nodes:
         for instance in layout.replicas(node):
-            for place, rank in enumerate(instance.ranks):
-                size = model.weight_bytes(node, instance.tp_size, place)
+            for position, rank in enumerate(instance.ranks):
+                size = model.weight_bytes(node, instance.tp_size, position)
                 if size is None:
                     return None
                 totals[rank] += size
@@ -132,15 +151,18 @@ def _lines(config: DeploymentConfig, report: dict[str, Any], *, with_steps: bool
     counts = f"world size {report['world_size']}, {len(report['groups'])} groups"
     yield f"{config.model}: {counts}, {report['strategy']}"
     for instance in report["instances"]:
-        tp_size, sp_size = len(instance["sp_groups"]), len(instance["tp_groups"])
+        groups = {axis.upper(): instance[f"{axis}_groups"] for axis in AXES}
         walks = f" in {', '.join(instance['graph_walks'])}" if "graph_walks" in instance else ""
         yield ""
-        mesh = f"TP {tp_size} x SP {sp_size} on {tuples([instance['ranks']])}"
-        yield f"{', '.join(instance['nodes'])}{walks}: {mesh}"
-        if tp_size > 1:
-            yield f"  TP groups  {tuples(instance['tp_groups'])}"
-        if sp_size > 1:
-            yield f"  SP groups  {tuples(instance['sp_groups'])}"
+        shape = " x ".join(f"{axis} {len(each[0])}" for axis, each in groups.items())
+        yield f"{', '.join(instance['nodes'])}{walks}: {shape} on {tuples([instance['ranks']])}"
+        yield from (f"  {axis} groups  {tuples(each)}" for axis, each in groups.items() if len(each[0]) > 1)
+    yield ""
+    yield "failure domains, each of which starts and restarts alone:"
+    for domain in report["domains"]:
+        hosts = f"  on host{'s' * (len(domain['hosts']) > 1)} {', '.join(map(str, domain['hosts']))}"
+        where = tuples([domain["ranks"]]) + (hosts if len(report["hosts"]) > 1 else "")
+        yield f"  domain {domain['domain']}  {where}  {', '.join(domain['nodes'])}"
     for rank in report["ranks"]:
         yield ""
         host = f" on host {rank['host']}" if "host" in rank else ""

@@ -5,11 +5,19 @@ import logging
 import sys
 
 from mstar.conductor.conductor import Conductor
-from mstar.conductor.status import rank_states
 from mstar.protocol.ranks import PHASES
 
 REFRESH_S = 0.1
 MOST_ROWS = 16
+
+
+async def log_when_healthy(conductor: Conductor, url: str) -> None:
+    def is_healthy() -> bool:
+        return conductor.health().status == "healthy"
+
+    while await conductor.clock.until(is_healthy):
+        logging.getLogger("mstar").info("healthy: %s", url)
+        await conductor.clock.until(lambda: not is_healthy())
 
 
 async def show_startup(conductor: Conductor) -> None:
@@ -23,18 +31,17 @@ async def show_startup(conductor: Conductor) -> None:
     from rich.text import Text
 
     def is_starting() -> bool:
-        return conductor.health().status in ("starting", "recovering")
+        return conductor.health().status in ("starting", "degraded", "recovering")
 
     def picture() -> Text:
         text = Text()
-        furthest_behind = sorted(rank_states(conductor), key=lambda state: PHASES.index(state.phase))[
-            :MOST_ROWS
-        ]
+        ranks = conductor.supervisor.rank_states()
+        furthest_behind = sorted(ranks, key=lambda state: PHASES.index(state.phase))[:MOST_ROWS]
         for state in sorted(furthest_behind, key=lambda state: state.rank):
-            done = PHASES.index(state.phase) + 1
+            done = PHASES.index(state.phase)
             text.append(f"rank {state.rank:<3} ")
             text.append("━━" * done, "green" if state.phase == "ready" else "cyan")
-            text.append("━━" * (len(PHASES) - done), "bright_black")
+            text.append("━━" * (len(PHASES) - 1 - done), "bright_black")
             text.append(f" {state.phase}")
             if state.phase == "downloading" and state.heartbeat.download:
                 text.append(

@@ -16,15 +16,16 @@ import typer
 
 from mstar.cli import options
 from mstar.cli.background_stderr import background_stderr
-from mstar.conductor.errors import Fatal
+from mstar.cli.explain import explain
+from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs
-from mstar.mesh import Layout, name_ranks, resolve_strategy
+from mstar.mesh import Layout, Placement, name_ranks, resolve_strategy
 from mstar.models import Model
 from mstar.models.registry import MODELS, load_model, model_class, placement_faults
 
 if TYPE_CHECKING:
-    from mstar.conductor.hosts.channel import Cluster
-    from mstar.conductor.hosts.local import LocalHost
+    from mstar.cluster.channel import ControlEndpoint
+    from mstar.cluster.local import LocalHost
 
 log = logging.getLogger("mstar")
 
@@ -59,8 +60,8 @@ def serve(
     log_stats: Annotated[bool, typer.Option("--log-stats", hidden=True)] = False,
 ) -> None:
     """Serve a deployment. With no CONFIG, a tiny random Cosmos3 on four CPU processes."""
-    from mstar.cli.cluster import find_cluster
-    from mstar.conductor.hosts.local import LocalHost
+    from mstar.cli.hosts import find_endpoint
+    from mstar.cluster.local import LocalHost
 
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
         signal.signal(number, lambda *_: sys.exit(0))
@@ -82,33 +83,35 @@ def serve(
     if cache_dir:
         os.environ["HF_HUB_CACHE"] = os.environ["MSTAR_CACHE_DIR"] = str(cache_dir.expanduser().absolute())
     options.choose_devices(gpus)
-    cluster = find_cluster(hosts, host_index, leader, leader_port)
+    endpoint = find_endpoint(hosts, host_index, leader, leader_port)
 
     source, named_model = _choose_config(config, config_option)
     deployment = options.read_config(
         source, overrides, _serving_faults, model=named_model, device=device, checkpoint=checkpoint
     )
-    resolve_strategy(deployment.group_strategy, deployment.device)
+    placement = Placement.of(deployment, hosts)
+    _refuse_deadlock(deployment, placement)
     model = load_model(deployment)
-    for notice in model.notices() + _graph_walk_notices(deployment):
+    weak_spots = placement.single_points_of_failure(model.needed_nodes())
+    for notice in [*model.notices(), *_graph_walk_notices(deployment), *weak_spots]:
         log.warning("%s", notice)
 
     # The port first, then the template's imports, and ours while those run.
     with (
         _listen(host, port) as listener,
         contextlib.closing(
-            LocalHost(deployment, host_index or 0, hosts, share_devices=share_devices)
+            LocalHost.start(deployment, host_index or 0, hosts, share_devices=share_devices)
         ) as local,
     ):
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("listening beyond loopback without --api-key: anyone who reaches %s can use it", host)
-        _run(model, local, cluster, listener, api_key, timeout)
+        _run(model, local, endpoint, listener, api_key, timeout)
 
 
 def _run(
     model: Model[Any],
     local: "LocalHost",
-    cluster: "Cluster | None",
+    endpoint: "ControlEndpoint | None",
     listener: socket.socket,
     api_key: str | None,
     timeout_s: float | None,
@@ -116,10 +119,10 @@ def _run(
     gc.disable()  # imports leave little garbage, and looking for it delays the first probe
     import asyncio
 
-    from mstar.cli.progress import show_startup
+    from mstar.cli.progress import log_when_healthy, show_startup
+    from mstar.cluster.follower import Follower
+    from mstar.cluster.machine import with_port
     from mstar.conductor.conductor import Conductor
-    from mstar.conductor.hosts.follower import Follower
-    from mstar.conductor.hosts.machine import with_port
     from mstar.server.run import serve_follower, serve_leader
 
     gc.freeze()
@@ -128,15 +131,15 @@ def _run(
     log.info("starting %s on %s; listening at %s", model.config.model, name_ranks(local.ranks), url)
 
     async def run() -> Fatal | None:
-        if cluster and local.index:
-            follower = Follower(model.config, local, cluster)
+        if endpoint and local.index:
+            follower = Follower(model.config, local, endpoint)
             follower.handle_signals()
             await serve_follower(follower, listener, api_key)
             return follower.failure
-        conductor = Conductor(model.config, model, local, cluster, timeout_s)
-        conductor.on_healthy = lambda: log.info("healthy: %s", url)
+        conductor = Conductor(model.config, model, local, endpoint, timeout_s)
         conductor.handle_signals()
         conductor.keep_running(show_startup(conductor), "the start-up display")
+        conductor.keep_running(log_when_healthy(conductor, url), "the log of health")
         await serve_leader(conductor, listener, api_key)
         return conductor.failure
 
@@ -170,6 +173,19 @@ def _serving_faults(config: DeploymentConfig) -> list[str]:
                 "honour that split, since a request runs a node on one mesh: keep one of the entries."
             )
     return faults
+
+
+def _refuse_deadlock(config: DeploymentConfig, placement: Placement) -> None:
+    """Which torch and which device the ranks will find is not known yet, so all are checked."""
+    for device_type in ("cpu", "cuda", "xpu") if config.device == "auto" else (config.device,):
+        if (config.device, device_type, config.group_strategy) == ("auto", "xpu", "two_pass"):
+            continue  # a host that finds an XPU refuses this itself
+        strategy = resolve_strategy(config.group_strategy, device_type)
+        explanation = explain(placement, strategy, device_type, "planned", None)
+        if not explanation.starts:
+            raise ConfigError(
+                f"node_groups: the groups would not start on {device_type}.\n{explanation.verdict()}"
+            )
 
 
 def _graph_walk_notices(config: DeploymentConfig) -> list[str]:

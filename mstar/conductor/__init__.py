@@ -1,1 +1,1 @@
-"""Launches and watches the ranks, holds their state and sends every step. It never imports torch."""
+"""Host 0's process, which connects the scheduler, the supervisor and the cluster."""

@@ -6,33 +6,33 @@ from msgspec import structs
 
 from mstar import __version__
 from mstar.conductor.conductor import Conductor
-from mstar.conductor.generation import Generation
-from mstar.conductor.rank_state import RankState
-from mstar.mesh import Layout, Ranks
-
-
-def rank_states(conductor: Conductor) -> list[RankState]:
-    if conductor.generation:
-        return conductor.generation.ranks
-    return [
-        RankState(rank, conductor.roster.host_of(rank), 0.0) for rank in range(conductor.config.world_size)
-    ]
+from mstar.mesh import Ranks
+from mstar.supervisor.domain import DomainSupervisor
+from mstar.supervisor.generation import Generation
+from mstar.supervisor.rank_state import RankState
+from mstar.supervisor.states import State
 
 
 def status(conductor: Conductor) -> dict[str, Any]:
-    layout, queue = Layout.of(conductor.config), conductor.queue
-    last = conductor.last_fault
+    supervisor = conductor.supervisor
+    layout, last = supervisor.placement.layout, supervisor.last_fault
     return structs.asdict(conductor.health()) | {
         "model": conductor.config.model,
         "modalities": sorted(conductor.model.modalities),
         "version": __version__,
-        "ranks": [_rank(conductor, layout, state) for state in rank_states(conductor)],
-        "groups": [_group(conductor.generation, ranks) for ranks in layout.groups],
+        "ranks": [_rank(conductor, state) for state in supervisor.rank_states()],
+        "groups": [_group(supervisor.supervisor_of(ranks[0]).generation, ranks) for ranks in layout.groups],
         "instances": [
-            {"nodes": each.nodes, "ranks": each.ranks, "tp_size": each.tp_size, "sp_size": each.sp_size}
+            {
+                "nodes": each.nodes,
+                "ranks": each.ranks,
+                **{f"{axis}_size": size for axis, size in each.shape.items()},
+                "domain": supervisor.placement.domain_of(each.ranks[0]).index,
+            }
             for each in layout.instances
         ],
-        "requests": dict(zip(("running", "queued"), queue.counts(), strict=True)),
+        "domains": [_domain(each, conductor.clock.now()) for each in supervisor.domains],
+        "requests": dict(zip(("running", "queued"), conductor.scheduler.queue.counts(), strict=True)),
         "last_fault": last
         and {
             "generation": last.generation,
@@ -45,20 +45,32 @@ def status(conductor: Conductor) -> dict[str, Any]:
     }
 
 
-def _rank(conductor: Conductor, layout: Layout, state: RankState) -> dict[str, Any]:
-    generation = conductor.generation
-    host = (generation.hosts if generation else conductor.roster.present).get(state.host)
+def _domain(supervisor: DomainSupervisor, now: float) -> dict[str, Any]:
+    return {
+        "domain": supervisor.domain.index,
+        "ranks": supervisor.domain.ranks,
+        "nodes": supervisor.domain.layout.nodes,
+        "state": supervisor.state,
+        "reason": None if supervisor.state is State.SERVING else supervisor.why_not_serving(),
+        "generation": supervisor.generation.number if supervisor.generation else 0,
+        "faults_charged": supervisor.policy.charged(now),
+    }
+
+
+def _rank(conductor: Conductor, state: RankState) -> dict[str, Any]:
+    supervisor = conductor.supervisor.supervisor_of(state.rank)
+    generation, instances = supervisor.generation, supervisor.domain.instances
+    host = (generation.hosts if generation else conductor.cluster.present).get(state.host)
     download = state.heartbeat.download
     return {
         "rank": state.rank,
         "host": host and host.name,
         "node_rank": state.host,
+        "domain": supervisor.domain.index,
         "pid": state.pid,
         "device": state.hello and state.hello.device,
         "phase": state.phase,
-        "nodes": sorted(
-            {node for each in layout.instances if state.rank in each.ranks for node in each.nodes}
-        ),
+        "nodes": sorted({node for each in instances if state.rank in each.ranks for node in each.nodes}),
         "at_fault": bool(generation and generation.fault and state.rank in generation.fault.ranks),
         "stopped": state.paused_at is not None,
         "download": download and {"bytes": download[0], "total_bytes": download[1]},
@@ -73,7 +85,7 @@ def _rank(conductor: Conductor, layout: Layout, state: RankState) -> dict[str, A
 
 
 def _group(generation: Generation | None, ranks: Ranks) -> dict[str, Any]:
-    members = [generation.ranks[rank] for rank in ranks] if generation and not generation.is_troubled else []
+    members = [generation.ranks[rank] for rank in ranks] if generation and not generation.has_failed else []
     made = [each for state in members for each in state.groups or [] if each.ranks == ranks]
     return {
         "ranks": ranks,

@@ -14,10 +14,12 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Literal, NamedTuple
 
 from mstar.mesh.layout import Ranks
+from mstar.mesh.placement import Domain
 from mstar.mesh.steps import Step, Strategy, creation_steps
 
 Naming = Literal["2.13", "2.14"]
@@ -31,16 +33,17 @@ MEMBERS_ONLY = ("twin", "stand_in")
 class Call(NamedTuple):
     """A step as one rank takes it."""
 
-    number: int  # its place in the rank's steps
+    number: int  # its index in the rank's steps
     step: Step
     counter: int
+    torch_ranks: Ranks | None = None  # where torch's numbers are not those of `step`
 
     @property
     def name(self) -> str:
         """The `group_name` that torch gives it."""
         if self.step.kind not in MEMBERS_ONLY:
             return str(self.counter)
-        text = "_".join(map(str, [*self.step.ranks, self.counter]))
+        text = "_".join(map(str, [*(self.torch_ranks or self.step.ranks), self.counter]))
         return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
 
@@ -71,6 +74,36 @@ def steps_in_order(order: Order, groups: Sequence[Ranks], rank: int, strategy: S
     if order == "interleaved":
         return [step for group in groups for step in (Step("device", group), Step("twin", group))]
     return [Step("device", group) for group in groups] + [Step("twin", group) for group in groups]
+
+
+def check_domains(
+    domains: Sequence[Domain], order: Order, strategy: Strategy, device_type: str, naming: Naming
+) -> Outcome:
+    """Check each failure domain as the torch world that it is. The outcome is in the config's numbers."""
+    calls: dict[int, list[Call]] = {}
+    waits: list[Wait] = []
+    clashes: list[tuple[Call, Call]] = []
+    for domain in domains:
+        groups = [domain.torch_ranks(group) for group in domain.layout.groups]
+        steps = [steps_in_order(order, groups, rank, strategy) for rank in range(len(domain.ranks))]
+        outcome = check_deadlock(steps, device_type, naming)
+        renumbered = partial(_in_config_numbers, domain)
+        calls |= {
+            rank: list(map(renumbered, own)) for rank, own in zip(domain.ranks, outcome.calls, strict=True)
+        }
+        clashes += [(renumbered(first), renumbered(other)) for first, other in outcome.clashes]
+        waits += [
+            Wait(
+                list(domain.config_ranks(ranks)), renumbered(call), inside, list(domain.config_ranks(absent))
+            )
+            for ranks, call, inside, absent in outcome.waits
+        ]
+    return Outcome([calls[rank] for rank in sorted(calls)], waits, clashes)
+
+
+def _in_config_numbers(domain: Domain, call: Call) -> Call:
+    step = Step(call.step.kind, domain.config_ranks(call.step.ranks))
+    return Call(call.number, step, call.counter, call.step.ranks)
 
 
 def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Naming) -> Outcome:

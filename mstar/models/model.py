@@ -1,5 +1,6 @@
 """The half of a model that runs in the HTTP process. It must not import torch."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,11 @@ class Refused(Exception):
         self.param = param
         self.status = status
         self.code = code
+
+
+def status_of_failure(error: Exception) -> int:
+    """The HTTP status for an error in making or storing a result: 507 for a full disk, else 500."""
+    return 507 if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else 500
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,11 @@ class Session(Protocol):
         """Run a step on all ranks of the request's replica of `node`, and return its first rank's result.
 
         Arguments and results are msgpack values, tensors (opaque in the flow) and `ResultFile`s.
-        Await nothing else between two calls, or a younger request takes the ranks meanwhile.
+        The ranks are held for the next call for 10 ms, after which a younger request may take them.
         """
 
     def replica(self, node: str) -> int:
-        """Which replica of `node` serves this request."""
+        """Which replica of `node` serves this request. The answer holds for this whole run."""
 
     async def fetch(self, file: ResultFile) -> Path:
         """Bring a node's file to this host. It is deleted once the request has been answered."""
@@ -75,7 +81,7 @@ class Model(ABC, Generic[Job]):
     nodes: ClassVar[Mapping[str, str]]
     """Each node's name and its class as "package.module:Name", so that the flow need not import it."""
     optional_nodes: ClassVar[frozenset[str]] = frozenset()
-    """Nodes that a deployment may leave unplaced."""
+    """Nodes that a deployment may leave unplaced, and that the server goes on without if their ranks fail."""
     ignored_nodes: ClassVar[frozenset[str]] = frozenset()
     """Names that a deployment may place to no effect."""
     modalities: ClassVar[frozenset[str]] = frozenset({"text"})
@@ -86,6 +92,11 @@ class Model(ABC, Generic[Job]):
     def __init__(self, config: DeploymentConfig) -> None:
         """Check what can be checked without the checkpoint, and raise `ConfigError`. Keep it quick."""
         self.config = config
+
+    @classmethod
+    def needed_nodes(cls) -> frozenset[str]:
+        """Those without which nothing can be served."""
+        return frozenset(cls.nodes) - cls.optional_nodes
 
     def notices(self) -> list[str]:
         """What the operator should know, logged once."""

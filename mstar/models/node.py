@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -41,9 +42,18 @@ class RequestState(dict[str, Any]):
 
     def __init__(self, rank: int, folder: Path) -> None:
         super().__init__()
-        self.cleanup = contextlib.ExitStack()
         self._rank = rank
         self._folder = folder
+
+    @cached_property
+    def cleanup(self) -> contextlib.ExitStack:
+        """Closes when the request ends."""
+        return contextlib.ExitStack()
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether the node has kept nothing here, so that any replica could take the request's next step."""
+        return not self and vars(self).keys() == {"_rank", "_folder"}
 
     def new_file(self) -> tuple[Path, ResultFile]:
         """A path for a large result, and the value to return to the flow once it is written."""

@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from mstar.protocol.ranks import FromRank, Message, Order
 
-Status = Literal["starting", "healthy", "recovering", "draining", "failed"]
+Status = Literal["starting", "healthy", "degraded", "recovering", "draining", "failed"]
+SERVING_STATUSES = ("healthy", "degraded")
 
 
 class Health(Struct, frozen=True):
@@ -21,7 +22,11 @@ class Health(Struct, frozen=True):
 
 
 class Launch(Message):
+    """Fork this host's ranks of one failure domain."""
+
     generation: int
+    ranks: list[int]
+    spans_hosts: bool  # if not, its groups stay on loopback and need no network
 
 
 class Deliver(Message):
@@ -36,11 +41,15 @@ class DumpStacks(Message):
 
 
 class End(Message):
-    """Kill and reap this host's ranks."""
+    """Kill and reap some of this host's ranks. `Ended` answers, with the same id."""
+
+    id: int
+    ranks: list[int]
 
 
 class ReadChunk(Message):
     id: int
+    rank: int
     name: str
     offset: int
 
@@ -63,6 +72,7 @@ class HostFailed(Message):
 
 
 class Ended(Message):
+    id: int
     survivors: list[int]  # ranks whose process outlived SIGKILL
 
 

@@ -1,8 +1,9 @@
-"""Orders to a rank, and reports from it."""
+"""Orders to a rank, and reports from it. Ranks go by the config's numbers."""
 
 from msgspec import Struct
 
 PHASES = (
+    "down",  # killed after a fault, and not yet launched again
     "launching",
     "rendezvous",
     "cpu_groups",
@@ -21,7 +22,7 @@ class Message(Struct, tag=True):
 
 
 class Rendezvous(Message):
-    """Every rank has launched: make the groups. The store is None where the deployment has no group."""
+    """Every rank has launched: make the groups. The store is None where the domain has no group."""
 
     store: tuple[str, int] | None
 
@@ -60,7 +61,7 @@ class Refusal(Message):
 
 
 class Deferred(Message):
-    """The result follows in a `Settled`, and the rank is free meanwhile."""
+    """The result follows in a `BackgroundDone`, and the rank is free meanwhile."""
 
 
 Outcome = Value | Refusal | Deferred
@@ -68,12 +69,12 @@ Outcome = Value | Refusal | Deferred
 
 class Hello(Message):
     device: str
-    store: tuple[str, int] | None  # from rank 0, which holds it
+    store: tuple[str, int] | None  # from the domain's lowest rank, which holds it
 
 
 class Progress(Message):
     phase: str
-    steps_done: int = 0  # of the rank's group creation steps
+    creation_steps_done: int = 0
 
 
 class GroupFacts(Struct, frozen=True):
@@ -111,13 +112,16 @@ class Heartbeat(Message):
 
 
 class Done(Message):
+    """Both lists have an entry for each call of the step."""
+
     step: int
     outcomes: list[Outcome]
+    holds_state: list[bool]  # whether this rank now keeps anything for the request in this node
 
 
-class Settled(Message):
+class BackgroundDone(Message):
     step: int
-    place: int
+    call: int  # its index in the step
     outcome: Value | Refusal
 
 
@@ -160,7 +164,7 @@ Report = (
     | Measured
     | Heartbeat
     | Done
-    | Settled
+    | BackgroundDone
     | Failed
     | Spawned
     | Paused

@@ -26,17 +26,24 @@ class Prepare(Message):
 
 class Fork(Message):
     generation: int
+    ranks: list[int]
     prepared: Prepared
     address: str  # of this host, as the others reach it
     interface: str
 
 
 class Kill(Message):
-    pass
+    ranks: list[int]
+
+
+class KillSent(Message):
+    """Answers `Kill`. If a rank then lives on, it is the rank that is stuck and not the template."""
+
+    ranks: list[int]
 
 
 ToTemplate = Prepare | Fork | Kill
-FromTemplate = Prepared | HostFailed | FromRank
+FromTemplate = Prepared | HostFailed | FromRank | KillSent
 
 
 class RankSetup(Struct, frozen=True):
@@ -52,11 +59,14 @@ class RunPaths:
         self.folder = Path(folder)
         self.socket = f"ipc://{self.folder}/ranks"
         self.download_lock = self.folder / "download.lock"
-        self.rank_files = self.folder / "files"  # emptied with each generation
         self.outputs = self.folder / "outputs"
 
+    def files_of(self, rank: int) -> Path:
+        """Emptied each time that the rank is launched."""
+        return self.folder / "files" / str(rank)
+
     def stack(self, rank: int) -> Path:
-        return self.rank_files / f"stack-{rank}"
+        return self.files_of(rank) / "stack.txt"
 
 
 def routing_id(generation: int, rank: int) -> bytes:

@@ -5,21 +5,21 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse
 
 from mstar import __version__
+from mstar.cluster.follower import Follower
+from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import Conductor
-from mstar.conductor.errors import Unserved
-from mstar.conductor.hosts.follower import Follower
-from mstar.conductor.member import Member
-from mstar.server import generate, health, jobs, media, observe, text
+from mstar.scheduler.errors import Unserved
+from mstar.server import generate, health, jobs, media, status, text
 from mstar.server.errors import handle_errors
-from mstar.server.gate import Gate
 from mstar.server.job_store import JobStore
+from mstar.server.middleware import RequestGuard
 
 
 def leader_app(conductor: Conductor, store: JobStore, api_key: str | None) -> FastAPI:
     app = _app_with_probes(conductor, api_key)
     app.state.conductor, app.state.jobs = conductor, store
-    conductor.metrics.registry.register(observe.PresentState(conductor))
-    for routes in (observe, media, jobs, text, generate):
+    conductor.registry.register(status.PresentState(conductor))
+    for routes in (status, media, jobs, text, generate):
         app.include_router(routes.router)
 
     @app.get("/docs", include_in_schema=False)
@@ -38,16 +38,16 @@ def follower_app(follower: Follower, api_key: str | None) -> FastAPI:
 
     @app.api_route("/{path:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def elsewhere() -> None:
-        message = f"this is a follower; the API is on host 0, the leader, at {follower.cluster.leader}"
+        message = f"this is a follower; the API is on host 0, the leader, at {follower.endpoint.leader}"
         raise Unserved(message, 503, "not_the_leader", retry=False)
 
     return app
 
 
-def _app_with_probes(member: Member, api_key: str | None) -> FastAPI:
+def _app_with_probes(process: HostProcess, api_key: str | None) -> FastAPI:
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
-    app.state.member = member
-    app.add_middleware(Gate, api_key=api_key, max_body_bytes=member.config.limits.max_body_bytes)
+    app.state.process = process
+    app.add_middleware(RequestGuard, api_key=api_key, max_body_bytes=process.config.limits.max_body_bytes)
     app.include_router(health.router)
     handle_errors(app)
     return app

@@ -8,9 +8,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mstar.conductor.errors import Unserved
-from mstar.conductor.queue import CLIENT_CLOSED
 from mstar.models import Refused
+from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
 
 RETRY_AFTER_S = 2
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -24,7 +23,7 @@ def error_body(error: Refused) -> dict[str, Any]:
 def error_response(error: Refused) -> JSONResponse:
     headers = {}
     if isinstance(error, Unserved):
-        headers["x-should-retry"] = "true" if error.retry else "false"  # OpenAI's clients obey it
+        headers["x-should-retry"] = "true" if error.retry else "false"  # OpenAI's clients handle it
     if error.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
     if error.status == 401:

@@ -8,10 +8,10 @@ from typing import Any
 import fastapi
 from msgspec import json
 
-from mstar.conductor.ticket import Ticket
 from mstar.models import Output, Refused, Request
-from mstar.server.answering import TicketResponse, json_pieces, wait_for_outputs
-from mstar.server.reading import TheConductor, documented_body, parse_object, read_form_or_json
+from mstar.scheduler.ticket import Ticket
+from mstar.server.parsing import TheConductor, documented_body, parse_object, read_form_or_json
+from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 

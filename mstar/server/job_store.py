@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mstar.conductor.private_folder import PrivateFolder
-from mstar.conductor.ticket import Ticket
+from mstar.cluster.private_folder import PrivateFolder
 from mstar.config import ConfigError, Results
 from mstar.models import Output, Refused
+from mstar.scheduler.ticket import Ticket
 
 log = logging.getLogger("mstar.jobs")
 
@@ -71,7 +71,7 @@ class JobStore:
     def delete(self, job: Job) -> None:
         del self.jobs[job.id]
         if job.ticket:
-            job.ticket.cancel(job.ticket)
+            job.ticket.cancel()
         if job.file:
             job.file.unlink(missing_ok=True)
 

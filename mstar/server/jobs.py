@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 from mstar.models import Refused
 from mstar.server.job_store import Job, JobStore
 from mstar.server.media import VIDEO_FIELDS
-from mstar.server.reading import TheConductor, documented_body, read_form_or_json, to_request
+from mstar.server.parsing import TheConductor, documented_body, read_form_or_json, to_request
 
 router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
@@ -33,7 +33,7 @@ async def create_video(http: fastapi.Request, conductor: TheConductor, store: Th
         "prompt": ticket.request.prompt[:1000],
         "seed": ticket.request.seed,
     }
-    return _describe(store.add(ticket, {**details, **conductor.model.describe(ticket.job)}), store)
+    return _describe(store.add(ticket, {**details, **conductor.model.describe(ticket.job.model_job)}), store)
 
 
 @router.get("")

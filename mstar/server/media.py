@@ -6,8 +6,8 @@ import fastapi
 
 from mstar.conductor.conductor import Conductor
 from mstar.models import Refused
-from mstar.server.answering import TicketResponse, json_pieces, wait_for_outputs
-from mstar.server.reading import TheConductor, documented_body, read_json, to_request
+from mstar.server.parsing import TheConductor, documented_body, read_json, to_request
+from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 

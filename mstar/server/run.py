@@ -3,19 +3,19 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import uvicorn
 from fastapi import FastAPI
 
+from mstar.cluster.follower import Follower
+from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import Conductor
-from mstar.conductor.hosts.follower import Follower
-from mstar.conductor.member import Member
 from mstar.server.app import follower_app, leader_app
 from mstar.server.job_store import JobStore
 
 # A failed server answers for a moment more, so that a probe can read the reason.
-LAST_WORDS_S = 1.0
+FAILED_LINGER_S = 1.0
 LAST_REPLIES_S = 2.0
 
 
@@ -31,12 +31,14 @@ class _Server(uvicorn.Server):
     def is_answering(self) -> bool:
         return bool(self.server_state.tasks)
 
-    async def serve_beside(self, member: Member, listener: socket.socket) -> None:
+    async def serve_beside(
+        self, process: HostProcess, listener: socket.socket, has_clients: Callable[[], bool] = lambda: False
+    ) -> None:
         serving = asyncio.create_task(self.serve([listener]))
-        serving.add_done_callback(lambda _: member.stop())
-        await member.run()
-        if member.failure and member.failure.exit_code == 1:
-            await member.clock.until(lambda: member.must_stop, LAST_WORDS_S)
+        serving.add_done_callback(lambda _: process.stop())
+        await process.run(has_clients)
+        if process.failure and process.failure.exit_code == 1:
+            await process.clock.until(lambda: process.must_stop, FAILED_LINGER_S)
         self.should_exit = True
         await asyncio.wait([serving], timeout=LAST_REPLIES_S)
         for connection in list(self.server_state.connections):  # clients that neither read nor leave
@@ -49,9 +51,10 @@ class _Server(uvicorn.Server):
 async def serve_leader(conductor: Conductor, listener: socket.socket, api_key: str | None) -> None:
     with contextlib.closing(JobStore(conductor.config.results, conductor.local.paths.folder)) as store:
         server = _Server(leader_app(conductor, store, api_key))
-        conductor.has_clients_to_answer = lambda: server.is_answering or store.has_uncollected_results()
         conductor.keep_running(store.expire(), "the expiry of video jobs")
-        await server.serve_beside(conductor, listener)
+        await server.serve_beside(
+            conductor, listener, lambda: server.is_answering or store.has_uncollected_results()
+        )
 
 
 async def serve_follower(follower: Follower, listener: socket.socket, api_key: str | None) -> None:

@@ -10,9 +10,9 @@ from msgspec import json
 
 from mstar.conductor.conductor import Conductor
 from mstar.models import Output, Refused
-from mstar.server.answering import TicketResponse, closing_on_hang_up, json_pieces, wait_for_outputs
 from mstar.server.errors import error_body
-from mstar.server.reading import TheConductor, documented_body, read_json, to_request
+from mstar.server.parsing import TheConductor, documented_body, read_json, to_request
+from mstar.server.responses import TicketResponse, closing_on_hang_up, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 

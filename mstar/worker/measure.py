@@ -6,10 +6,11 @@ import time
 import torch
 
 from mstar.distributed import CommGroup, WorkerParallelGroups
+from mstar.mesh import Domain
 from mstar.protocol.ranks import Measurement
 
 
-def measure_groups(view: WorkerParallelGroups, device: torch.device) -> list[Measurement]:
+def measure_groups(view: WorkerParallelGroups, domain: Domain, device: torch.device) -> list[Measurement]:
     large = (2**21 if device.type == "cpu" else 2**24) // 2  # float32 elements: 4 MiB or 32 MiB
     measurements = []
     for ranks in view.world_parallel_groups:
@@ -18,8 +19,9 @@ def measure_groups(view: WorkerParallelGroups, device: torch.device) -> list[Mea
             group = CommGroup(ranks, view.global_rank, view.transports[ranks])
             small_is_right, latency_s = _time_all_reduce(group, 1, device, rounds=15)
             large_is_right, large_s = _time_all_reduce(group, large, device, rounds=3)
+            is_right = small_is_right and large_is_right
             measurements.append(
-                Measurement(ranks, small_is_right and large_is_right, latency_s, 4 * large / large_s)
+                Measurement(domain.config_ranks(ranks), is_right, latency_s, 4 * large / large_s)
             )
     return measurements
 

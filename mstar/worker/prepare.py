@@ -51,7 +51,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
 
 
 def check_devices(device_type: str, local_ranks: int, *, share: bool = False) -> None:
-    """Only the count matters: a rank's device is its place on the host, whatever the mask's entries are."""
+    """Only the count matters: a rank's device is its index on the host, whatever the mask's entries are."""
     if device_type == "cpu":
         return
     count = getattr(torch, device_type).device_count()

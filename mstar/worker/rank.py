@@ -18,6 +18,7 @@ from mstar.config import ConfigError, DeploymentConfig
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.logs import configure_logging
+from mstar.mesh import Placement
 from mstar.models import Checkpoint, Node, NodeContext
 from mstar.models.checkpoint import download
 from mstar.models.registry import import_class, model_class
@@ -45,7 +46,11 @@ class Rank:
         self.config = config = DeploymentConfig.model_validate_json(setup.host.config)
         self.paths = RunPaths(setup.host.folder)
         self.device = _device_of(setup)
-        self.view = GlobalParallelConfig(config).per_worker_config[f"worker-{setup.rank}"]
+        # The domain is this process's torch world. Whatever leaves the view is put in the config's numbers.
+        self.domain = domain = Placement.of(config).domain_of(setup.rank)
+        views = GlobalParallelConfig(domain.torch_config(config)).per_worker_config
+        self.view = views[f"worker-{domain.ranks.index(setup.rank)}"]
+        self.transports = {domain.config_ranks(ranks): each for ranks, each in self.view.transports.items()}
         # Often enough that the counts are fresh when either deadline passes.
         beat_s = max(0.02, min(1.0, config.heartbeat_timeout_s / 5, config.step_deadline_s / 5))
         self.link = Link(self.paths, setup.fork.generation, setup.rank, beat_s)
@@ -61,29 +66,31 @@ class Rank:
             self.say_hello()
             with torch.inference_mode():
                 while True:
-                    self.obey(self.link.next_order())
+                    self.handle(self.link.next_order())
         except BaseException as error:
-            stack = "" if isinstance(error, ConfigError) else traceback.format_exc()  # no bug to trace
-            self.link.report(
-                messages.Failed(
-                    type(error).__name__,
-                    str(error).encode(errors="replace").decode(),
-                    stack.encode(errors="replace").decode(),
-                    self.step,
-                    _is_secondary(error),
-                    tuple(getattr(error, "missing_ranks", ())),
-                )
-            )
+            self.report_failure(error)
             time.sleep(LINGER_S)
+
+    def report_failure(self, error: BaseException) -> None:
+        stack = "" if isinstance(error, ConfigError) else "".join(traceback.format_exception(error))
+        message, stack = (text.encode(errors="replace").decode() for text in (str(error), stack))
+        if isinstance(error, CollectiveError | GroupStartupError):
+            message, stack = map(self.domain.in_config_numbers, (message, stack))
+        missing = self.domain.config_ranks(
+            error.missing_ranks if isinstance(error, GroupStartupError) else ()
+        )
+        self.link.report(
+            messages.Failed(type(error).__name__, message, stack, self.step, _is_secondary(error), missing)
+        )
 
     def say_hello(self) -> None:
         address = None
-        if self.setup.rank == 0 and self.view.world_parallel_groups:
+        if self.view.global_rank == 0 and self.view.world_parallel_groups:
             self.store = store = host_store(self.setup.fork.address, 0, self.config.dist_timeout_s)
             address = self.setup.fork.address, store.port
         self.link.say_hello(messages.Hello(str(self.device), address))
 
-    def obey(self, order: messages.Order | None) -> None:
+    def handle(self, order: messages.Order | None) -> None:
         match order:
             case messages.RunStep() if self.runner:
                 self.step = order.id
@@ -96,7 +103,7 @@ class Rank:
             case messages.Load():
                 self.load()
             case messages.Measure():
-                self.link.report(messages.Measured(measure_groups(self.view, self.device)))
+                self.link.report(messages.Measured(measure_groups(self.view, self.domain, self.device)))
         if self.runner:
             self.runner.drop_released()
 
@@ -104,7 +111,7 @@ class Rank:
         self.enter("rendezvous")
         if address and self.store is None:
             self.store = connect_store(*address, self.config.dist_timeout_s, self.config.dist_timeout_s)
-        for ranks, transport in self.view.transports.items():
+        for ranks, transport in self.transports.items():
             transport.may_share_memory = set(ranks) <= set(self.setup.host.ranks)
         self.view.init_dist(device=self.device, store=self.store, on_progress=self.enter)
         groups = [
@@ -113,7 +120,7 @@ class Rank:
                 each.creation_seconds,
                 "shared_memory" if each.uses_shared_memory else "torch",
             )
-            for ranks, each in self.view.transports.items()
+            for ranks, each in self.transports.items()
         ]
         self.link.report(messages.GroupsReady(groups))
 
@@ -136,17 +143,19 @@ class Rank:
                 Path(checkpoint.folder) if checkpoint else None,
                 self.device,
                 getattr(torch, dtype),
-                self.view.node_to_tp_group[name],
-                self.view.node_to_sp_group[name],
+                self.view.node_to_tp_group[name].renumbered(self.domain.ranks),
+                self.view.node_to_sp_group[name].renumbered(self.domain.ranks),
                 self.advance,
             )
             nodes[name] = node(context)
             self.advance()
-        self.runner = StepRunner(nodes, self.setup.rank, self.paths.rank_files, self.link.report)
+        self.runner = StepRunner(
+            nodes, self.setup.rank, self.paths.files_of(self.setup.rank), self.link.report
+        )
         self.link.report(messages.Loaded(self.runner.batched_methods()))
 
-    def enter(self, phase: str, steps_done: int = 0) -> None:
-        self.link.report(messages.Progress(phase, steps_done))
+    def enter(self, phase: str, creation_steps_done: int = 0) -> None:
+        self.link.report(messages.Progress(phase, creation_steps_done))
 
     def advance(self) -> None:
         self.advances += 1
@@ -160,7 +169,7 @@ class Rank:
         return messages.Heartbeat(
             self.link.ticks,
             self.advances,
-            {ranks: transport.collectives_entered for ranks, transport in self.view.transports.items()},
+            {ranks: transport.collectives_entered for ranks, transport in self.transports.items()},
             self.downloaded,
             self.peak_memory(),
             self.runner.requests_held if self.runner else 0,

@@ -1,6 +1,5 @@
 """Running the conductor's steps on a rank's nodes."""
 
-import errno
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,9 +12,20 @@ import safetensors.torch
 import torch
 
 from mstar.models import Call, Node, Refused, RequestState
+from mstar.models.model import status_of_failure
 from mstar.models.node import STEP_MARK
 from mstar.protocol import values
-from mstar.protocol.ranks import WARM_UP, Deferred, Done, Outcome, Refusal, Report, RunStep, Settled, Value
+from mstar.protocol.ranks import (
+    WARM_UP,
+    BackgroundDone,
+    Deferred,
+    Done,
+    Outcome,
+    Refusal,
+    Report,
+    RunStep,
+    Value,
+)
 
 log = logging.getLogger("mstar.steps")
 
@@ -49,12 +59,15 @@ class StepRunner:
         results = self._call(node, step)
         if node.context.device.type != "cpu":  # the reply means that the device has finished
             torch.accelerator.synchronize(node.context.device)
-        self._report(Done(step.id, [_outcome(result, node.context.is_first) for result in results]))
-        for place, ((request, _), result) in enumerate(zip(step.calls, results, strict=True)):
+        outcomes = [_outcome(result, node.context.is_first) for result in results]
+        self._report(
+            Done(step.id, outcomes, [self._holds_state(request, step.node) for request, _ in step.calls])
+        )
+        for index, ((request, _), result) in enumerate(zip(step.calls, results, strict=True)):
             if isinstance(result, Future):
                 self._futures[request].append(result)
                 if node.context.is_first:
-                    result.add_done_callback(partial(self._settle, step.id, place))
+                    result.add_done_callback(partial(self._report_background, step.id, index))
 
     def release(self, request: int) -> None:
         self._released.add(request)
@@ -70,6 +83,10 @@ class StepRunner:
                 for state in self._states.pop(request, {}).values():
                     state.cleanup.close()
 
+    def _holds_state(self, request: int, node: str) -> bool:
+        state = self._states.get(request, {}).get(node)
+        return state is not None and not state.is_unused
+
     def _call(self, node: Node, step: RunStep) -> list[object]:
         if step.method == WARM_UP:
             node.warm_up()
@@ -83,11 +100,14 @@ class StepRunner:
             for request, args in step.calls
         ]
         try:
-            return list(method(calls)) if is_batched else [method(calls[0].state, **calls[0].args)]
+            results = list(method(calls)) if is_batched else [method(calls[0].state, **calls[0].args)]
         except Refused as refusal:
             return [refusal] * len(calls)
+        if len(results) != len(calls):
+            raise ValueError(f"the batched step returned {len(results)} results for {len(calls)} calls")
+        return results
 
-    def _settle(self, step: int, place: int, future: Future[Any]) -> None:
+    def _report_background(self, step: int, index: int, future: Future[Any]) -> None:
         outcome: Value | Refusal
         try:
             outcome = Value(values.pack(future.result(), _save_tensor))
@@ -97,9 +117,8 @@ class StepRunner:
             outcome = _refusal(Refused("the work was cancelled", status=500))
         except Exception as error:  # no collective was involved, so the request fails alone
             log.exception("background work failed")
-            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            outcome = _refusal(Refused(f"{type(error).__name__}: {error}", status=507 if is_full else 500))
-        self._report(Settled(step, place, outcome))
+            outcome = _refusal(Refused(f"{type(error).__name__}: {error}", status=status_of_failure(error)))
+        self._report(BackgroundDone(step, index, outcome))
 
 
 def _outcome(result: object, is_first: bool) -> Outcome:

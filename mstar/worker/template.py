@@ -23,7 +23,16 @@ from mstar.config import ConfigError, DeploymentConfig
 from mstar.logs import configure_logging
 from mstar.protocol.hosts import HostFailed
 from mstar.protocol.ranks import Exited, FromRank, Paused, Report, Spawned
-from mstar.protocol.template import Fork, FromTemplate, HostSetup, Kill, Prepare, RankSetup, ToTemplate
+from mstar.protocol.template import (
+    Fork,
+    FromTemplate,
+    HostSetup,
+    Kill,
+    KillSent,
+    Prepare,
+    RankSetup,
+    ToTemplate,
+)
 from mstar.worker import processes
 
 log = logging.getLogger("mstar.template")
@@ -57,11 +66,11 @@ class Template:
                     wake.recv(4096)
                     self._reap()
                 if self._channel in ready:
-                    self._obey(json.decode(self._read_line(), type=ToTemplate))
+                    self._handle(json.decode(self._read_line(), type=ToTemplate))
             except (EOFError, ConnectionError):
                 self._leave(parent)
 
-    def _obey(self, command: ToTemplate) -> None:
+    def _handle(self, command: ToTemplate) -> None:
         try:
             match command:
                 case Prepare():
@@ -69,8 +78,10 @@ class Template:
                 case Fork():
                     self._fork_ranks(command)
                 case Kill():
-                    for pid in self._ranks:
-                        processes.kill(pid)
+                    for pid, (_, rank) in self._ranks.items():
+                        if rank in command.ranks:
+                            processes.kill(pid)
+                    self._send(KillSent(command.ranks))
         except ConfigError as error:
             self._send(HostFailed(str(error), is_bad_config=True))
 
@@ -96,7 +107,7 @@ class Template:
             self._must_spawn = device_type == "xpu" or not forked_child_can_use(device_type)
             if self._must_spawn:
                 log.warning("a forked process cannot use %s here, so each rank starts afresh", device_type)
-        for rank in self._setup.ranks:
+        for rank in fork.ranks:
             pid = processes.fork(partial(self._become_rank, RankSetup(self._setup, fork, rank)))
             self._ranks[pid] = fork.generation, rank
             self._report(pid, Spawned(pid))

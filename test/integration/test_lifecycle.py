@@ -17,7 +17,7 @@ import httpx
 import psutil
 import pytest
 
-from mstar.conductor.hosts.machine import usable_cores
+from mstar.cluster.machine import usable_cores
 from test.support.probe import ask, ask_later, assert_right, deployment, held, hold_request
 from test.support.server import MSTAR, Server, config_path, environment, is_gone, run_mstar, wait_until
 

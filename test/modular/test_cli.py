@@ -40,13 +40,15 @@ def served(monkeypatch):
     seen = {}
 
     class NoHost:
-        def __init__(self, config, *_, **__):
+        @classmethod
+        def start(cls, config, *_, **__):
             seen["config"] = config
+            return cls()
 
         def close(self):
             pass
 
-    monkeypatch.setattr("mstar.conductor.hosts.local.LocalHost", NoHost)
+    monkeypatch.setattr("mstar.cluster.local.LocalHost", NoHost)
     monkeypatch.setattr(serve, "_run", lambda *_: None)
     return seen
 

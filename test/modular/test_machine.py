@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mstar.conductor.hosts.machine import address_towards, interface_of, usable_cores
-from mstar.conductor.private_folder import PrivateFolder
+from mstar.cluster.machine import address_towards, interface_of, usable_cores
+from mstar.cluster.private_folder import PrivateFolder
 from mstar.config import ConfigError
 from mstar.worker.prepare import check_shared_memory
 

@@ -1,15 +1,14 @@
 """`python -m test.support.doubles NAME serve ...`: the server, with one part swapped for a broken one."""
 
 import asyncio
-import functools
 import sys
 
 from mstar.cli import main
-from mstar.conductor.generation import Generation
-from mstar.conductor.hosts import local
-from mstar.conductor.hosts.launcher import Launcher
-from mstar.conductor.hosts.roster import Roster
+from mstar.cluster import local
+from mstar.cluster.cluster import Cluster
+from mstar.cluster.launcher import Launcher
 from mstar.protocol.template import Kill
+from mstar.supervisor.generation import Generation
 
 
 def unkillable_ranks():
@@ -28,7 +27,7 @@ def unkillable_ranks():
             return super().close()
 
     local.REAP_TIMEOUT_S = 1
-    local.LocalHost = functools.partial(local.LocalHost, launcher=Powerless)
+    local.Launcher = Powerless
 
 
 def dying_reader():
@@ -46,14 +45,14 @@ def dying_reader():
 
 def patient_first_start():
     """Lets a test set a `startup_timeout_s` that is shorter than torch's import."""
-    gather, find_overdue = Roster.gather, Generation._find_overdue
+    wait, find_overdue = Cluster.wait_for_all_hosts, Generation._find_overdue
 
-    async def gather_once_prepared(roster, **options):
-        await roster.local.clock.until(lambda: roster.local.prepared, 120)
-        await gather(roster, **options)
+    async def wait_once_prepared(cluster):
+        await cluster.clock.until(lambda: cluster.local.prepared, 120)
+        await wait(cluster)
 
-    Roster.gather = gather_once_prepared
-    Generation._find_overdue = lambda self, scene: find_overdue(self, scene) if self.number else None
+    Cluster.wait_for_all_hosts = wait_once_prepared
+    Generation._find_overdue = lambda self, snapshot: find_overdue(self, snapshot) if self.number else None
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Hosts: the template process, launching and killing ranks, and the link between hosts."""

@@ -1,0 +1,78 @@
+"""Starting the template process and talking to it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from typing import Self
+
+from msgspec import json
+
+from mstar.cluster.machine import usable_cores
+from mstar.protocol.template import FromTemplate, HostSetup, ToTemplate
+
+SECRETS = ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN")
+STDERR = 2
+SEND_TIMEOUT_S = 30
+
+
+class Launcher:
+    """One template process."""
+
+    def __init__(self, process: subprocess.Popen[bytes], channel: socket.socket) -> None:
+        self._process = process
+        self._channel = channel
+
+    @classmethod
+    def start(cls, setup: HostSetup) -> Self:
+        """Needs no event loop, so that the template's imports can begin before the server's own."""
+        channel, theirs = socket.socketpair()
+        environment = {
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // len(setup.ranks))),
+            "OPENBLAS_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # numpy's starts a pool on import
+            **{name: value for name, value in os.environ.items() if name not in SECRETS},
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing diffusers initialises the driver
+        }
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches the server alone and requests can drain.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "mstar.worker.template", str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=STDERR,
+                env=environment,
+                start_new_session=True,
+            )
+        channel.settimeout(SEND_TIMEOUT_S)
+        launcher = cls(process, channel)
+        launcher.send(setup)
+        return launcher
+
+    def send(self, command: ToTemplate | HostSetup) -> None:
+        with contextlib.suppress(OSError):  # its death ends `events`
+            self._channel.sendall(json.encode(command) + b"\n")
+
+    async def events(self) -> AsyncIterator[FromTemplate]:
+        """Ends when the template has."""
+        reader, writer = await asyncio.open_unix_connection(sock=self._channel.dup(), limit=2**24)
+        try:
+            with contextlib.suppress(ConnectionError):
+                while (line := await reader.readline()).endswith(b"\n"):
+                    yield json.decode(line, type=FromTemplate)
+        finally:
+            writer.close()
+
+    def kill(self) -> None:
+        """End the template, and with it its ranks."""
+        self._process.kill()
+
+    def close(self) -> int | None:
+        """Kill and reap. Returns the exit code."""
+        self.kill()
+        self._channel.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        return self._process.returncode

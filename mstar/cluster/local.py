@@ -1,0 +1,234 @@
+"""The ranks of this machine: launching them, passing their messages on, and killing them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+import zmq
+import zmq.asyncio
+from msgspec import msgpack
+
+from mstar.cluster.clock import Clock
+from mstar.cluster.launcher import Launcher
+from mstar.cluster.machine import LOOPBACK, interface_of
+from mstar.cluster.private_folder import PrivateFolder
+from mstar.config import DeploymentConfig
+from mstar.mesh import Layout
+from mstar.protocol import hosts
+from mstar.protocol.ranks import Exited, FromRank, Spawned, Stack
+from mstar.protocol.template import (
+    Fork,
+    FromTemplate,
+    HostSetup,
+    Kill,
+    KillSent,
+    Prepare,
+    RunPaths,
+    routing_id,
+)
+
+REAP_TIMEOUT_S = 30.0
+CHUNK_BYTES = 2**20
+STACK_WAIT_S = 0.1
+LONGEST_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
+
+
+@dataclass
+class RankProcess:
+    """A rank from its launch until the template has reaped it."""
+
+    generation: int
+    pid: int | None = None
+    was_sent_kill: bool = False
+
+
+class LocalHost:
+    """Carries out the leader's commands here, whether the leader is this process or another host."""
+
+    def __init__(self, index: int, setup: HostSetup, folder: PrivateFolder, launcher: Launcher) -> None:
+        self.index = index
+        self.host_count = setup.hosts
+        self.ranks = setup.ranks
+        self.paths = RunPaths(folder.path)
+        self.address = LOOPBACK  # as the other hosts reach this one
+        self.clock = Clock()
+        self.events: asyncio.Queue[hosts.HostEvent] = asyncio.Queue()
+        self.prepared: hosts.Prepared | None = None
+        self._setup = setup
+        self._folder = folder
+        self._launcher: Launcher | None = launcher
+        self._living: dict[int, RankProcess] = {}
+        self._orphans: dict[int, psutil.Process] = {}  # of a template that died
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.hwm = 0
+        self._slow_commands: asyncio.Queue[hosts.End | hosts.DumpStacks] = asyncio.Queue()
+
+    @classmethod
+    def start(
+        cls,
+        config: DeploymentConfig,
+        index: int = 0,
+        host_count: int = 1,
+        *,
+        with_model: bool = True,
+        share_devices: bool = False,
+    ) -> Self:
+        """Start the template, which goes on to find the devices and the checkpoint. Call `close` later."""
+        ranks = list(Layout.of(config).ranks_by_host(host_count)[index])
+        parent = tempfile.gettempdir()
+        folder = PrivateFolder(parent if len(os.fsencode(parent)) <= LONGEST_TEMP_PATH else "/tmp")
+        RunPaths(folder.path).outputs.mkdir()
+        level = logging.getLogger("mstar").getEffectiveLevel()
+        setup = HostSetup(
+            config.model_dump_json(), with_model, host_count, ranks, str(folder.path), level, share_devices
+        )
+        launcher = Launcher.start(setup)
+        launcher.send(Prepare())
+        return cls(index, setup, folder, launcher)
+
+    async def run(self) -> None:
+        self._socket.bind(self.paths.socket)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._read_ranks(), name="the reader of the ranks")
+            tasks.create_task(self._read_template(), name="the reader of the template")
+            while True:  # a task for each, so that one domain's stuck rank delays no other's restart
+                command = await self._slow_commands.get()
+                tasks.create_task(
+                    self._end(command) if isinstance(command, hosts.End) else self._dump_stacks(command)
+                )
+
+    def send(self, command: hosts.HostCommand) -> None:
+        match command:
+            case hosts.Deliver():
+                order = msgpack.encode(command.order)
+                for rank in command.ranks:
+                    self._socket.send_multipart([routing_id(command.generation, rank), order], copy=False)
+            case hosts.Launch():
+                self._launch(command)
+            case hosts.ReadChunk():
+                self.events.put_nowait(self._read_chunk(command))
+            case hosts.End() | hosts.DumpStacks():
+                self._slow_commands.put_nowait(command)
+
+    async def end_ranks(self, ranks: Collection[int], patience_s: float | None = None) -> list[int]:
+        """Kill `ranks` and wait until they have gone. Returns those that survived."""
+        patience_s = patience_s or REAP_TIMEOUT_S
+
+        def is_template_behind() -> bool:
+            return any(not self._living[rank].was_sent_kill for rank in ranks if rank in self._living)
+
+        if (launcher := self._launcher) and is_template_behind():
+            launcher.send(Kill(list(ranks)))
+            if not await self.clock.until(lambda: not is_template_behind(), patience_s / 3):
+                launcher.kill()  # it is stuck, and its death kills every rank of this host
+        await self.clock.until(lambda: not self._survivors(ranks), patience_s * 2 / 3)
+        return self._survivors(ranks)
+
+    def rank_file(self, rank: int, name: str) -> Path:
+        if not name.isalnum():
+            raise FileNotFoundError(f"{name!r} is not the name of a result file")
+        return self.paths.files_of(rank) / name
+
+    def close(self) -> None:
+        if self._launcher:
+            self._launcher.close()
+        self._context.destroy(linger=0)
+        self._folder.remove()
+
+    def _launch(self, command: hosts.Launch) -> None:
+        assert self.prepared
+        for rank in command.ranks:
+            shutil.rmtree(self.paths.files_of(rank), ignore_errors=True)
+            self.paths.files_of(rank).mkdir(parents=True, exist_ok=True)
+            self._living[rank] = RankProcess(command.generation)
+            self._orphans.pop(rank, None)
+        address = self.address if command.spans_hosts else LOOPBACK
+        self._launcher = self._launcher or Launcher.start(self._setup)
+        self._launcher.send(
+            Fork(command.generation, command.ranks, self.prepared, address, interface_of(address))
+        )
+        self.clock.notify()
+
+    async def _end(self, command: hosts.End) -> None:
+        self.events.put_nowait(hosts.Ended(command.id, await self.end_ranks(command.ranks)))
+
+    async def _read_ranks(self) -> None:
+        decoder = msgpack.Decoder(FromRank)
+        while True:
+            _, message = await self._socket.recv_multipart()
+            self.events.put_nowait(decoder.decode(message))
+
+    async def _read_template(self) -> None:
+        while await self.clock.until(lambda: self._launcher):
+            assert self._launcher
+            async for event in self._launcher.events():
+                self._handle(event)
+            code, self._launcher = self._launcher.close(), None
+            if not self.prepared:
+                self._handle(hosts.HostFailed(f"the process that starts the ranks ended with {code}"))
+            for rank, process in list(self._living.items()):
+                with contextlib.suppress(psutil.Error):
+                    self._orphans |= {rank: psutil.Process(process.pid)} if process.pid else {}
+                note = f"It was killed because its parent, the template process, ended with {code}."
+                self._handle(FromRank(process.generation, rank, Exited(-signal.SIGKILL, note)))
+
+    def _handle(self, event: FromTemplate) -> None:
+        match event:
+            case hosts.Prepared():
+                self.prepared = event
+            case hosts.HostFailed():  # the ranks that were asked for will not come
+                self._living = {rank: process for rank, process in self._living.items() if process.pid}
+            case KillSent():
+                for rank in self._living.keys() & event.ranks:
+                    self._living[rank].was_sent_kill = True
+            case FromRank(rank=rank, report=Spawned(pid=pid)):
+                self._living[rank] = RankProcess(event.generation, pid)
+            case FromRank(rank=rank, report=Exited(code=code, stack=note)):
+                self._living.pop(rank, None)
+                event = FromRank(event.generation, rank, Exited(code, note or self._stack_of(rank)))
+        if not isinstance(event, KillSent):
+            self.events.put_nowait(event)
+        self.clock.notify()
+
+    def _survivors(self, ranks: Collection[int]) -> list[int]:
+        survivors = [rank for rank in ranks if rank in self._living]
+        for rank, process in self._orphans.items():
+            with contextlib.suppress(psutil.Error):
+                if rank in ranks and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    survivors.append(rank)
+        return survivors
+
+    async def _dump_stacks(self, command: hosts.DumpStacks) -> None:
+        for rank in self._living.keys() & command.ranks:
+            # The file appears just before the handler is installed; until then the signal would kill.
+            if (pid := self._living[rank].pid) and self.paths.stack(rank).exists():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGUSR1)
+        await self.clock.until(lambda: all(map(self._stack_of, command.ranks)), 5 * STACK_WAIT_S)
+        await asyncio.sleep(STACK_WAIT_S)  # it is written a line at a time
+        for rank in command.ranks:
+            self.events.put_nowait(FromRank(command.generation, rank, Stack(self._stack_of(rank))))
+
+    def _stack_of(self, rank: int) -> str:
+        try:
+            return self.paths.stack(rank).read_text(errors="replace")[-20_000:]
+        except OSError:
+            return ""
+
+    def _read_chunk(self, command: hosts.ReadChunk) -> hosts.Chunk:
+        try:
+            with self.rank_file(command.rank, command.name).open("rb") as file:
+                file.seek(command.offset)
+                return hosts.Chunk(command.id, file.read(CHUNK_BYTES))
+        except OSError as error:
+            return hosts.Chunk(command.id, b"", str(error))

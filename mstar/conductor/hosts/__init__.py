@@ -1,1 +1,0 @@
-"""The machines that ranks run on, and the channel between them."""

@@ -1,0 +1,1 @@
+"""Requests: admission, order, routing, batching, and what a fault means for each."""

@@ -1,0 +1,137 @@
+"""Sending the dispatcher's steps to the ranks, and waking the flows with their results."""
+
+import asyncio
+from collections.abc import Iterable
+
+from mstar.cluster.clock import Clock
+from mstar.models import Refused
+from mstar.protocol.ranks import Deferred, Refusal, RunStep, Value
+from mstar.scheduler.dispatcher import Call, Dispatcher, Step
+from mstar.scheduler.metrics import RequestMetrics
+from mstar.supervisor.events import BackgroundFinished, StepFinished
+from mstar.supervisor.supervisor import Supervisor
+
+# How long a flow that awaits something else may keep its ranks idle. Most call again at once.
+HOLD_S = 0.01
+
+
+class ReplicaLost(Exception):
+    """The call's domain has failed."""
+
+
+class Executor:
+    def __init__(self, supervisor: Supervisor, clock: Clock, metrics: RequestMetrics) -> None:
+        self.dispatcher = Dispatcher()
+        self._supervisor = supervisor
+        self._clock = clock
+        self._metrics = metrics
+        self._results: dict[Call, asyncio.Future[bytes]] = {}
+        self._running: dict[int, Step] = {}
+        self._deferred: dict[int, set[int]] = {}  # by step: the calls whose background work is still to end
+        self._hold_timers: dict[int, asyncio.TimerHandle] = {}  # by session
+        self._sessions_with_steps: set[int] = set()
+
+    def has_sent_step(self, session: int) -> bool:
+        return session in self._sessions_with_steps
+
+    def calls_in(self, steps: Iterable[int]) -> list[Call]:
+        """Those that the ranks are still working on, whether or not anyone waits for them."""
+        return [
+            call
+            for step in steps
+            if step in self._running
+            for index, call in enumerate(self._running[step].calls)
+            if step not in self._deferred or index in self._deferred[step]
+        ]
+
+    async def run(self, call: Call) -> bytes:
+        """The first rank's result. Raises `Refused` or `ReplicaLost`."""
+        self._results[call] = asyncio.get_running_loop().create_future()
+        self.dispatcher.submit(call)
+        self.end_hold(call.session)
+        try:
+            return await self._results[call]
+        finally:
+            if self._results.pop(call).cancelled():
+                self.dispatcher.withdraw(call)
+                self._dispatch()  # it may have kept others waiting
+
+    def end_hold(self, session: int) -> None:
+        if timer := self._hold_timers.pop(session, None):
+            timer.cancel()
+        self.dispatcher.release(session)
+        self._dispatch()
+
+    def end_session(self, session: int) -> None:
+        for call, result in self._results.items():
+            if call.session == session:
+                self.dispatcher.withdraw(call)
+                result.cancel()
+        self._sessions_with_steps.discard(session)
+        self.end_hold(session)
+
+    def drop_domain(self, domain: int) -> None:
+        self.dispatcher.drop_domain(domain)
+        self._running = {
+            number: step for number, step in self._running.items() if step.replica.domain != domain
+        }
+        self._deferred = {step: calls for step, calls in self._deferred.items() if step in self._running}
+        for call, result in self._results.items():
+            if call.replica.domain == domain and not result.done():
+                result.set_exception(ReplicaLost())
+
+    def finish_step(self, event: StepFinished) -> None:
+        step, deferred = self._running[event.step], set()
+        self.dispatcher.finish(step.id)
+        self._metrics.steps.labels(step.name).observe(event.seconds)
+        for index, (call, outcome) in enumerate(zip(step.calls, event.outcomes, strict=True)):
+            call.binding.has_run, call.binding.holds_state = True, event.holds_state[index]
+            if isinstance(outcome, Deferred):
+                deferred.add(index)
+            elif self._resolve(call, outcome):
+                self._hold(call)
+        self._keep_running(step, deferred)
+        self._dispatch()
+
+    def finish_background(self, event: BackgroundFinished) -> None:
+        step = self._running[event.step]
+        self._resolve(step.calls[event.call], event.outcome)
+        self._keep_running(step, self._deferred.pop(step.id) - {event.call})
+
+    def _keep_running(self, step: Step, deferred: set[int]) -> None:
+        if deferred:
+            self._deferred[step.id] = deferred
+        else:
+            del self._running[step.id]
+
+    def _resolve(self, call: Call, outcome: Value | Refusal) -> bool:
+        """Returns whether the flow was still waiting."""
+        result = self._results.get(call)
+        if not result or result.done():
+            return False
+        if isinstance(outcome, Refusal):
+            result.set_exception(
+                Refused(outcome.message, outcome.param, status=outcome.status, code=outcome.code)
+            )
+        else:
+            result.set_result(outcome.packed)
+        return True
+
+    def _hold(self, call: Call) -> None:
+        """Or the ranks would go to a younger request before this one's flow had woken up."""
+        self.dispatcher.hold(call.session, call.replica.ranks)
+        if call.session not in self._hold_timers:
+            loop = asyncio.get_running_loop()
+            self._hold_timers[call.session] = loop.call_later(HOLD_S, self.end_hold, call.session)
+
+    def _dispatch(self) -> None:
+        for step in self.dispatcher.take_steps():
+            self._running[step.id] = step
+            for call in step.calls:
+                self._sessions_with_steps.add(call.session)
+                if not call.ticket.has_started:
+                    call.ticket.has_started = True
+                    self._metrics.queue_wait.observe(self._clock.now() - call.ticket.accepted_at)
+            calls = [(call.session, call.args) for call in step.calls]
+            order = RunStep(step.id, step.replica.node, step.calls[0].method, calls)
+            self._supervisor.start_step(step.replica.ranks, order)

@@ -1,0 +1,40 @@
+"""From a request to a job: its seed, the model's checks, its cost and its fingerprint."""
+
+import dataclasses
+import hashlib
+import secrets
+from typing import Any
+
+from msgspec import json
+
+from mstar.models import Model, Refused, Request
+from mstar.scheduler.ticket import Job
+
+LARGEST_SEED = 2**63 - 1
+
+
+def make_job(model: Model[Any], request: Request) -> Job:
+    """Raises `Refused`. It may be slow, so call it on a thread."""
+    seeded = _with_seed(request, model.config.request_defaults.get("seed"))
+    accepted = model.accept(seeded)
+    return Job(seeded, accepted, model.cost(accepted), _fingerprint(request))
+
+
+def _with_seed(request: Request, default: object) -> Request:
+    """Every rank, and a second run after a fault, must use the same seed."""
+    params = dict(request.params)
+    seed = params.pop("seed", default)
+    if seed is None:
+        seed = secrets.randbelow(2**31)
+    if isinstance(seed, str) and seed.isascii() and seed.isdigit() and len(seed) < 20:  # as a form sends it
+        seed = int(seed)
+    if type(seed) is not int or not 0 <= seed <= LARGEST_SEED:
+        raise Refused(f"seed must be a whole number from 0 to {LARGEST_SEED}", "seed")
+    return dataclasses.replace(request, params=params, seed=seed)
+
+
+def _fingerprint(request: Request) -> str:
+    digest = hashlib.sha256(json.encode([request.modality, request.prompt, request.params], order="sorted"))
+    for file in request.files:
+        digest.update(file)
+    return digest.hexdigest()

@@ -1,0 +1,282 @@
+"""The scheduler: each accepted request's way from the queue, through its sessions, to its one end."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Set
+from typing import Any
+
+from mstar.cluster.cluster import Cluster
+from mstar.models import Model, Refused, Request
+from mstar.scheduler.admission import admit
+from mstar.scheduler.canaries import Canaries
+from mstar.scheduler.crash_tracker import Crash, CrashTracker, retry_decision
+from mstar.scheduler.dispatcher import Call
+from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
+from mstar.scheduler.executor import Executor
+from mstar.scheduler.intake import make_job
+from mstar.scheduler.metrics import RequestMetrics
+from mstar.scheduler.queue import RequestQueue
+from mstar.scheduler.routing import Route, Router
+from mstar.scheduler.session import FlowEnded, MeshSession, SessionContext, StateLost
+from mstar.scheduler.ticket import Job, Ticket
+from mstar.supervisor.events import (
+    BackgroundFinished,
+    CanaryWanted,
+    DomainFailed,
+    NodesLoaded,
+    StateChanged,
+    StepEvent,
+    StepFinished,
+)
+from mstar.supervisor.fault import FaultKind
+from mstar.supervisor.restart_policy import Evidence
+from mstar.supervisor.states import State
+from mstar.supervisor.supervisor import Supervisor
+
+log = logging.getLogger("mstar.requests")
+
+
+class Scheduler:
+    def __init__(
+        self,
+        model: Model[Any],
+        needed_nodes: Set[str],
+        cluster: Cluster,
+        supervisor: Supervisor,
+        metrics: RequestMetrics,
+        timeout_s: float | None,
+    ) -> None:
+        self._config = config = model.config
+        self.queue = RequestQueue(config.max_concurrent_requests, config.max_queued_requests)
+        self._model = model
+        self._clock = cluster.clock
+        self._supervisor = supervisor
+        self._metrics = metrics
+        self._timeout_s = timeout_s
+        self._router = Router(cluster.placement, needed_nodes)
+        self._executor = Executor(supervisor, cluster.clock, metrics)
+        self._context = SessionContext(
+            model, cluster, supervisor, self._router, self._executor, asyncio.Queue()
+        )
+        self._crashes = CrashTracker()
+        self._canaries = Canaries(needed_nodes)
+        self._sessions: dict[Ticket, MeshSession] = {}
+        self._probes: dict[Ticket, CanaryWanted] = {}  # the canaries under way, which are not in the queue
+        self._timers: dict[Ticket, asyncio.TimerHandle] = {}
+        self._cancellations: asyncio.Queue[Ticket] = asyncio.Queue()
+        self._request_numbers = itertools.count(1)
+        self._session_numbers = itertools.count(1)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._read_cancellations())
+            while True:
+                event = await self._context.events.get()
+                if self._sessions.get(event.session.ticket) is not event.session:
+                    continue  # it has been closed meanwhile
+                match event:
+                    case FlowEnded():
+                        self._finish(event.session.ticket, event.error)
+                    case StateLost():
+                        self._retry(event.session.ticket, event.reason)
+                self._admit()
+
+    def prepare_canary(self) -> None:
+        """Once the model is open, and on a thread."""
+        try:
+            if request := self._model.canary():
+                self._canaries.models_own = make_job(self._model, request)
+        except Refused as refusal:
+            log.info("the model's canary request cannot be used in this deployment: %s", refusal.message)
+
+    async def prepare(self, request: Request) -> Job:
+        """Have the model check a request, off the event loop."""
+        self.queue.check_room()
+        return await asyncio.to_thread(make_job, self._model, request)
+
+    def add(self, job: Job, *, stream: bool) -> Ticket:
+        now = self._clock.now()
+        if self._crashes.is_quarantined(job.fingerprint, now):
+            raise self._crashes.quarantine_error(job.fingerprint, None, now)
+        ticket = Ticket(next(self._request_numbers), job, stream, now, self._cancellations)
+        self.queue.add(ticket)
+        if self._timeout_s:
+            self._set_deadline(ticket, self._timeout_s, "--timeout")
+        self._admit()
+        return ticket
+
+    def turn_away(self, error: Unserved, *, started_too: bool) -> None:
+        # The youngest first, or each would be given the ranks that an older one has just left.
+        for ticket in reversed([*self._probes, *self.queue]):
+            if started_too or not ticket.has_started:
+                self._finish(ticket, error)
+        self._admit()
+
+    def handle(self, event: StateChanged | CanaryWanted | NodesLoaded | StepEvent) -> None:
+        match event:
+            case StepFinished():
+                self._executor.finish_step(event)
+            case BackgroundFinished():
+                self._executor.finish_background(event)
+            case NodesLoaded():
+                self._executor.dispatcher.batched |= event.batched
+            case StateChanged():
+                self._change_state(event.domain.index, event.state)
+            case CanaryWanted():
+                self._probe(event)
+
+    def interrupt(self, failed: DomainFailed) -> Evidence:
+        """Deal with the requests on a failed domain, and say what they had to do with its fault."""
+        domain, fault = failed.domain.index, failed.fault
+        calls = [call for call in self._executor.calls_in(fault.steps) if call.ticket not in self._probes]
+        evidence = self._weigh(failed, calls)
+        self._executor.drop_domain(domain)
+        for session in self._sessions.values():
+            session.lose_domain(domain, fault.reason)
+        for fingerprint, call in {call.ticket.job.fingerprint: call for call in calls}.items():
+            node, now = call.replica.node, self._clock.now()
+            crash = Crash(now, fault, domain, node, call.number, evidence.requests, evidence.has_canary)
+            self._crashes.record(fingerprint, crash)
+        # Copies of a suspect must not take the fault on to another replica.
+        self._requeue_unstarted(
+            [each for each in self._sessions if each.job.fingerprint in evidence.fingerprints]
+        )
+        for ticket in dict.fromkeys(call.ticket for call in calls if call.ticket in self._sessions):
+            if fault.kind is FaultKind.RAISED and len(evidence.requests) == 1:
+                self._finish(ticket, Unserved(str(fault), 500, "step_failed", retry=False))
+            else:
+                self._retry(ticket, fault.reason)
+        self._refuse_quarantined()
+        self._admit()
+        return evidence
+
+    def _weigh(self, failed: DomainFailed, calls: list[Call]) -> Evidence:
+        suspects = {call.ticket for call in calls}
+        sharing = {
+            ticket
+            for ticket, session in self._sessions.items()
+            if any(replica.domain == failed.domain.index for replica in session.replicas_used)
+        }
+        return Evidence(
+            frozenset(ticket.number for ticket in suspects),
+            frozenset(ticket.job.fingerprint for ticket in suspects),
+            was_alone=len(suspects | sharing) == 1,
+            is_abandoned=all(ticket.is_finished for ticket in suspects),
+            has_canary=self._canaries.choose(failed.domain.layout.nodes) is not None,
+        )
+
+    def _change_state(self, domain: int, state: State) -> None:
+        before, self._router.states[domain] = self._router.states[domain], state
+        if state is State.SERVING:
+            self._crashes.record_sound_domain(domain)
+            self._refuse_quarantined()
+            self._requeue_unstarted(list(self._sessions))  # or they would all stay queued for the others
+        elif state is State.SPENT or before is State.PROBING:
+            self._crashes.record_broken_domain(domain)
+        if before is State.PROBING:
+            for canary in [each for each, probe in self._probes.items() if probe.domain.index == domain]:
+                self._finish(canary, Unserved("its domain failed", 500, "interrupted", retry=True))
+        self._admit()
+        self._clock.notify()  # for the calls that wait for a replica
+
+    def _probe(self, wanted: CanaryWanted) -> None:
+        instances = (each for each in wanted.domain.instances if not wanted.ranks.isdisjoint(each.ranks))
+        if not (job := self._canaries.choose(node for each in instances for node in each.nodes)):
+            self._supervisor.end_probe(wanted.domain)
+            return
+        number, now = next(self._request_numbers), self._clock.now()
+        canary = Ticket(number, job, False, now, self._cancellations, position=-1, has_started=True)
+        self._probes[canary] = wanted
+        self._set_deadline(canary, self._config.startup_timeout_s, "startup_timeout_s")
+        self._admit()
+
+    def _admit(self) -> None:
+        if self._router.can_serve_on(self._router.domains_in(State.SERVING, State.PROBING)):
+            for canary, probe in self._probes.items():
+                if canary not in self._sessions:
+                    self._start(canary, Route(probed_ranks=probe.ranks))
+        running = {
+            ticket: each.route for ticket, each in self._sessions.items() if ticket not in self._probes
+        }
+        limit, now = self._config.max_concurrent_requests, self._clock.now()
+        admission = admit(self.queue, running, limit, self._router, self._crashes, now)
+        self._router.set_aside = admission.set_aside
+        for ticket, route in admission.starts.items():
+            self._start(ticket, route)
+
+    def _start(self, ticket: Ticket, route: Route) -> None:
+        self._sessions[ticket] = MeshSession(next(self._session_numbers), ticket, route, self._context)
+        self._sessions[ticket].start()
+
+    def _retry(self, ticket: Ticket, reason: str) -> None:
+        ticket.sessions_lost += self._sessions[ticket].has_sent_step
+        if error := retry_decision(ticket, reason):
+            self._finish(ticket, error)
+        else:
+            self._requeue(ticket)
+
+    def _requeue(self, ticket: Ticket) -> None:
+        self._sessions.pop(ticket).close()
+        ticket.discard_outputs()
+
+    def _requeue_unstarted(self, tickets: list[Ticket]) -> None:
+        for ticket in sorted(tickets, key=lambda ticket: -ticket.position):
+            if not self._sessions[ticket].has_sent_step and not ticket.outputs:
+                self._requeue(ticket)
+
+    def _refuse_quarantined(self) -> None:
+        now = self._clock.now()
+        for ticket in self.queue:
+            if self._crashes.is_quarantined(ticket.job.fingerprint, now):
+                self._finish(
+                    ticket, self._crashes.quarantine_error(ticket.job.fingerprint, ticket.number, now)
+                )
+
+    def _set_deadline(self, ticket: Ticket, seconds: float, setting: str) -> None:
+        def expire() -> None:
+            message = f"no answer within {seconds:g} s ({setting})"
+            self._finish(ticket, Unserved(message, 504, "timeout", retry=False))
+            self._admit()
+
+        self._timers[ticket] = asyncio.get_running_loop().call_later(seconds, expire)
+
+    async def _read_cancellations(self) -> None:
+        while True:
+            if not (ticket := await self._cancellations.get()).is_finished:
+                self._finish(ticket, None)
+                self._admit()
+
+    def _finish(self, ticket: Ticket, error: Refused | None) -> None:
+        if ticket.is_cancelled:
+            error = Unserved("the request was cancelled", CLIENT_CLOSED, "cancelled", retry=False)
+            ticket.discard_outputs()
+        seconds, status = self._clock.now() - ticket.accepted_at, error.status if error else 200
+        if session := self._sessions.pop(ticket, None):
+            if not error:
+                self._record_success(session, seconds)
+            session.close()
+        if timer := self._timers.pop(ticket, None):
+            timer.cancel()
+        ticket.finish(error)
+        if probe := self._probes.pop(ticket, None):
+            self._end_probe(ticket, probe)
+            return
+        self.queue.remove(ticket)
+        self._metrics.requests.labels(ticket.request.modality, status).observe(seconds)
+        log.info("request %d (%s): %d after %.2f s", ticket.number, ticket.request.modality, status, seconds)
+
+    def _record_success(self, session: MeshSession, seconds: float) -> None:
+        job, replicas = session.ticket.job, session.replicas_used
+        self._crashes.record_success(job.fingerprint)
+        self._canaries.record_success(job, (each.node for each in replicas), seconds)
+        self._supervisor.record_success(
+            session.ticket.number, {rank for each in replicas for rank in each.ranks}
+        )
+
+    def _end_probe(self, canary: Ticket, probe: CanaryWanted) -> None:
+        canary.discard_outputs()
+        log.info("the canary request: %s", canary.error.message if canary.error else "succeeded")
+        if canary.error and not isinstance(canary.error, Unserved):
+            self._canaries.forget(canary.job)
+        self._supervisor.end_probe(probe.domain)

@@ -1,0 +1,211 @@
+"""A session: one run of a request's flow. After a fault that costs it state, the request gets a new one."""
+
+import asyncio
+import itertools
+import logging
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mstar.cluster.cluster import Cluster
+from mstar.models import Model, Output, Refused, ResultFile
+from mstar.models.model import status_of_failure
+from mstar.protocol import values
+from mstar.scheduler.dispatcher import Call
+from mstar.scheduler.errors import Unserved
+from mstar.scheduler.executor import Executor, ReplicaLost
+from mstar.scheduler.routing import Binding, Replica, Route, Router
+from mstar.scheduler.ticket import Ticket
+from mstar.supervisor.states import State
+from mstar.supervisor.supervisor import Supervisor
+
+log = logging.getLogger("mstar.requests")
+
+
+@dataclass(frozen=True)
+class FlowEnded:
+    session: "MeshSession"
+    error: Refused | None
+
+
+@dataclass(frozen=True)
+class StateLost:
+    """The flow needs what a failed domain held, and can only start over."""
+
+    session: "MeshSession"
+    reason: str
+
+
+SessionEvent = FlowEnded | StateLost
+
+
+@dataclass(frozen=True)
+class SessionContext:
+    """What all sessions share."""
+
+    model: Model[Any]
+    cluster: Cluster
+    supervisor: Supervisor
+    router: Router
+    executor: Executor
+    events: asyncio.Queue[SessionEvent]
+
+
+class MeshSession:
+    """What a flow gets as its `mstar.models.Session`.
+
+    A fault does not end it. A call moves to another replica where the lost one held nothing, and state
+    that is lost matters only if the flow comes back for it: a video that is being decoded outlives its dit.
+    """
+
+    def __init__(self, number: int, ticket: Ticket, route: Route, context: SessionContext) -> None:
+        self.number = number
+        self.ticket = ticket
+        self.route = route
+        self._context = context
+        self._router = context.router
+        self._bindings: dict[str, Binding] = {}
+        self._call_numbers = itertools.count()
+        self._fetches: Counter[int] = Counter()  # by domain
+        self._flow: asyncio.Task[None] | None = None
+        self._is_closed = False
+
+    @property
+    def has_sent_step(self) -> bool:
+        return self._context.executor.has_sent_step(self.number)
+
+    @property
+    def replicas_used(self) -> list[Replica]:
+        """Those that have finished a step of it and have not failed since."""
+        return [each.replica for each in self._bindings.values() if each.has_run and not each.lost_to]
+
+    def start(self) -> None:
+        self._flow = asyncio.create_task(self._run_flow())
+
+    def close(self) -> None:
+        """Stop the flow, and free what the ranks hold for it."""
+        self._is_closed = True
+        if self._flow:
+            self._flow.cancel()
+        for node in list(self._bindings):
+            self._unbind(node)
+        self._context.executor.end_session(self.number)
+
+    def lose_domain(self, domain: int, reason: str) -> None:
+        for binding in self._bindings.values():
+            if binding.replica.domain == domain and not binding.lost_to:
+                binding.lost_to = reason
+                self._router.unbind(binding)
+        if self._fetches[domain]:
+            self._context.events.put_nowait(StateLost(self, reason))
+
+    def replica(self, node: str) -> int:
+        self._check_usable(node)
+        if node not in self._bindings:
+            self._bindings[node] = self._router.bind(self._choose(node) or self._router.replicas[node][0])
+        self._bindings[node].is_pinned = True
+        return self._bindings[node].replica.index
+
+    async def call(self, node: str, method: str, /, **args: object) -> Any:
+        packed, number = values.pack(args), next(self._call_numbers)
+        while True:
+            binding = await self._binding_for(node)
+            binding.calls_pending += 1
+            try:
+                call = Call(self.ticket, self.number, number, binding, method, packed)
+                return values.unpack(await self._context.executor.run(call))
+            except ReplicaLost:
+                continue
+            finally:
+                binding.calls_pending -= 1
+
+    async def fetch(self, file: ResultFile) -> Path:
+        self._check_open()
+        cluster = self._context.cluster
+        for binding in self._bindings.values():
+            if binding.lost_to and binding.holds_state and file.rank in binding.replica.ranks:
+                await self._start_over(binding.lost_to)
+        self._context.executor.end_hold(self.number)
+        target, domain = (
+            cluster.local.paths.outputs / uuid.uuid4().hex,
+            cluster.placement.domain_of(file.rank),
+        )
+        self.ticket.files.append(target)
+        self._fetches[domain.index] += 1
+        try:
+            await cluster.fetch(file, target)
+        except OSError as error:
+            message = f"the result could not be stored: {error.strerror or error}"
+            raise Refused(message, status=status_of_failure(error)) from error
+        finally:
+            self._fetches[domain.index] -= 1
+        return target
+
+    def emit(self, output: Output) -> None:
+        if not self._is_closed:
+            self.ticket.emit(output)
+
+    def report_progress(self, fraction: float) -> None:
+        if not self._is_closed:
+            self.ticket.progress = fraction
+
+    async def _run_flow(self) -> None:
+        error = None
+        try:
+            await self._context.model.run(self, self.ticket.job.model_job)
+        except Refused as refusal:
+            error = refusal
+        except (Exception, asyncio.CancelledError) as bug:  # the latter if it awaited a cancelled future
+            if self._is_closed:
+                return
+            log.exception("the flow of request %d raised", self.ticket.number)
+            message = f"the model's flow raised {type(bug).__name__}: {bug}"
+            error = Unserved(message, 500, "flow_failed", retry=False)
+        self._context.events.put_nowait(FlowEnded(self, error))
+
+    async def _binding_for(self, node: str) -> Binding:
+        """Waits while no replica serves. The restart policy bounds that: a domain starts or is spent."""
+        while True:
+            self._check_usable(node)
+            if binding := self._bindings.get(node):
+                if binding.lost_to and (binding.holds_state or binding.is_pinned):
+                    await self._start_over(binding.lost_to)
+                must_stay = binding.holds_state or binding.calls_pending
+                if not binding.lost_to and (must_stay or self._router.is_usable(binding.replica, self.route)):
+                    return binding
+            if replica := self._choose(node):
+                if binding and binding.is_pinned:
+                    await self._start_over(f"its replica of {node} is not serving")
+                self._unbind(node)
+                self._bindings[node] = self._router.bind(replica)
+            elif self._router.domains_with(node) <= self._router.domains_in(State.SPENT):
+                message = f"this request needs the node {node}, whose ranks have failed for now"
+                raise Unserved(message, 503, "not_ready", retry=True)
+            else:
+                await self._context.cluster.clock.tick()
+
+    def _choose(self, node: str) -> Replica | None:
+        others = [each.replica for each in self._bindings.values() if not each.lost_to]
+        return self._router.choose(node, self.route, others)
+
+    def _unbind(self, node: str) -> None:
+        if (binding := self._bindings.pop(node, None)) and not binding.lost_to:
+            self._router.unbind(binding)
+            self._context.supervisor.release(binding.replica.ranks, self.number)
+
+    async def _start_over(self, reason: str) -> NoReturn:
+        self._context.events.put_nowait(StateLost(self, reason))
+        while True:  # until `close` cancels the flow. An exception would be the flow's to catch
+            await self._context.cluster.clock.tick()
+            self._check_open()
+
+    def _check_open(self) -> None:
+        if self._is_closed:  # the flow has swallowed its cancellation, or left a task behind
+            raise asyncio.CancelledError
+
+    def _check_usable(self, node: str) -> None:
+        self._check_open()
+        if node not in self._router.replicas:
+            raise Refused(f"this request needs the node {node}, which the deployment places on no rank")

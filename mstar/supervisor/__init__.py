@@ -1,0 +1,1 @@
+"""Failure domains: starting and watching their ranks, diagnosing faults, restarting, and health."""
