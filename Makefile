@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test lint bench chaos
+.PHONY: install serve test test-gpu lint bench chaos
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ serve: install
 # Two workers, since many tests wait for a deadline. A file stays on one, since its tests share servers.
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# On one GPU, which the ranks share. It uses $(PYTHON) as it is, since .venv has the CPU build of torch.
+test-gpu:
+	MSTAR_TEST_DEVICE=cuda $(PYTHON) -m pytest test/gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,7 +11,9 @@ def configs() -> None:
         config = load_config(path)
         mesh = max(config.node_groups, key=lambda entry: entry.tp_size * entry.sp_size)
         ranks = f"{config.world_size} rank{'s' * (config.world_size > 1)}"
-        print(f"{name:<24} {config.model:<14} TP {mesh.tp_size} x SP {mesh.sp_size}  {ranks:<8} {path}")
+        replicas = len(mesh.ranks) // (mesh.tp_size * mesh.sp_size)
+        shape = f"TP {mesh.tp_size} x SP {mesh.sp_size}" + f", {replicas} replicas" * (replicas > 1)
+        print(f"{name:<28} {config.model:<14} {shape:<24} {ranks:<8} {path}")
 
 
 def schema() -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mstar.addresses import resolve
 from mstar.cli import options
 from mstar.cli.background_stderr import background_stderr
 from mstar.cli.explain import explain
@@ -199,8 +200,7 @@ def _graph_walk_notices(config: DeploymentConfig) -> list[str]:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        family, protocol, address = resolve(host.strip("[]"), port)
         both = address[0] == "::" and socket.has_dualstack_ipv6()
         bound = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
@@ -208,4 +208,4 @@ def _listen(host: str, port: int) -> socket.socket:
             raise Fatal(f"--port: {port} is taken or not allowed on {host}; choose another") from None
         raise ConfigError(f"--host: cannot listen on {host!r}: {error}") from None
     # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
-    return socket.socket(family, kind, protocol, bound.detach())
+    return socket.socket(family, socket.SOCK_STREAM, protocol, bound.detach())

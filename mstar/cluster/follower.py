@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import uuid
 
 import zmq
@@ -10,6 +9,7 @@ import zmq.asyncio
 from msgspec import msgpack, structs
 from zmq.utils.monitor import parse_monitor_message
 
+from mstar.addresses import resolve
 from mstar.cluster.channel import BEAT_S, ControlEndpoint, open_socket
 from mstar.cluster.clock import REMINDER_S
 from mstar.cluster.errors import Fatal
@@ -122,10 +122,7 @@ class Follower(HostProcess):
         """In Kubernetes the name resolves only once the leader's pod exists."""
         while True:
             try:
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    self.endpoint.leader, None, type=socket.SOCK_STREAM
-                )
-                leader = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+                leader = str((await asyncio.to_thread(resolve, self.endpoint.leader)).sockaddr[0])
                 self.local.address = address_towards(leader)
             except OSError as error:
                 self._obstacle = f"cannot be found ({error})"

@@ -242,10 +242,10 @@ def test_an_idle_server_costs_nothing_and_outlasts_the_collective_timeout(server
     assert server.health()["generation"] == generation
 
 
-def test_a_request_that_always_crashes_is_pinned_and_spends_no_restart(tmp_path):
+def test_a_request_that_always_crashes_is_quarantined_and_spends_no_restart(tmp_path):
     with Server(deployment(max_restarts=1, max_concurrent_requests=2), tmp_path) as server:
         opener, release = hold_request(server, tmp_path)
-        poison = {"misdeed": {"do": "kill", "rank": 2, "at": 1}, "steps": 2}
+        poison = {"misdeed": {"do": "exit", "rank": 2, "at": 1}, "steps": 2}
         poisoned = ask_later(server, **poison)
         bystanders = [ask_later(server, steps=3) for _ in range(3)]
         release()

@@ -163,7 +163,7 @@ def test_a_killed_rank_breaks_a_stream_and_only_delays_the_others(server, comple
 
 
 def test_the_machinery_does_not_know_this_family():
-    for package in ("conductor", "worker", "distributed"):
+    for package in ("conductor", "scheduler", "supervisor", "cluster", "worker", "distributed"):
         files = list((ROOT / "mstar" / package).rglob("*.py"))
         assert files
         for file in files:

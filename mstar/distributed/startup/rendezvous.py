@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlparse
 
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
+from mstar.addresses import resolve
 from mstar.distributed.errors import GroupStartupError
 
 
@@ -44,8 +45,7 @@ def host_store(host: str, port: int, timeout_s: float) -> TCPStore:
     """Listen on `host` alone: left to itself, TCPStore listens on every interface."""
     listener_fd = None
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        family, _, address = resolve(host, port)
         listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
         host, port = listener.getsockname()[:2]
         listener_fd = listener.detach()

@@ -203,8 +203,8 @@ def imported_packages(rank):
     return {name.split(".")[1] for name in sys.modules if name.startswith("mstar.")}
 
 
-def test_the_package_imports_only_the_mesh_and_the_config():
-    assert run_ranks(1, imported_packages) == [{"config", "distributed", "mesh"}]
+def test_the_package_imports_nothing_of_the_server():
+    assert run_ranks(1, imported_packages) == [{"addresses", "config", "distributed", "mesh"}]
 
 
 def be_torchrun(rank, script, output):

@@ -1,0 +1,14 @@
+# Random weights, as two replicas of TP 2 on 4 CPU processes: the pictures are noise. Needs no download.
+model: cosmos3_tiny
+device: cpu
+request_defaults:
+  size: 128x96
+  num_frames: 9
+  num_inference_steps: 4
+node_groups:
+  - node_names: [dit]
+    ranks: [0, 1, 2, 3]
+    tp_size: 2
+  # A VAE within each replica's own ranks, so that neither depends on the other.
+  - node_names: [vae_encoder, vae_decoder]
+    ranks: [0, 2]
