@@ -34,10 +34,10 @@ def admit(
         for ticket in queue
         if ticket not in running and not tracker.is_on_hold(ticket.job.fingerprint, now)
     }
-    suspects = [ticket for ticket, crashes in waiting.items() if crashes and planner.must_isolate(crashes)]
+    suspects = [ticket for ticket, crashes in waiting.items() if crashes]
     # Of several copies, one that has not crashed yet goes first: its crash proves more.
     for ticket in sorted(suspects, key=lambda ticket: ticket.sessions_lost):
-        planner.isolate(ticket, waiting.pop(ticket))
+        planner.place_suspect(ticket, waiting.pop(ticket))
     for ticket in waiting:
         planner.share(ticket)
     return planner.admission
@@ -52,18 +52,29 @@ class _Planner:
         isolated = {route.isolated_on for route in running.values() if route.isolated_on is not None}
         self.admission = Admission(set_aside=isolated)
 
-    def must_isolate(self, crashes: list[Crash]) -> bool:
+    def place_suspect(self, ticket: Ticket, crashes: list[Crash]) -> None:
+        if any(each.job.fingerprint == ticket.job.fingerprint for each in self._running):
+            return  # one copy at a time, or a bad request would crash every replica
+        if self._must_isolate(crashes):
+            self._isolate(ticket, crashes)
+        else:
+            self.share(ticket)
+
+    def share(self, ticket: Ticket) -> None:
+        if len(self._running) < self._limit and self._router.can_serve_on(self._open):
+            self._start(ticket, Route())
+
+    def _must_isolate(self, crashes: list[Crash]) -> bool:
         """One kill from outside is too little to take the last live replica from everyone else for."""
         node = crashes[-1].node
         is_weak = len(crashes) == 1 and crashes[0].fault.kind is FaultKind.KILLED
         can_spare_one = any(map(self._can_spare, self._open & self._router.domains_with(node)))
         return not is_weak or can_spare_one or not self._is_restarting(node)
 
-    def isolate(self, ticket: Ticket, crashes: list[Crash]) -> None:
+    def _isolate(self, ticket: Ticket, crashes: list[Crash]) -> None:
         node, crashed = crashes[-1].node, {crash.domain for crash in crashes}
-        is_copy = any(each.job.fingerprint == ticket.job.fingerprint for each in self._running)
         candidates = self._open & self._router.domains_with(node)
-        if is_copy or not candidates or not self._router.can_serve_on(self._open):
+        if not candidates or not self._router.can_serve_on(self._open):
             return
         domain = min(
             candidates,
@@ -81,10 +92,6 @@ class _Planner:
             # Let it empty. But rather than stop all other requests, wait for a domain that is restarting.
             self.admission.set_aside.add(domain)
             self._is_one_waiting = True
-
-    def share(self, ticket: Ticket) -> None:
-        if len(self._running) < self._limit and self._router.can_serve_on(self._open):
-            self._start(ticket, Route())
 
     @property
     def _open(self) -> set[int]:

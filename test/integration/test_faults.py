@@ -203,6 +203,24 @@ def test_a_node_that_refuses_is_no_fault_unless_its_ranks_disagree(server):
     assert server.status()["last_fault"]["reason"].startswith("rank 1 left core.add without a collective")
 
 
+def test_a_batch_with_too_few_results_is_a_fault_of_its_rank(server):
+    generation = healthy_generation(server)
+    assert ask(server, batched=True, too_few_results=True).status_code == 500
+    assert "returned 0 results for 1 calls" in last_fault(server, generation)["error"]
+
+
+def test_a_stalled_encode_and_a_cancelled_future_each_fail_one_request(server, tmp_path):
+    generation = healthy_generation(server)
+    misdeed, _, release = held(tmp_path, rank=3)
+    stalled = ask(server, file_bytes=2, in_background=misdeed)
+    release.touch()
+    assert (stalled.status_code, stalled.json()["error"]["code"]) == (500, "background_stalled")
+    assert ask(server, awaits_cancelled=True).json()["error"]["code"] == "flow_failed"
+    assert data_of(ask(server, seed=1, file_bytes=2)) == b"10"
+    assert server.status()["requests"] == {"running": 0, "queued": 0}
+    assert server.health()["generation"] == generation
+
+
 def test_slow_but_sound_work_restarts_nothing(server, tmp_path):
     generation = healthy_generation(server)
     # The GIL held past the heartbeat deadline, which silences the heartbeats.
@@ -284,6 +302,17 @@ def test_a_request_that_always_crashes_is_quarantined_and_spends_no_restart(tmp_
         assert "max_restarts" in server.log.splitlines()[-1]
         assert "rank 3 was killed" in server.log.splitlines()[-1]
         assert all(map(is_gone, descendants))
+
+
+def test_a_device_that_fails_every_request_ends_the_server(tmp_path):
+    config = deployment(max_restarts=2, model_kwargs={"on_step": {"do": "raise", "rank": 1}})
+    with Server(config, tmp_path) as server:
+        for generation in range(3):
+            server.wait_healthy(generation)
+            assert ask(server, f"prompt {generation}").status_code == 500
+        server.wait_for_health("failed", "max_restarts")
+        assert server.wait_exit() == 1
+        assert "rank 1 raised MemoryError in core.add" in server.log.splitlines()[-1]
 
 
 def test_failed_recoveries_count_and_queued_requests_are_told(tmp_path):

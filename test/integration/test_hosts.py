@@ -12,7 +12,7 @@ import uuid
 
 import pytest
 
-from test.support.probe import ask, assert_right, data_of, deployment, hold_request, last_fault
+from test.support.probe import ask, assert_right, data_of, deployment, hold_request, last_fault, replicas
 from test.support.ranks import free_port
 from test.support.server import MSTAR, Server, config_path, environment, is_gone, run_mstar, wait_until
 
@@ -119,6 +119,38 @@ def has_ipv6():
     except OSError:
         return False
     return True
+
+
+def test_a_lost_host_takes_only_its_own_replica(start, tmp_path):
+    config = replicas()
+    leader, follower = start(0, config), start(1, config)
+    leader.wait_healthy()
+    pids = leader.pids()
+    here, release = hold_request(leader, tmp_path, "here", rank=0)
+    there, _ = hold_request(leader, tmp_path, "there", rank=2)
+    follower.close()
+    reply = leader.wait_for_health("degraded", "host 1 (rank 2 and rank 3) has not joined")
+    assert reply.status_code == 200
+    release()
+    for request in (here, there):
+        assert_right(request.result(), ranks=[0, 1])
+    start(1, config)
+    leader.wait_healthy(1)
+    assert leader.pids()[:2] == pids[:2]
+
+
+def test_replicas_that_each_span_both_hosts_restart_alone(start, tmp_path):
+    config = replicas([0, 2, 1, 3])
+    leader, _ = start(0, config), start(1, config)
+    leader.wait_healthy()
+    pids = leader.pids()
+    running, release = hold_request(leader, tmp_path, rank=2, steps=2)
+    os.kill(pids[3], signal.SIGKILL)
+    assert last_fault(leader, 0)["reason"] == "rank 3 was killed by SIGKILL while idle"
+    assert_right(ask(leader), ranks=[1, 3])
+    release()
+    assert_right(running.result(), steps=2, ranks=[0, 2])
+    assert [new == old for new, old in zip(leader.pids(), pids, strict=True)] == [True, False, True, False]
 
 
 def test_hosts_that_differ_all_stop_and_name_the_fields(start, tmp_path):

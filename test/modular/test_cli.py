@@ -7,6 +7,7 @@ import pytest
 
 from mstar.cli import main, serve, serve_main
 from mstar.config import bundled_configs
+from mstar.mesh import deadlock
 from test.support.server import config_path
 
 WALKS = {
@@ -67,6 +68,35 @@ def test_plan_json(mstar):
     steps = [(step["kind"], step["ranks"]) for step in plan["ranks"][2]["steps"]]
     assert steps[:4] == [("stand_in", [2]), ("twin", [0, 2]), ("stand_in", [2]), ("twin", [2, 3])]
     assert steps[4:] == [("device", group) for group in plan["groups"]]
+
+
+def test_plan_gives_each_replica_its_own_domain_and_steps(mstar):
+    _, output, errors = mstar("plan", "cosmos3_nano_tp2_replicas2", "--json")
+    plan = json.loads(output)
+    assert [(each["ranks"], each["groups"]) for each in plan["domains"]] == [
+        ([0, 1], [[0, 1]]),
+        ([2, 3], [[2, 3]]),
+    ]
+    assert plan["ranks"][3]["steps"] == [{"kind": kind, "ranks": [2, 3]} for kind in ("twin", "device")]
+    assert (plan["warnings"], errors) == ([], "")
+    text = mstar("plan", "cosmos3_nano_tp2_replicas2", "--explain")[1]
+    assert "domain 1  (2, 3)  dit, vae_decoder, vae_encoder" in text
+    assert "  rank 3\n    step 1: the twin of (2, 3)" in text
+
+
+def test_plan_and_serve_warn_of_a_vae_that_two_replicas_share(mstar, served):
+    for command in (["plan"], ["serve", "--port", 0]):
+        code, _, errors = mstar(*command, "cosmos3_tiny_tp2_replicas2", "--set", "node_groups.1.ranks=[0]")
+        assert code == 0
+        assert "rank 0 and rank 1 is a single point of failure for the 2 replicas of dit" in errors
+
+
+def test_serve_launches_nothing_that_the_deadlock_check_finds_to_hang(mstar, served, monkeypatch):
+    steps_in_order = deadlock.steps_in_order
+    monkeypatch.setattr(deadlock, "steps_in_order", lambda _, *rest: steps_in_order("interleaved", *rest))
+    code, _, errors = mstar("serve", "cosmos3_tiny_tp2_sp2", "--port", 0)
+    assert (code, served) == (2, {})
+    assert "the groups would not start on cpu" in errors and "rank 0 waits at the twin of (0, 2)" in errors
 
 
 def test_plan_for_xpu_is_mixed_and_refuses_two_pass(mstar):

@@ -10,7 +10,7 @@ import pytest
 
 from mstar.cli.explain import explain
 from mstar.config import ConfigError
-from mstar.mesh import Layout, Step
+from mstar.mesh import Domain, Layout, Placement, Step
 from mstar.mesh.deadlock import NAMINGS, check_deadlock, steps_in_order
 from test.support.meshes import mesh, overlapping, random_deployment
 
@@ -87,8 +87,10 @@ def test_only_2_14_lets_a_members_only_group_upset_ordinary_names():
 
 
 def test_two_groups_under_one_name_do_not_count_as_starting():
-    layout = Layout.of(overlapping([(0, 3), (1, 2), (1, 2, 3), (4, 5)]))
-    explanation = explain(layout, "two_pass", "cpu", "interleaved", "2.14")
+    config = overlapping([(0, 3), (1, 2), (1, 2, 3), (4, 5)])
+    layout = Layout.of(config)
+    one_world = Placement(layout, (range(6),), (Domain(0, tuple(range(6)), layout.instances),))
+    explanation = explain(one_world, "two_pass", "cpu", "interleaved", "2.14")
     assert not explanation.starts
     assert 'of (1, 2, 3) and the device group of (4, 5) are both named "4"' in explanation.text()
 
@@ -100,13 +102,13 @@ def test_on_2_14_members_of_different_groups_connect_to_each_other():
 
 
 def test_the_explanation_shows_names_rank_by_rank_and_who_waits():
-    layout = Layout.of(mesh(2, 2))
-    planned = explain(layout, "two_pass", "cuda", "planned", None)
+    placement = Placement.of(mesh(2, 2))
+    planned = explain(placement, "two_pass", "cuda", "planned", None)
     assert planned.starts
     assert planned.text().endswith("On torch 2.9 to 2.13 it starts.\nOn torch 2.14 it starts.")
     assert '  rank 2\n    step 2: the twin of (0, 2) is "1f107ed8" (counter 2)\n' in planned.text()
 
-    old = explain(layout, "two_pass", "cuda", "interleaved", "2.13")
+    old = explain(placement, "two_pass", "cuda", "interleaved", "2.13")
     assert 'rank 0 waits at the twin of (0, 2) as "314d52af" (counter 4) for rank 2' in old.text()
     assert "rank 1 and rank 3 wait in the split for the device group of (1, 3)" in old.text()
     report = json.loads(json.dumps(old.as_json()))
@@ -124,7 +126,7 @@ def test_the_explanation_shows_names_rank_by_rank_and_who_waits():
 )
 def test_what_cannot_be_explained_is_refused(device, order, naming, words):
     with pytest.raises(ConfigError, match=words):
-        explain(Layout.of(mesh(2, 2)), "mixed", device, order, naming)
+        explain(Placement.of(mesh(2, 2)), "mixed", device, order, naming)
 
 
 def test_the_work_for_each_step_does_not_grow_with_the_mesh():

@@ -5,14 +5,14 @@ import asyncio
 import fastapi
 import httpx
 
-from mstar.server import gate
+from mstar.server import middleware
 from mstar.server.errors import handle_errors
 from mstar.server.parsing import LARGEST_URL_ENCODED, read_form_or_json
 
 
 def post(content, content_type):
     app = fastapi.FastAPI()
-    app.add_middleware(gate.RequestGuard, api_key=None, max_body_bytes=2**25)
+    app.add_middleware(middleware.RequestGuard, api_key=None, max_body_bytes=2**25)
     handle_errors(app)
 
     @app.post("/echo")
@@ -31,7 +31,7 @@ def test_a_body_that_stops_coming_gets_a_408(monkeypatch):
         yield b"{"
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(gate, "BODY_SILENCE_S", 0.05)
+    monkeypatch.setattr(middleware, "BODY_SILENCE_S", 0.05)
     assert post(stalled(), "application/json").status_code == 408
 
 
@@ -40,10 +40,10 @@ def test_a_client_that_stops_reading_is_cut_off(monkeypatch, caplog):
         await send({"type": "http.response.body"})
         raise AssertionError("the reply went on")
 
-    monkeypatch.setattr(gate, "BODY_SILENCE_S", 0.05)
+    monkeypatch.setattr(middleware, "BODY_SILENCE_S", 0.05)
     scope = {"type": "http", "path": "/health", "headers": []}
     with caplog.at_level("WARNING", "mstar"):
-        asyncio.run(gate.RequestGuard(app, None, 1)(scope, None, lambda _: asyncio.Event().wait()))
+        asyncio.run(middleware.RequestGuard(app, None, 1)(scope, None, lambda _: asyncio.Event().wait()))
     assert "cut off" in caplog.text
 
 

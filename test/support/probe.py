@@ -21,6 +21,15 @@ def deployment(**fields):
     return {**defaults, "node_groups": groups, **fields}
 
 
+def replicas(ranks=RANKS, **fields):
+    """Two replicas of `core` at TP 2, over gloo. Each has a `tail` on its first rank."""
+    groups = [
+        {"node_names": ["core"], "ranks": ranks, "tp_size": 2},
+        {"node_names": ["tail"], "ranks": ranks[::2]},
+    ]
+    return deployment(node_groups=groups, shared_memory=False, **fields)
+
+
 def ask(server, prompt="hello", timeout=120, **params):
     return server.http.post(ROUTE, json={"prompt": prompt, **params}, timeout=timeout)
 

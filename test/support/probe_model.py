@@ -1,5 +1,6 @@
 """A model whose requests say how it should misbehave. Its answer proves that every rank took part."""
 
+import asyncio
 import json
 
 from mstar.models import Model, Output, Refused
@@ -27,6 +28,10 @@ class Probe(Model):
         steps, total = params.get("steps", 1), 0
         if params.get("flow_raises"):
             raise KeyError("a bug in the flow")
+        if params.get("awaits_cancelled"):
+            future = asyncio.get_running_loop().create_future()
+            future.cancel()
+            await future
         for index in range(steps):
             method = "add_batch" if params.get("batched") else "add"
             total = await session.call("core", method, value=job.seed + index, index=index, params=params)

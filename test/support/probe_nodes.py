@@ -68,6 +68,7 @@ class Core(Node):
 
     @step
     def add(self, state, value, index, params):
+        misbehave(self.context.config.model_kwargs.get("on_step"), self.rank, index)
         misbehave(params.get("misdeed"), self.rank, index)
         time.sleep(params.get("step_seconds", 0))
         state["total"] = state.get("total", 0) + self.sum(value)
@@ -81,7 +82,8 @@ class Core(Node):
 
     @batched_step
     def add_batch(self, calls):
-        return [self.add(call.state, **call.args) | {"batch": len(calls)} for call in calls]
+        results = [self.add(call.state, **call.args) | {"batch": len(calls)} for call in calls]
+        return results[1:] if calls[0].args["params"].get("too_few_results") else results
 
 
 class Tail(Node):

@@ -127,6 +127,15 @@ class Server:
 
         self.wait_for(is_healthy, f"generation {generation} to be healthy", 200)
 
+    def wait_for_health(self, status, reason=""):
+        """The first reply of `/health` that has `status`, and `reason` within its reason."""
+
+        def matching():
+            reply = self.http.get("/health")
+            return reply.json()["status"] == status and reason in reply.json()["reason"] and reply
+
+        return self.wait_for(matching, f"the status {status} with {reason!r}")
+
     def wait_exit(self, timeout_s=60):
         wait_until(
             lambda: self.process.poll() is not None, lambda: f"the server to exit:\n{self.log}", timeout_s

@@ -1,0 +1,182 @@
+"""Random requests, faults, cancels and drains, on the real conductor with simulated ranks.
+
+The simulation itself checks that no rank has two steps, and `Ticket` that no request ends twice.
+"""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from mstar.models import Refused
+from mstar.supervisor.states import State
+from test.support.simulation import LAYOUTS, Simulation
+
+SEEDED = settings(max_examples=60, stateful_step_count=30, derandomize=True, deadline=None, database=None)
+DEEDS = st.sampled_from(["exit", "oom_kill", "raise", "hang"])
+RANKS = st.integers(0, 3)
+CRASHES_PER_BAD_REQUEST = 3
+
+
+class Clients(RuleBasedStateMachine):
+    server = None
+
+    @initialize(
+        layout=st.sampled_from(list(LAYOUTS)),
+        has_canary=st.booleans(),
+        max_restarts=st.integers(1, 3),
+        running=st.sampled_from([1, 2, 8]),
+        timeout_s=st.sampled_from([None, None, 5]),
+    )
+    def start(self, layout, has_canary, max_restarts, running, timeout_s):
+        self.server = Simulation(
+            layout,
+            has_canary=has_canary,
+            timeout_s=timeout_s,
+            max_restarts=max_restarts,
+            max_concurrent_requests=running,
+            max_queued_requests=4,
+        )
+        self.tickets = []
+        if not has_canary:  # then a request that has succeeded takes its place
+            self.submit("known to be good")
+            self.server.outcome(self.tickets[0])
+
+    def submit(self, prompt, **params):
+        if not isinstance(ticket := self.server.submit(prompt, **params), Refused):
+            self.tickets.append(ticket)
+
+    @rule(
+        prompt=st.sampled_from("abc"),
+        steps=st.sampled_from([1, 3, 30]),
+        stream=st.booleans(),
+        method=st.sampled_from(["count", "count_batch"]),
+        idles_s=st.sampled_from([0, 0, 0.05]),
+        copies=st.integers(1, 3),
+    )
+    def good_request(self, prompt, copies, **params):
+        for _ in range(copies):
+            self.submit(prompt, **params)
+
+    @rule(
+        prompt=st.sampled_from("ab"),
+        deed=DEEDS | st.just("refuse"),
+        steps=st.sampled_from([1, 3]),
+        stream=st.booleans(),
+        method=st.sampled_from(["count", "count_batch"]),
+        copies=st.integers(1, 3),
+    )
+    def bad_request(self, prompt, copies, **params):
+        for _ in range(copies):
+            self.submit(prompt, **params)
+
+    @rule(seconds=st.sampled_from([0, 0.03, 0.1, 0.25, 1, 4]))
+    def wait(self, seconds):
+        self.server.wait(seconds)
+
+    @rule(index=st.integers(0, 8))
+    def cancel(self, index):
+        if unfinished := [each for each in self.tickets if not each.is_finished]:
+            unfinished[index % len(unfinished)].close()
+
+    @precondition(lambda self: len(self.tickets) > 12)
+    @rule()
+    def drain(self):
+        self.server.call(self.server.conductor.drain)
+
+    @invariant()
+    def the_queue_has_just_the_unfinished_requests(self):
+        assert set(self.server.conductor.scheduler.queue) == {t for t in self.tickets if not t.is_finished}
+
+    @invariant()
+    def health_does_not_lie(self):
+        server = self.server
+        server.wait(0)
+        alive = [
+            domain for domain in server.host.placement.domains if server.host.living.keys() >= {*domain.ranks}
+        ]
+        if server.status == "healthy":
+            assert len(server.host.living) == len(server.host.ranks)
+        if server.status == "degraded":
+            assert {node for domain in alive for node in domain.layout.nodes} == {"core", "tail"}
+
+    def teardown(self):
+        if not self.server:
+            return
+        with self.server as server:
+            statuses = [server.outcome(ticket) for ticket in self.tickets]
+            settled = State.SERVING, State.SPENT
+            domains, living = server.conductor.supervisor.domains, server.host.living.values()
+            server.wait_until(
+                lambda: (
+                    server.has_exited
+                    or (all(d.state in settled for d in domains) and all(r.step is None for r in living))
+                )
+            )
+            assert not any(rank.states for rank in living)
+            counts = server.conductor.registry.collect()
+            ended = [
+                s.value for each in counts for s in each.samples if s.name == "mstar_request_seconds_count"
+            ]
+            assert sum(ended) == len(self.tickets)
+            self.check(statuses)
+
+
+class SoundDevices(Clients):
+    def check(self, statuses):
+        assert not self.server.conductor.failure
+        assert not any(each.policy.charged(self.server.loop.now) for each in self.domains)
+        bad = {
+            t.job.fingerprint for t in self.tickets if t.request.params.get("deed") not in (None, "refuse")
+        }
+        # Copies that were sent to several domains at once crash them all.
+        assert self.server.restarts <= len(bad) * (CRASHES_PER_BAD_REQUEST + len(self.domains) - 1)
+        for ticket, status in zip(self.tickets, statuses, strict=True):
+            if not ticket.request.params.get("deed") and status != 200:
+                assert ticket.error.retry or status in (499, 504), ticket.error.message
+
+    @property
+    def domains(self):
+        return self.server.conductor.supervisor.domains
+
+
+class FaultyDevices(Clients):
+    def __init__(self):
+        super().__init__()
+        self.touched = set()
+
+    @rule(rank=RANKS)
+    def kill(self, rank):
+        self.touched.add(rank)
+        self.server.host.kill(rank)
+
+    @rule(rank=RANKS, is_paused=st.booleans())
+    def pause(self, rank, is_paused):
+        self.touched.add(rank)
+        self.server.host.pause(rank, is_paused)
+
+    @rule(rank=RANKS, deed=DEEDS | st.none())
+    def break_or_mend_device(self, rank, deed):
+        self.touched.add(rank)
+        self.server.host.broken[rank] = deed
+
+    @rule()
+    def stall_background_work(self):
+        self.submit("stalls", in_background="hang")
+
+    def check(self, statuses):
+        server = self.server
+        for each in server.conductor.supervisor.domains:
+            is_spared = self.touched.isdisjoint(each.domain.ranks)
+            if is_spared and not any({"deed", "in_background"} & {*t.request.params} for t in self.tickets):
+                assert server.host.launches[each.domain.ranks[0]] == 1
+            if is_spared and not any("in_background" in t.request.params for t in self.tickets):
+                assert not each.policy.is_spent
+        # With no more requests, restarts die down to the slow retries.
+        before = server.restarts
+        server.wait(30)
+        assert server.restarts - before <= len(server.host.placement.domains) * 5
+
+
+TestSoundDevices = SoundDevices.TestCase
+TestFaultyDevices = FaultyDevices.TestCase
+TestSoundDevices.settings = TestFaultyDevices.settings = SEEDED

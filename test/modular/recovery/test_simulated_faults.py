@@ -1,0 +1,196 @@
+"""What each kind of fault costs, on the real conductor with simulated ranks."""
+
+import pytest
+
+from mstar.supervisor.restart_policy import SLOW_RETRY_S
+from test.support.simulation import LAYOUTS, STEP_S, STEP_TIMEOUT_S, Simulation
+
+DEEDS = ["exit", "oom_kill", "raise", "hang"]
+with_and_without_canary = pytest.mark.parametrize("has_canary", [True, False])
+
+
+def rank_with_state(server):
+    server.wait_until(lambda: any(each.states for each in server.host.living.values()))
+    return next(each.number for each in server.host.living.values() if each.states)
+
+
+class TestOneOfTwoReplicasFails:
+    def test_the_other_never_notices(self):
+        with Simulation("two") as server:
+            first, second = (server.submit(name, steps=30, stream=True) for name in "ab")
+            server.wait(1)
+            server.host.kill(3)
+            server.wait(0)
+            assert server.status == "degraded"
+            assert "rank 3 was killed" in server.conductor.health().reason
+            assert (server.outcome(second), second.error.code) == (500, "interrupted")
+            assert server.outcome(first) == 200
+            assert server.loop.now - first.accepted_at == pytest.approx(32 * STEP_S, abs=STEP_S)
+            assert server.status == "healthy"
+            assert [server.host.launches[rank] for rank in range(4)] == [1, 1, 2, 2]
+
+    def test_its_request_moves_without_waiting_for_the_restart(self):
+        with Simulation("two") as server:
+            ticket = server.submit(steps=3)
+            server.host.kill(rank_with_state(server))
+            assert (server.outcome(ticket), server.status) == (200, "degraded")
+
+    def test_a_request_that_no_longer_needs_it_is_not_touched(self):
+        with Simulation("tail_apart") as server:
+            ticket = server.submit(steps=2, stream=True)
+            server.wait_until(lambda: server.host.living[4].step is not None)
+            server.host.kill(0)
+            assert (server.outcome(ticket), ticket.sessions_lost) == (200, 0)
+
+    def test_queued_requests_spread_over_it_again_once_it_is_back(self):
+        with Simulation("two") as server:
+            server.host.kill(3)
+            server.wait(STEP_S)
+            tickets = [server.submit(str(number), steps=30) for number in range(2)]
+            server.wait_until(lambda: server.host.living[0].states and server.host.living[2].states)
+            assert [server.outcome(each) for each in tickets] == [200, 200]
+
+    def test_the_server_is_recovering_if_a_needed_node_ran_only_there(self):
+        with Simulation("tail_shared") as server:
+            server.host.kill(1)
+            server.wait(0)
+            assert (server.status, server.submit().status) == ("recovering", 503)
+
+
+class TestABadDevice:
+    @with_and_without_canary
+    @pytest.mark.parametrize("deed", DEEDS)
+    @pytest.mark.parametrize("has_succeeded", [True, False])
+    def test_ends_the_server_within_its_budget(self, deed, has_canary, has_succeeded):
+        with Simulation("one", has_canary=has_canary) as server:
+            assert not has_succeeded or server.ask() == 200
+            server.host.broken[1] = deed
+            statuses = [server.ask(f"prompt {number}") for number in range(16)]
+            assert (server.status, server.restarts) == ("failed", 3)
+            assert "rank 1" in server.conductor.failure.reason or deed == "hang"
+            assert not {200, 422} & set(statuses)
+
+    @pytest.mark.parametrize("deed", DEEDS)
+    def test_ends_the_server_though_one_request_is_all_that_comes(self, deed):
+        with Simulation("one") as server:
+            server.host.broken[1] = deed
+            statuses = [server.ask() for _ in range(8)]
+            assert server.status == "failed"
+            assert 422 not in statuses
+
+    @with_and_without_canary
+    @pytest.mark.parametrize("deed", ["exit", "oom_kill", "hang"])
+    def test_beside_a_sound_replica_costs_no_request_and_is_retried_slowly(self, deed, has_canary):
+        with Simulation("two", has_canary=has_canary) as server:
+            server.host.broken[2] = deed
+            while server.conductor.supervisor.domains[1].state != "spent":
+                assert server.ask(f"at {server.loop.now}") == 200
+                assert server.loop.now < 120
+            assert (server.status, server.restarts) == ("degraded", 3)
+            assert "max_restarts" in server.conductor.health().reason
+            server.wait(SLOW_RETRY_S[0] + 30)
+            assert (server.status, server.restarts, server.ask()) == ("degraded", 4, 200)
+            server.host.broken.clear()
+            server.wait_until(lambda: server.status == "healthy")
+            assert (server.restarts, server.host.launches[0]) == (5, 1)
+
+    def test_in_every_replica_ends_the_server(self):
+        with Simulation("two") as server:
+            server.host.broken |= {1: "exit", 2: "exit"}
+            for number in range(16):
+                server.ask(f"prompt {number}")
+            assert server.status == "failed"
+
+    def test_that_crashes_now_and_then_spends_the_budget_too(self):
+        with Simulation("one") as server:
+            # A fault is charged once its request has succeeded, so the fifth finds four charged.
+            for number in range(5):
+                ticket = server.submit(f"prompt {number}", steps=3)
+                server.host.kill(rank_with_state(server), code=7)
+                status = server.outcome(ticket)
+            assert (status, server.status) == (503, "failed")
+
+
+class TestABadRequest:
+    @with_and_without_canary
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    @pytest.mark.parametrize("deed", DEEDS)
+    def test_in_twelve_copies_costs_two_restarts(self, layout, deed, has_canary):
+        with Simulation(layout, has_canary=has_canary, max_restarts=1, max_concurrent_requests=1) as server:
+            copies = [server.submit(deed=deed) for _ in range(12)]
+            statuses = [server.outcome(each) for each in copies]
+            assert statuses.count(422) >= 10 and set(statuses) == {422, 500}
+            server.wait_until(lambda: server.status == "healthy")
+            assert (server.restarts, server.ask()) == (2, 200)
+
+    @pytest.mark.parametrize("deed", DEEDS)
+    def test_after_another_never_ends_a_sound_server(self, deed):
+        with Simulation("one", max_restarts=1) as server:
+            assert {server.ask(f"prompt {number}", deed=deed) for number in range(8)} == {500}
+            assert server.ask() == 200
+
+    def test_is_told_from_its_batch(self):
+        with Simulation("one") as server:
+            good = [server.submit(str(number), steps=5, method="count_batch") for number in range(3)]
+            bad = server.submit(steps=3, method="count_batch", deed="exit")
+            assert [server.outcome(each) for each in (bad, *good)] == [500, 200, 200, 200]
+            assert (server.restarts, server.ask("0", steps=5, method="count_batch")) == (2, 200)
+
+    @with_and_without_canary
+    def test_that_is_too_slow_and_was_abandoned_ends_no_server(self, has_canary):
+        with Simulation("one", has_canary=has_canary, max_restarts=1) as server:
+            for number in range(4):
+                ticket = server.submit(f"prompt {number}", deed="hang")
+                server.wait(1)
+                ticket.close()
+                server.wait_until(lambda after=number: server.status == "healthy" and server.restarts > after)
+            assert server.ask() == 200
+
+    def test_whose_background_work_stalls_fails_alone(self):
+        with Simulation("one") as server:
+            stalled, other = server.submit(in_background="hang"), server.submit(steps=20 * STEP_TIMEOUT_S)
+            assert (server.outcome(stalled), stalled.error.code) == (500, "background_stalled")
+            assert (server.outcome(other), server.restarts) == (200, 0)
+
+
+class TestAKillFromOutside:
+    @pytest.mark.parametrize("layout", ["one", "two"])
+    def test_twice_lets_a_good_request_finish(self, layout):
+        with Simulation(layout) as server:
+            ticket = server.submit(steps=5)
+            for _ in range(2):
+                server.host.kill(rank_with_state(server))
+                server.wait(STEP_S)
+            assert (server.outcome(ticket), ticket.sessions_lost) == (200, 2)
+
+    def test_has_its_suspect_run_alone_on_one_replica_only(self):
+        with Simulation("four", max_concurrent_requests=8) as server:
+            tickets = [server.submit(str(number), steps=20) for number in range(8)]
+            server.wait(1)
+            server.host.kill(1)
+            assert {server.outcome(each) for each in tickets} == {200}
+            assert server.loop.now - tickets[0].accepted_at < 4 * 22 * STEP_S  # one at a time would take 8
+
+    def test_ends_a_server_with_no_restarts_though_another_replica_lives(self):
+        with Simulation("two", max_restarts=0) as server:
+            server.host.kill(3)
+            server.wait_until(lambda: server.has_exited, 1)
+            assert server.conductor.failure.reason == "rank 3 was killed by SIGKILL while idle"
+
+
+def test_a_drain_finishes_a_request_that_a_fault_moves():
+    with Simulation("two") as server:
+        ticket = server.submit(steps=5)
+        rank = rank_with_state(server)
+        server.call(server.conductor.drain)
+        server.host.kill(rank)
+        assert server.outcome(ticket) == 200
+        server.wait_until(lambda: server.has_exited, 1)
+        assert not server.conductor.failure
+
+
+def test_a_flow_that_awaits_something_else_does_not_keep_the_ranks():
+    with Simulation("one") as server:
+        idler, other = server.submit(steps=2, idles_s=10), server.submit(steps=5)
+        assert (server.outcome(other), idler.is_finished) == (200, False)
+        assert server.outcome(idler) == 200

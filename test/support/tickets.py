@@ -1,0 +1,11 @@
+"""Tickets for tests of the scheduler's parts."""
+
+import asyncio
+
+from mstar.models import Request
+from mstar.scheduler.ticket import Job, Ticket
+
+
+def ticket_of(number, cost=1):
+    job = Job(Request("text", str(number)), None, cost, str(number))
+    return Ticket(number, job, False, 0.0, asyncio.Queue(), position=number)
