@@ -35,6 +35,12 @@ class TestOneOfTwoReplicasFails:
             server.host.kill(rank_with_state(server))
             assert (server.outcome(ticket), server.status) == (200, "degraded")
 
+    def test_state_that_it_held_between_two_steps_is_made_again(self):
+        with Simulation("two") as server:
+            ticket = server.submit(steps=2, idles_s=5)
+            server.host.kill(rank_with_state(server))
+            assert (server.outcome(ticket), ticket.sessions_lost) == (200, 1)
+
     def test_a_request_that_no_longer_needs_it_is_not_touched(self):
         with Simulation("tail_apart") as server:
             ticket = server.submit(steps=2, stream=True)
