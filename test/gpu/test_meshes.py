@@ -1,4 +1,4 @@
-"""Groups, parity and recovery with every rank on one device."""
+"""Groups and parity, with every rank on one device."""
 
 import base64
 import json
@@ -25,34 +25,39 @@ def test_2x2_starts_and_sums_rightly(flags, device, strategy):
     result = run_mstar("check", "cosmos3_tiny_tp2_sp2", "--json", "--group-strategy", strategy, *flags)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    print(report)
     assert (report["device"], report["strategy"]) == (device, strategy)
     assert [(group["ok"], group["transport"]) for group in report["groups"]] == [(True, "torch")] * 4
 
 
-@pytest.mark.parametrize(("tp", "sp"), [(1, 1), (2, 2)])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_cosmos3(flags, tmp_path, tp, sp, dtype):
-    folder = cosmos3.checkpoint()
-    with Server(cosmos3.deployment(folder, tp, sp, dtype=dtype), tmp_path, *flags) as server:
-        picture = cosmos3.photo()
-        for ours, theirs in [
-            ({}, {}),
-            ({"image": cosmos3.data_uri(cosmos3.encoded(picture))}, {"image": picture}),
-        ]:
-            frames = video(server, **ours)
-            error = np.abs(frames.astype(int) - cosmos3.reference(folder, **CLIP, **theirs))
-            print(dtype, tp, sp, "max", error.max(), "mean", error.mean())
-        os.kill(server.pids()[-1], signal.SIGKILL)
+def test_cosmos3_in_float32_equals_diffusers_on_the_cpu_also_after_a_restart(flags, tmp_path):
+    folder, picture = cosmos3.checkpoint(), cosmos3.photo()
+    with Server(cosmos3.deployment(folder, 2, 2, dtype="float32"), tmp_path, *flags) as server:
+        from_text = video(server)
+        os.kill(server.pids()[3], signal.SIGKILL)
         server.wait_healthy(1)
-        print("again", np.abs(video(server, **ours).astype(int) - frames).max())
-        print(server.log)
-        print(server.status()["ranks"][0])
+        from_picture = video(server, image=cosmos3.data_uri(cosmos3.encoded(picture)))
+    for ours, theirs in (from_text, {}), (from_picture, {"image": picture}):
+        error = np.abs(ours.astype(int) - cosmos3.reference(folder, **CLIP, **theirs))
+        print("max", error.max(), "mean", error.mean())
+    cosmos3.assert_same_pixels(from_text, cosmos3.reference(folder, **CLIP))
+    cosmos3.assert_same_pixels(from_picture, cosmos3.reference(folder, **CLIP, image=picture))
 
 
-def test_llama(flags, tmp_path):
+def test_cosmos3_in_bfloat16_strays_from_float32_no_more_than_diffusers_does(flags, tmp_path):
+    folder = cosmos3.checkpoint()
+    with Server(cosmos3.deployment(folder, 2, 2, dtype="bfloat16"), tmp_path, *flags) as server:
+        frames = video(server)
+    exact = cosmos3.reference(folder, **CLIP).astype(int)
+    ours = np.abs(frames - exact).mean()
+    theirs = np.abs(cosmos3.reference(folder, **CLIP, dtype="bfloat16") - exact).mean()
+    print(ours, theirs)
+    assert ours < 1.5 * theirs
+
+
+def test_qwen3_equals_transformers(flags, tmp_path):
     model = llama.save_checkpoint(tmp_path / "model", "qwen3", head_dim=16)
     tokenizer = llama.save_tokenizer(tmp_path / "model")
+    tokens = llama.generate(model, tokenizer.encode("a prompt"), 20, eos_token_id=None)
     config = {
         "model": "llama",
         "checkpoint": str(tmp_path / "model"),
@@ -61,11 +66,7 @@ def test_llama(flags, tmp_path):
     }
     with Server(config, tmp_path, *flags) as server:
         body = {"prompt": "a prompt", "max_tokens": 20, "temperature": 0, "ignore_eos": True}
-        tokens = llama.generate(model, tokenizer.encode("a prompt"), 20, eos_token_id=None)
-        assert server.http.post("/v1/completions", json=body).json()["choices"][0][
-            "text"
-        ] == tokenizer.decode(tokens, skip_special_tokens=True)
-        assert (
-            server.http.post("/v1/completions", json=body | {"temperature": 1, "top_p": 0.8}).status_code
-            == 200
-        )
+        greedy = server.http.post("/v1/completions", json=body).json()
+        assert greedy["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
+        sampled = server.http.post("/v1/completions", json=body | {"temperature": 1, "top_p": 0.8}).json()
+        assert sampled["usage"]["completion_tokens"] == 20

@@ -34,6 +34,9 @@ def misbehave(misdeed, rank, index=0, advance=lambda: None):
             raise ConfigError("the weights are cut short")
         case "refuse":
             raise Refused("the node says no", "prompt", status=422)
+        case "bad_index":  # on a GPU, a device-side assert, after which the process cannot use the device
+            index = torch.tensor([9], device=torch.accelerator.current_accelerator(check_available=True))
+            index[index]
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         case "segfault":
@@ -64,7 +67,8 @@ class Core(Node):
         self.sum(1)
 
     def sum(self, value):
-        return self.context.sp.all_reduce(self.context.tp.all_reduce(torch.tensor([value * (self.rank + 1)])))
+        own = torch.tensor([value * (self.rank + 1)], device=self.context.device)
+        return self.context.sp.all_reduce(self.context.tp.all_reduce(own))
 
     @step
     def add(self, state, value, index, params):
