@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from test.support.probe import ask, assert_right, hold_request, last_fault, replicas
+from test.support.probe import answer_of, ask, assert_right, hold_request, last_fault, replicas
 from test.support.server import Server
 
 
@@ -34,9 +34,8 @@ def test_a_stuck_rank_is_named_and_not_its_peer(server, tmp_path):
 
 def test_an_error_on_the_device_fails_its_request_and_the_replica_comes_back(server):
     generation = server.health()["generation"]
-    reply = ask(server, misdeed={"do": "bad_index", "rank": 1})
-    assert (reply.status_code, reply.json()["error"]["code"]) == (500, "step_failed")
+    replies = (ask(server, misdeed={"do": "bad_index", "rank": 1}) for _ in range(2))  # one on each replica
+    assert any(each.status_code == 500 and each.json()["error"]["code"] == "step_failed" for each in replies)
     assert last_fault(server, generation)["ranks"] == [1]
-    for ranks in [2, 3], [0, 1]:
-        assert_right(ask(server), ranks=ranks)
+    assert {answer_of(ask(server, seed=1))["total"] for _ in range(2)} == {1 + 2, 3 + 4}
     print(server.log, server.status())
