@@ -1,33 +1,26 @@
-"""Linear layers, whole or cut across a TP group."""
+"""Linear layers: replicated, column-parallel and row-parallel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.distributed import CommGroup
+from mstar.layers.cpu import FEW_TOKENS as FEW_TOKENS
+from mstar.layers.cpu import product as product
+from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
 
-# For these numbers of tokens, as in decode steps, one thread of numpy's BLAS beats one of torch's.
-FEW_TOKENS = frozenset([1, *range(4, 33)])
 
+class Linear(Layer):
+    """A replicated or column-parallel linear layer. It needs no collective."""
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`."""
-    if x.size(0) in FEW_TOKENS and x.is_cpu and x.dtype == torch.float32 and torch.get_num_threads() == 1:
-        result = torch.from_numpy(x.numpy() @ weight.numpy().T)
-        return result if bias is None else result.add_(bias)
-    return F.linear(x, weight, bias)
+    weight: Tensor = registered()
+    bias: Tensor | None = registered()
 
-
-@dataclass(frozen=True)
-class Linear:
-    """Whole, or column-sharded: it gives some of the outputs and needs no collective."""
-
-    weight: Tensor
-    bias: Tensor | None = None
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
 
     @classmethod
     def whole(
@@ -47,26 +40,32 @@ class Linear:
     def columns(
         cls, weights: Weights, inputs: int, parts: Mapping[str, tuple[int, range]], *, bias: bool
     ) -> "Linear":
-        """Fuse several projections into one product. `parts` gives each one's outputs and those kept here."""
-        kept = [len(own) for _, own in parts.values()]
-        fused = cls(weights.empty_matrix(sum(kept), inputs), weights.empty(sum(kept)) if bias else None)
-        for place, (name, (outputs, own)) in enumerate(parts.items()):
-            weights.read_into(fused.weight.split(kept)[place], f"{name}.weight", (outputs, inputs), own)
-            if fused.bias is not None:
-                weights.read_into(fused.bias.split(kept)[place], f"{name}.bias", (outputs,), own)
-        return fused
+        """Load several column-parallel projections, fused into one matrix.
 
-    def __call__(self, x: Tensor) -> Tensor:
+        `parts` maps each projection's name to its full output size and the outputs that this rank keeps.
+        """
+        sizes = [len(own) for _, own in parts.values()]
+        weight = weights.empty_matrix(sum(sizes), inputs)
+        biases = weights.empty(sum(sizes)) if bias else None
+        for index, (name, (outputs, own)) in enumerate(parts.items()):
+            weights.read_into(weight.split(sizes)[index], f"{name}.weight", (outputs, inputs), own)
+            if biases is not None:
+                weights.read_into(biases.split(sizes)[index], f"{name}.bias", (outputs,), own)
+        return cls(weight, biases)
+
+    def forward(self, x: Tensor) -> Tensor:
         return product(x, self.weight, self.bias)
 
 
-@dataclass(frozen=True)
-class RowLinear:
-    """Row-sharded: it takes some of the inputs, and the group sums the products."""
+class RowLinear(Layer):
+    """A row-parallel linear layer: each TP rank multiplies its slice of the inputs, then all-reduces."""
 
-    weight: Tensor
-    bias: Tensor | None
-    tp: CommGroup
+    weight: Tensor = registered()
+    bias: Tensor | None = registered()
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, tp: CommGroup) -> None:
+        super().__init__()
+        self.weight, self.bias, self.tp = weight, bias, tp
 
     @classmethod
     def load(
@@ -76,6 +75,6 @@ class RowLinear:
         weights.read_into(weight, f"{name}.weight", (outputs, inputs), range(outputs), own)
         return cls(weight, weights.whole(f"{name}.bias", outputs) if bias else None, tp)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        total = self.tp.all_reduce(product(x, self.weight))
-        return total if self.bias is None else total.add_(self.bias)  # after the sum, so that it counts once
+    def forward(self, x: Tensor) -> Tensor:
+        total, bias = self.tp.all_reduce(product(x, self.weight)), self.bias
+        return total if bias is None else total.add_(bias)  # after the all-reduce, so it is added only once

@@ -1,4 +1,4 @@
-"""The feed-forward block, with its hidden columns shared across a TP group."""
+"""The tensor-parallel MLP: a column-parallel projection up, and a row-parallel one down."""
 
 from typing import Literal
 
@@ -7,12 +7,16 @@ from torch import Tensor
 
 from mstar.distributed import CommGroup
 from mstar.layers.linear import Linear, RowLinear
+from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
 from mstar.mesh import share
 
 
-class MLP:
-    """SiLU with a gate, or squared ReLU without one."""
+class MLP(Layer):
+    """SwiGLU, or squared ReLU without a gate."""
+
+    up: Linear = registered()
+    down: RowLinear = registered()
 
     def __init__(
         self,
@@ -25,6 +29,7 @@ class MLP:
         activation: Literal["silu", "relu2"] = "silu",
         bias: bool = False,
     ) -> None:
+        super().__init__()
         own = share(range(intermediate), tp.world_size, tp.rank)
         self.gated = activation == "silu"
         projections = ("gate_proj", "up_proj") if self.gated else ("up_proj",)
@@ -32,7 +37,7 @@ class MLP:
         self.up = Linear.columns(weights, hidden, parts, bias=bias)
         self.down = RowLinear.load(weights, f"{name}.down_proj", intermediate, hidden, own, tp, bias=bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
         if not self.gated:
             return self.down(x.relu_().square_())

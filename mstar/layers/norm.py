@@ -1,15 +1,20 @@
-"""Root-mean-square normalisation."""
+"""RMSNorm."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
+from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
 
 
-class RMSNorm:
+class RMSNorm(Layer):
+    weight: Tensor = registered()
+
     def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
+        super().__init__()
         self.weight = weights.whole(f"{name}.weight", size)
         self.eps = eps
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        return torch.rms_norm(x, weight.shape, weight, self.eps)

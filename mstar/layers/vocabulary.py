@@ -1,27 +1,34 @@
-"""A table with a row for each token, cut across a TP group: an embedding, an output head, or both."""
+"""A vocabulary-parallel table: the token embedding, the LM head, or both when they are tied."""
 
 from torch import Tensor
 
 from mstar.distributed import CommGroup
-from mstar.layers.linear import product
+from mstar.layers.cpu import product
+from mstar.layers.module import Layer
 from mstar.layers.weights import Weights
 from mstar.mesh import share, split_sizes
 
 
-class Vocabulary:
+class Vocabulary(Layer):
+    """Each TP rank holds a range of rows. Calling the module is `embed`."""
+
     def __init__(self, weights: Weights, name: str, size: int, hidden: int, tp: CommGroup) -> None:
+        super().__init__()
         self._tp = tp
         self._own = share(range(size), tp.world_size, tp.rank)
         self._sizes = split_sizes(size, tp.world_size)
-        self.weight = weights.empty_matrix(len(self._own), hidden)
-        weights.read_into(self.weight, f"{name}.weight", (size, hidden), self._own)
+        weight = weights.empty_matrix(len(self._own), hidden)
+        self.weight = weights.read_into(weight, f"{name}.weight", (size, hidden), self._own)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.embed(tokens)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Each row comes from the one member that holds it, and the others add zeros."""
+        """[tokens, hidden]. A rank gives zeros for the tokens outside its range, and an all-reduce sums."""
         rows = tokens - self._own.start
         held = rows.clamp(0, len(self._own) - 1)
         return self._tp.all_reduce(self.weight[held].masked_fill_((held != rows).unsqueeze(1), 0))
 
     def logits(self, x: Tensor) -> Tensor:
-        """[tokens, size], on every member."""
+        """[tokens, vocabulary size], all-gathered to every TP rank."""
         return self._tp.all_gather(product(x, self.weight), 1, self._sizes)

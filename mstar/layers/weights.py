@@ -1,4 +1,4 @@
-"""Reading slices of a safetensors checkpoint."""
+"""Weight loading: reads a rank's slices of a safetensors checkpoint, or nothing for the meta device."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mstar.config import ConfigError
+from mstar.layers.cpu import prefers_column_major
 
 PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -41,8 +42,8 @@ class Weights:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
     def empty_matrix(self, outputs: int, inputs: int) -> Tensor:
-        """For `F.linear`. The CPU's BLAS reads a float32 matrix faster if it lies input by input."""
-        if self.device.type == "cpu" and self.dtype == torch.float32:
+        """An uninitialised [outputs, inputs] weight, in the memory layout that is fastest on the device."""
+        if prefers_column_major(self.device, self.dtype):
             return self.empty(inputs, outputs).t()
         return self.empty(outputs, inputs)
 
@@ -50,11 +51,14 @@ class Weights:
         return self.read_into(self.empty(*shape, dtype=dtype), key, shape)
 
     def read_into(self, out: Tensor, key: str, shape: Sequence[int], *parts: range) -> Tensor:
-        """Copy in the tensor's `parts`, one range for each leading dimension. It must have `shape`."""
+        """Copy a slice of the tensor `key` into `out`, and return `out`.
+
+        `shape` is what the stored tensor must have. `parts` has a range for each leading dimension to slice.
+        """
         if key not in self._files:
             raise CheckpointError(f"{self._folder} has no tensor {key}")
         try:
-            # Opened for each tensor: an open file stays mapped, and every page touched counts as ours.
+            # Reopened for each tensor: while a file is mapped, every page read counts towards the RSS.
             with safe_open(self._files[key], "pt") as file:
                 stored = file.get_slice(key)
                 if stored.get_dtype() not in PLAIN_FLOATS:
@@ -87,3 +91,19 @@ class Weights:
             raise CheckpointError(
                 f"cannot read {single.name} or {index.name} in {self._folder}: {error}"
             ) from error
+
+
+class MetaWeights(Weights):
+    """Builds a model on the meta device: it has every shape and dtype, and needs no files and no memory.
+
+    It contains no key, so a model leaves out the tensors that are optional in a checkpoint.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(Path(), "", torch.device("meta"), dtype)
+
+    def read_into(self, out: Tensor, key: str, shape: Sequence[int], *parts: range) -> Tensor:
+        return out
+
+    def _find_files(self, stem: str) -> dict[str, Path]:
+        return {}

@@ -1,5 +1,7 @@
 """The sharded layers against the same sums done whole."""
 
+import contextlib
+import copy
 import json
 
 import pytest
@@ -8,18 +10,18 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from mstar.config import DeploymentConfig
-from mstar.distributed import GlobalParallelConfig
+from mstar.distributed import CommGroup, GlobalParallelConfig
 from mstar.layers.attention import Heads
-from mstar.layers.linear import Linear, product
+from mstar.layers.linear import FEW_TOKENS, Linear, RowLinear, product
 from mstar.layers.mlp import MLP
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import Rotation, rotary_frequencies
 from mstar.layers.vocabulary import Vocabulary
-from mstar.layers.weights import CheckpointError, Weights
+from mstar.layers.weights import CheckpointError, MetaWeights, Weights
 from mstar.mesh import split_sizes
 from test.support.ranks import run_ranks
 
-CPU = torch.device("cpu")
+CPU, ALONE = torch.device("cpu"), CommGroup([0], 0)
 HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_DIM, WORDS = 10, 11, 9, 3, 4, 13
 SHAPES = {
     "q": (HEADS * HEAD_DIM, HIDDEN),
@@ -152,7 +154,7 @@ def test_a_rotation_multiplies_by_a_complex_phase():
     )
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 4, 32, 33])
+@pytest.mark.parametrize("tokens", [0, 1, 4, max(FEW_TOKENS), max(FEW_TOKENS) + 1])
 def test_a_product_is_the_same_whichever_blas_makes_it(tokens, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     x, weight, bias = (
@@ -161,3 +163,49 @@ def test_a_product_is_the_same_whichever_blas_makes_it(tokens, monkeypatch):
         noise(WORDS, seed=2),
     )
     torch.testing.assert_close(product(x, weight, bias), F.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("used_in", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("made_in", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("make", [Linear, lambda weight, bias: RowLinear(weight, bias, ALONE)])
+def test_a_linear_shares_the_memory_and_strides_of_its_tensors(make, made_in, used_in, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    with made_in():
+        weight, bias = noise(HIDDEN, 2 * WORDS).t()[1::2], noise(WORDS)
+    with used_in():
+        layer = make(weight, bias)
+        assert (layer.weight.data_ptr(), layer.weight.stride()) == (weight.data_ptr(), weight.stride())
+        assert list(layer.state_dict()) == ["weight", "bias"]
+        assert list(make(weight, None).state_dict()) == ["weight"]
+        for x in (noise(1, HIDDEN), noise(40, HIDDEN)):
+            torch.testing.assert_close(layer(x), F.linear(x, weight, bias))
+            assert not layer(x).requires_grad
+
+
+def test_a_plain_tensor_can_be_assigned_to_a_parameter():
+    norm, linear, x = RMSNorm(MetaWeights(torch.float32), "norm", 6, 0.1), Linear(torch.eye(6)), noise(3, 6)
+    norm.weight = linear.bias = values = noise(6, seed=1)
+    assert [each.data_ptr() for each in norm.parameters()] == [values.data_ptr()]
+    torch.testing.assert_close(linear(norm(x)), F.rms_norm(x, [6], values, 0.1) + values)
+    linear.bias = None
+    assert list(linear.state_dict()) == ["weight"]
+
+
+def test_a_subclass_may_override_call(folder):
+    class Doubled(RowLinear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    mlp, x = MLP(weights_in(folder), "mlp", HIDDEN, INTERMEDIATE, ALONE), noise(3, HIDDEN)
+    expected = 2 * mlp(x)
+    mlp.down = Doubled(mlp.down.weight, None, ALONE)
+    torch.testing.assert_close(mlp(x), expected)
+
+
+def test_torchs_module_functions_apply(folder):
+    mlp, x = MLP(weights_in(folder), "mlp", HIDDEN, INTERMEDIATE, ALONE, bias=True), noise(3, HIDDEN)
+    assert list(mlp.state_dict()) == ["up.weight", "up.bias", "down.weight", "down.bias"]
+    torch.testing.assert_close(copy.deepcopy(mlp).double()(x.double()).float(), mlp(x))
+    zeros = {name: torch.zeros_like(value) for name, value in mlp.named_parameters()}
+    assert not torch.func.functional_call(mlp, zeros, x).any()
+    assert mlp.to("meta").up.weight.is_meta

@@ -89,7 +89,7 @@ class Dit(Node):
             moving[:, 0], given = False, grid.tokens // grid.frames
 
         def read(ids: Sequence[int]) -> Conditioning:
-            return self.transformer.read_prompt(ids, grid.angles(len(ids), fps)[own])
+            return self.transformer.encode_prompt(ids, grid.angles(len(ids), fps)[own])
 
         state["scene"] = Scene(
             grid,
@@ -131,9 +131,9 @@ class Dit(Node):
         path: Trajectory = state["trajectory"]
         timestep = path.timesteps[path.done]
         x = self.transformer.embed_patches(path.patches, path.times[path.done], scene.clean)
-        velocity = self.transformer.velocity(x, scene.prompt, scene.tokens)
+        velocity = self.transformer(x, scene.prompt, scene.tokens)
         if scene.negative and (interval is None or interval[0] <= timestep <= interval[1]):
-            unguided = self.transformer.velocity(x, scene.negative, scene.tokens)
+            unguided = self.transformer(x, scene.negative, scene.tokens)
             velocity = unguided + scale * (velocity - unguided)
         velocity *= scene.moving
         path.patches = path.scheduler.step(velocity[None], timestep, path.patches[None]).prev_sample[0]

@@ -1,4 +1,7 @@
-"""How many bytes of weights a rank holds, from the configs alone. Norms and biases are too small to count."""
+"""Weight memory per rank, computed without torch for `mstar plan`.
+
+The transformer's is exact. The VAE's leaves out norms and biases, which are under 1%.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,16 +13,26 @@ CUBE = 27  # the taps of a 3x3x3 convolution
 
 
 def transformer_bytes(config: TransformerConfig, tp_size: int, tp_rank: int, width: int) -> int:
-    """The matrices of a TP rank, at `width` bytes each."""
+    """The bytes of `Transformer.parameters()` on a TP rank, at `width` bytes per element."""
     heads = HeadShare.whole(config.num_attention_heads, config.num_key_value_heads).part(tp_size, tp_rank)
+    hidden, head_dim, bias = config.hidden_size, config.head_dim, int(config.attention_bias)
+    q, kv = len(heads.queries) * head_dim, 2 * len(heads.kv) * head_dim
     columns = len(share(range(config.intermediate_size), tp_size, tp_rank))
-    kv = 2 * len(heads.kv) * config.head_dim
-    layer = (
-        kv + 2 * len(heads.queries) * config.head_dim + (3 if config.hidden_act == "silu" else 2) * columns
-    )
-    layers = (2 * config.num_hidden_layers - 1) * layer + kv  # the last text layer gives only K and V
-    rows = layers + len(share(range(config.vocab_size), tp_size, tp_rank)) + 2 * config.patch_features
-    return config.hidden_size * (rows * width + (TIME_FEATURES + config.hidden_size) * 4)
+    mlp = (3 if config.hidden_act == "silu" else 2) * columns * hidden
+
+    # A layer in two parts, since the last text layer has only the first. Each includes one hidden-size norm.
+    kv_part = hidden + kv * (hidden + bias)
+    rest = q * (hidden + bias) + (q + bias) * hidden + hidden + mlp
+    text_q_norm = head_dim if config.qk_norm_for_text else 0
+    text_k_norm = head_dim if config.qk_norm_for_text or config.use_und_k_norm_for_gen else 0
+    layers = config.num_hidden_layers
+    text = layers * (kv_part + text_k_norm) + (layers - 1) * (rest + text_q_norm)
+    generation = layers * (kv_part + rest + 2 * head_dim) + hidden
+
+    embedding = len(share(range(config.vocab_size), tp_size, tp_rank)) * hidden
+    patch_projections = (config.patch_features + 1) * hidden + (hidden + 1) * config.patch_features
+    time_embedder = (TIME_FEATURES + 1) * hidden + (hidden + 1) * hidden  # always float32
+    return (text + generation + embedding + patch_projections) * width + time_embedder * 4
 
 
 def encoder_bytes(config: VaeConfig, width: int) -> int:

@@ -3,7 +3,6 @@
 The VAE is not sharded. In a TP x SP entry, the first rank loads and runs it and the others do nothing.
 """
 
-import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,8 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanCausalConv3d, unpatchify
 from PIL import Image
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from mstar.layers.cpu import fast_conv3d
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture
@@ -85,16 +84,6 @@ def cover(image: Image.Image, width: int, height: int) -> Tensor:
     return pixels.round().clamp_(0, 255) / 127.5 - 1
 
 
-class OneDnnConvolutions(TorchFunctionMode):
-    """torch sizes up a 3-D convolution without its width, and gives those that seem small a slow kernel."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.conv3d and not kwargs:
-            x, weight, bias, stride, padding, dilation, groups = args
-            return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
-        return func(*args, **(kwargs or {}))
-
-
 @dataclass
 class Decoding:
     latents: tuple[Tensor, ...]  # a frame each
@@ -146,10 +135,7 @@ class VaeDecoder(Node):
         decoding: Decoding = state["decoding"]
         at = decoding.done
         latent = decoding.latents[at]
-        suits_onednn = (
-            latent.is_cpu and latent.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-        )
-        with OneDnnConvolutions() if suits_onednn else contextlib.nullcontext():
+        with fast_conv3d(latent):
             chunk = vae.module.decoder(latent, feat_cache=decoding.history, feat_idx=[0], first_chunk=at == 0)
         pixels = unpatchify(chunk, vae.module.config.patch_size or 1)[0].float()
         levels = pixels.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(255).round_().byte().movedim(0, -1)

@@ -74,13 +74,21 @@ class Architecture(BaseModel):
             )
         return self
 
-    def parameters(self, tp_size: int, tp_rank: int) -> int:
-        """How many weights a rank holds, apart from norms and biases."""
+    @property
+    def has_qk_norm(self) -> bool:
+        return self.model_type == "qwen3"
+
+    def parameter_count(self, tp_size: int, tp_rank: int) -> int:
+        """The number of elements in `Transformer.parameters()` on a TP rank, computed without torch."""
         heads = HeadShare.whole(self.num_attention_heads, self.num_key_value_heads).part(tp_size, tp_rank)
-        attention = 2 * (len(heads.queries) + len(heads.kv)) * self.head_dim
-        mlp = 3 * len(share(range(self.intermediate_size), tp_size, tp_rank))
-        words = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
-        return self.hidden_size * (self.num_hidden_layers * (attention + mlp) + words)
+        hidden = self.hidden_size
+        q, kv = len(heads.queries) * self.head_dim, 2 * len(heads.kv) * self.head_dim
+        columns = len(share(range(self.intermediate_size), tp_size, tp_rank))
+        attention = (q + kv) * (hidden + self.qkv_bias) + (q + self.output_bias) * hidden
+        mlp = 2 * columns * (hidden + self.mlp_bias) + (columns + self.mlp_bias) * hidden
+        norms = 2 * hidden + (2 * self.head_dim if self.has_qk_norm else 0)
+        rows = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
+        return self.num_hidden_layers * (attention + mlp + norms) + rows * hidden + hidden
 
 
 def _rope(stored: dict[str, Any]) -> dict[str, Any]:

@@ -35,25 +35,25 @@ class Prefill:
     """The next tokens of one prompt, shared out across the SP group (Ulysses)."""
 
     def __init__(self, heads: Heads, sp: CommGroup, cache: Cache, tokens: int) -> None:
-        self._heads = heads
+        self.heads = heads
         self.sizes = split_sizes(tokens, sp.world_size)
         self.own = share(range(tokens), sp.world_size, sp.rank)
         self.positions = [cache.length + place for place in self.own]
         device, earlier = cache.data.device, cache.length
         self._slots, self._keys, self._values = cache.extend(tokens)
-        self._kv_index = torch.tensor(heads.own.kv_of_each_query, device=device)
+        self._kv_index = heads.own_kv_index
         # is_causal lines the first query up with the first key, which holds only at the prompt's start.
         self._mask = None
         if earlier:
             self._mask = torch.ones(tokens, cache.length, dtype=torch.bool, device=device).tril_(earlier)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = self._heads.to_own_heads(q, k, v, self.sizes)
+        q, k, v = self.heads.to_own_heads(q, k, v, self.sizes)
         self._slots[layer].copy_(torch.stack([k, v]).transpose(1, 2))
         k, v = (x[layer].index_select(1, self._kv_index) for x in (self._keys, self._values))
         q = q.transpose(0, 1).unsqueeze(0)
         attended = F.scaled_dot_product_attention(q, k, v, self._mask, is_causal=self._mask is None)
-        return self._heads.to_own_tokens(attended[0].transpose(0, 1), self.sizes)
+        return self.heads.to_own_tokens(attended[0].transpose(0, 1), self.sizes)
 
 
 class Decode:
@@ -64,7 +64,7 @@ class Decode:
     """
 
     def __init__(self, heads: Heads, sp: CommGroup, caches: Sequence[Cache]) -> None:
-        self._heads, self._sp = heads, sp
+        self.heads, self._sp = heads, sp
         self.positions = [cache.length for cache in caches]
         self._views = [cache.extend(1) for cache in caches]
         own = heads.own
@@ -73,17 +73,22 @@ class Decode:
         self._before = own.queries.start % own.queries_per_kv
         self._after = -own.queries.stop % own.queries_per_kv
         self._grouped = (len(caches), 1, len(own.kv), own.queries_per_kv, heads.head_dim)
+        self._entries = (len(caches), 2, len(own.kv), 1, heads.head_dim)
         self._sizes = split_sizes(len(heads.projected.queries), sp.world_size)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self._sp.world_size > 1:
-            q, k, v = q.narrow(1, self._first, self._count), self._heads.own_kv(k), self._heads.own_kv(v)
+            q, k, v = q.narrow(1, self._first, self._count), self.heads.own_kv(k), self.heads.own_kv(v)
         if self._before or self._after:
             q = F.pad(q, (0, 0, self._before, self._after))
-        queries, entries = q.reshape(self._grouped).unbind(), torch.stack([k, v], 1).unsqueeze(3).unbind()
+        queries = q.reshape(self._grouped).unbind()
+        entries = torch.cat([k, v], 1).view(self._entries).unbind()
         results = []
         for query, entry, (slots, keys, values) in zip(queries, entries, self._views, strict=True):
             slots[layer].copy_(entry)
             results.append(F.scaled_dot_product_attention(query, keys[layer], values[layer]))
-        attended = torch.cat(results).flatten(1, 2).narrow(1, self._before, self._count)
-        return self._sp.all_gather(attended, 1, self._sizes).flatten(1)
+        attended = torch.cat(results) if len(results) > 1 else results[0]
+        if self._sp.world_size > 1 or self._before or self._after:
+            attended = attended.flatten(1, 2).narrow(1, self._before, self._count)
+            attended = self._sp.all_gather(attended, 1, self._sizes)
+        return attended.flatten(1)

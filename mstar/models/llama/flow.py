@@ -74,7 +74,7 @@ class Llama(Model[TextJob]):
         except ConfigError:
             return None
         check_heads(node, tp_size, 1, shape.num_attention_heads)
-        return shape.parameters(tp_size, place % tp_size) * self.bytes_per_weight
+        return shape.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
 
     def accept(self, request: Request) -> TextJob:
         if request.files:

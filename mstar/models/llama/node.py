@@ -24,7 +24,7 @@ class LLM(Node):
             # cuDNN builds a plan for each shape, and every decode step has a new length.
             torch.backends.cuda.enable_cudnn_sdp(False)
         weights = Weights(context.checkpoint, "model", context.device, context.dtype, context.advance)
-        self.transformer = Transformer(Architecture.read(context.checkpoint), weights, context.tp, context.sp)
+        self.transformer = Transformer(weights, Architecture.read(context.checkpoint), context.tp, context.sp)
 
     def warm_up(self) -> None:
         if self.context.device.type != "cpu":

@@ -14,7 +14,7 @@ from diffusers import Cosmos3OmniTransformer
 
 from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.distributed import CommGroup
-from mstar.layers.weights import Weights
+from mstar.layers.weights import MetaWeights
 from mstar.mesh import Layout, share, split_sizes
 from mstar.models import NodeContext, RequestState
 from mstar.models.cosmos3.architecture import TransformerConfig
@@ -54,11 +54,11 @@ def shapes_in_diffusers(size):
     return {key: tuple(value.shape) for key, value in model.state_dict().items()}
 
 
-class MetaWeights(Weights):
+class CheckedWeights(MetaWeights):
     """Checks each read against diffusers' shapes, and counts its bytes."""
 
     def __init__(self, shapes):
-        self.device, self.dtype = torch.device("meta"), torch.bfloat16
+        super().__init__(torch.bfloat16)
         self.shapes, self.bytes = shapes, 0
 
     def read_into(self, out, key, shape, *parts):
@@ -93,20 +93,20 @@ def test_a_shipped_config_fits_the_published_shapes(name):
     [mesh] = Layout.of(deployed).replicas("dit")
     config = TransformerConfig(**SIZES[deployed.model])
     tp, sp = MetaGroup(mesh.tp_size, mesh.tp_size - 1), MetaGroup(mesh.sp_size, mesh.sp_size - 1)
-    weights = MetaWeights(shapes_in_diffusers(deployed.model))
+    weights = CheckedWeights(shapes_in_diffusers(deployed.model))
     model = Transformer(weights, config, tp, sp)
-    assert weights.bytes == pytest.approx(transformer_bytes(config, tp.world_size, tp.rank, 2), rel=1e-3)
+    assert weights.bytes == transformer_bytes(config, tp.world_size, tp.rank, 2)
     [stated] = re.findall(r"(\d+) GB", bundled_configs()[name].read_text())[:1]
     assert weights.bytes / 1e9 == pytest.approx(int(stated), abs=0.5)
 
     del model.text_layers[1:-1], model.layers[2:]  # the rest are the same again
     grid = Grid(config, 48, 45, 80)  # 1280x720, 189 frames
     own = len(share(range(grid.tokens), sp.world_size, sp.rank))
-    prompt = model.read_prompt(range(300), torch.empty(own, config.head_dim // 2, device="meta"))
+    prompt = model.encode_prompt(range(300), torch.empty(own, config.head_dim // 2, device="meta"))
     patches = torch.empty(own, config.patch_features, device="meta")
     x = model.embed_patches(patches, model.embed_timesteps(torch.tensor([995]))[0], 0)
     tp.calls = 0
-    assert model.velocity(x, prompt, split_sizes(grid.tokens, sp.world_size)).shape == patches.shape
+    assert model(x, prompt, split_sizes(grid.tokens, sp.world_size)).shape == patches.shape
     assert tp.calls == 4 and sp.calls <= 4  # two a layer each: q, k and v travel together
 
 

@@ -41,11 +41,10 @@ def test_a_field_matches_diffusers(one_rank, ours, theirs):
     assert_same_pixels(frames(one_rank, **ours), expected)
 
 
-def test_a_guidance_interval_guides_only_its_own_steps(one_rank, monkeypatch):
+def test_a_guidance_interval_guides_only_its_own_steps(one_rank):
     transformer, passes = one_rank.nodes["dit"].transformer, []
-    velocity = transformer.velocity
-    monkeypatch.setattr(transformer, "velocity", lambda *args: passes.append(1) or velocity(*args))
-    frames(one_rank, guidance_interval=[400, 1000])  # the timesteps are 995, 930 and 128
+    with transformer.register_forward_hook(lambda *args: passes.append(1)):
+        frames(one_rank, guidance_interval=[400, 1000])  # the timesteps are 995, 930 and 128
     assert len(passes) == 5
 
 
@@ -70,8 +69,8 @@ def test_the_switches_of_a_checkpoint_are_followed(tmp_path):
 
 def test_image_i_uses_seed_plus_i_and_the_prompts_are_read_once(one_rank, monkeypatch):
     transformer, prompts = one_rank.nodes["dit"].transformer, []
-    read = transformer.read_prompt
-    monkeypatch.setattr(transformer, "read_prompt", lambda *args: prompts.append(1) or read(*args))
+    read = transformer.encode_prompt
+    monkeypatch.setattr(transformer, "encode_prompt", lambda *args: prompts.append(1) or read(*args))
     small = {"size": "48x32", "num_inference_steps": 2}
     seed = 2**63 - 1
     [session] = one_rank.run(Request("image", "a kite", {"n": 2, **small}, seed=seed))

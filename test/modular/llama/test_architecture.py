@@ -98,10 +98,11 @@ def test_the_bundled_configs(name, mesh):
 
 def test_a_plan_counts_the_weights(tmp_path):
     model = llama.save_checkpoint(tmp_path, "qwen3", head_dim=16)
-    matrices = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() == 2)
+    total = sum(parameter.nbytes for parameter in model.parameters())
+    norms = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() == 1)
     flow = Llama(deployment(checkpoint=str(tmp_path)))
-    assert flow.weight_bytes("LLM", 1, 0) == matrices
-    assert flow.weight_bytes("LLM", 2, 0) + flow.weight_bytes("LLM", 2, 1) == matrices
+    assert flow.weight_bytes("LLM", 1, 0) == total
+    assert flow.weight_bytes("LLM", 2, 0) + flow.weight_bytes("LLM", 2, 1) == total + norms
 
 
 @pytest.mark.parametrize("scale", [1, 2])
