@@ -1,6 +1,7 @@
 """Linear layers: replicated, column-parallel and row-parallel."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
 
 
+@dataclass(init=False, repr=False, eq=False)  # for dataclasses.replace and match statements
 class Linear(Layer):
     """A replicated or column-parallel linear layer. It needs no collective."""
 
@@ -57,11 +59,13 @@ class Linear(Layer):
         return product(x, self.weight, self.bias)
 
 
+@dataclass(init=False, repr=False, eq=False)
 class RowLinear(Layer):
     """A row-parallel linear layer: each TP rank multiplies its slice of the inputs, then all-reduces."""
 
     weight: Tensor = registered()
     bias: Tensor | None = registered()
+    tp: CommGroup  # type: ignore[misc]  # mypy takes registered() for a default
 
     def __init__(self, weight: Tensor, bias: Tensor | None, tp: CommGroup) -> None:
         super().__init__()

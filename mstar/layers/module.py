@@ -28,7 +28,7 @@ class Layer(nn.Module):
     """A module for inference that returns one tensor.
 
     A plain tensor assigned to `weight` or `bias` becomes a parameter that needs no gradient and shares
-    the tensor's memory and strides.
+    the tensor's memory and strides. Any callable may replace a submodule.
     """
 
     __call__: Callable[..., Tensor]  # nn.Module declares Any
@@ -36,4 +36,6 @@ class Layer(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias") and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             value = nn.Parameter(value, requires_grad=False)
+        elif callable(value) and not isinstance(value, nn.Module):
+            self._modules.pop(name, None)
         super().__setattr__(name, value)

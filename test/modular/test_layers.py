@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -200,6 +201,23 @@ def test_a_subclass_may_override_call(folder):
     expected = 2 * mlp(x)
     mlp.down = Doubled(mlp.down.weight, None, ALONE)
     torch.testing.assert_close(mlp(x), expected)
+
+
+def test_any_callable_may_replace_a_submodule_and_the_reverse(folder):
+    mlp, x = MLP(weights_in(folder), "mlp", HIDDEN, INTERMEDIATE, ALONE), noise(3, HIDDEN)
+    expected, down = mlp(x), mlp.down
+    mlp.down = lambda inner: 2 * down(inner)
+    torch.testing.assert_close(mlp(x), 2 * expected)
+    mlp.down = down
+    assert torch.equal(mlp(x), expected) and "down.weight" in mlp.state_dict()
+
+
+def test_the_linears_are_dataclasses():
+    weight, bias, x = noise(WORDS, HIDDEN), noise(WORDS), noise(3, HIDDEN)
+    for layer in (Linear(weight=weight), RowLinear(weight=weight, bias=None, tp=ALONE)):
+        torch.testing.assert_close(dataclasses.replace(layer, bias=bias)(x), F.linear(x, weight, bias))
+        assert layer.bias is None
+    assert RowLinear.__match_args__ == ("weight", "bias", "tp")
 
 
 def test_torchs_module_functions_apply(folder):

@@ -22,6 +22,8 @@ from mstar.models.llama.cache import Cache, Decode, Prefill
 class Block(Layer):
     attention_norm: RMSNorm = registered()
     qkv: Linear = registered()
+    q_norm: RMSNorm | None = registered()
+    k_norm: RMSNorm | None = registered()
     output: RowLinear = registered()
     mlp_norm: RMSNorm = registered()
     mlp: MLP = registered()

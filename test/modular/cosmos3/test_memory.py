@@ -90,7 +90,7 @@ class MetaGroup:
 def test_a_shipped_config_fits_the_published_shapes(name):
     """On the meta device, where reading any value back to the host would raise."""
     deployed = load_config(name)
-    [mesh] = Layout.of(deployed).replicas("dit")
+    mesh = Layout.of(deployed).replicas("dit")[-1]
     config = TransformerConfig(**SIZES[deployed.model])
     tp, sp = MetaGroup(mesh.tp_size, mesh.tp_size - 1), MetaGroup(mesh.sp_size, mesh.sp_size - 1)
     weights = CheckedWeights(shapes_in_diffusers(deployed.model))

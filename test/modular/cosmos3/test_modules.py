@@ -58,3 +58,11 @@ def test_compiled_layers_are_one_graph_each_and_give_the_same_numbers(name):
     for layer in (model.text_layers[0], model.layers[0]):
         layer.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(velocity(model), expected)
+
+
+@torch.inference_mode()
+def test_the_compiled_transformer_gives_the_same_velocity():
+    model = load(checkpoint())
+    expected = velocity(model)
+    torch.compiler.reset()
+    torch.testing.assert_close(velocity(torch.compile(model, backend="eager", fullgraph=True)), expected)

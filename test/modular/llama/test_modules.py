@@ -85,3 +85,13 @@ def test_a_compiled_block_is_one_graph_and_gives_the_same_numbers(folder):
     torch.compiler.reset()
     compiled = torch.compile(model.blocks[0], backend="eager", fullgraph=True)
     torch.testing.assert_close(prefill_then_decode(compiled), prefill_then_decode(model.blocks[0]))
+
+
+@torch.inference_mode()
+def test_the_compiled_transformer_gives_the_same_logits(folder):
+    model, graphs = load(folder), []
+    expected = logits(model)
+    torch.compiler.reset()
+    model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward, fullgraph=True)
+    torch.testing.assert_close(logits(model), expected)
+    assert len(graphs) == 2  # prefill and decode
