@@ -40,7 +40,16 @@ def name_value(value: object) -> str:
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
-    return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), 1, cutoff)), None)
+    """The known word that is spelt most like `word`, ignoring case. None if none reaches `cutoff`."""
+    by_lower = {each.lower(): each for each in known}
+    matches = difflib.get_close_matches(word[:100].lower(), by_lower, 1, cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A hint to append to a message, such as " (did you mean seed?)", or "". It is never `word` itself."""
+    match = closest(word, (each for each in known if each != word), cutoff)
+    return f" (did you mean {match}?)" if match else ""
 
 
 def _printable(key: str) -> str:

@@ -13,7 +13,6 @@ from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
 
 
-@dataclass(init=False, repr=False, eq=False)  # for dataclasses.replace and match statements
 class Linear(Layer):
     """A replicated or column-parallel linear layer. It needs no collective."""
 
@@ -59,13 +58,12 @@ class Linear(Layer):
         return product(x, self.weight, self.bias)
 
 
-@dataclass(init=False, repr=False, eq=False)
 class RowLinear(Layer):
     """A row-parallel linear layer: each TP rank multiplies its slice of the inputs, then all-reduces."""
 
     weight: Tensor = registered()
     bias: Tensor | None = registered()
-    tp: CommGroup  # type: ignore[misc]  # mypy takes registered() for a default
+    tp: CommGroup
 
     def __init__(self, weight: Tensor, bias: Tensor | None, tp: CommGroup) -> None:
         super().__init__()
@@ -82,3 +80,8 @@ class RowLinear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         total, bias = self.tp.all_reduce(product(x, self.weight)), self.bias
         return total if bias is None else total.add_(bias)  # after the all-reduce, so it is added only once
+
+
+# Both support dataclasses.replace and match statements. They keep nn.Module's repr, equality and hash.
+for _layer in (Linear, RowLinear):
+    dataclass(init=False, repr=False, eq=False)(_layer)

@@ -1,13 +1,12 @@
 """From a config's `model` to a `Model` whose nodes are all placed."""
 
-import difflib
 import importlib
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mstar.config import ConfigError, DeploymentConfig
+from mstar.config.errors import did_you_mean
 from mstar.mesh import Layout
 from mstar.models.model import Model
 
@@ -38,7 +37,7 @@ def import_class(path: str, base: type[T]) -> type[T]:
 def model_class(name: str) -> type[Model[Any]]:
     if name not in MODELS and ":" not in name:
         known = f"use one of {', '.join(MODELS)}, or package.module:Name for your own"
-        raise ConfigError(f"model: there is no model {name!r}{_suggestion(name, MODELS)}; {known}")
+        raise ConfigError(f"model: there is no model {name!r}{did_you_mean(name, MODELS)}; {known}")
     return import_class(MODELS.get(name, name), Model)  # type: ignore[type-abstract]
 
 
@@ -53,7 +52,7 @@ def placement_faults(config: DeploymentConfig, family: type[Model[Any]]) -> list
     """The nodes that the model lacks or that the config leaves unplaced."""
     faults = [
         f"node_groups[{index}].node_names: {config.model} has no node {node!r}"
-        f"{_suggestion(node, family.nodes)}; its nodes are {', '.join(family.nodes)}"
+        f"{did_you_mean(node, family.nodes)}; its nodes are {', '.join(family.nodes)}"
         for index, entry in enumerate(config.node_groups)
         for node in entry.node_names
         if node not in family.nodes and node not in family.ignored_nodes
@@ -64,7 +63,3 @@ def placement_faults(config: DeploymentConfig, family: type[Model[Any]]) -> list
         for node in family.nodes
         if node not in placed and node not in family.optional_nodes
     ]
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    return "".join(f" (did you mean {match}?)" for match in difflib.get_close_matches(name, list(known), 1))

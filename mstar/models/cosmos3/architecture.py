@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from mstar.config import ConfigError
 from mstar.models.checkpoint import read_json
+from mstar.models.heads import check_head_groups
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 SIZE_MULTIPLE = 16
@@ -49,11 +50,8 @@ class TransformerConfig(BaseModel):
     unified_3d_mrope_temporal_modality_margin: int = 15000
 
     @model_validator(mode="after")
-    def _queries_share_kv_heads_evenly(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(
-                f"{self.num_attention_heads} query heads do not divide by {self.num_key_value_heads} KV heads"
-            )
+    def _check_heads(self) -> Self:
+        check_head_groups(self.num_attention_heads, self.num_key_value_heads)
         return self
 
     @model_validator(mode="after")

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh import Layout
-from mstar.mesh.shards import check_heads
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3.architecture import (
     FRAMES_PER_LATENT,
@@ -23,6 +22,7 @@ from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transfo
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
 from mstar.models.cosmos3.settings import Settings, default_settings, resolve
+from mstar.models.heads import check_meshes
 from mstar.models.model import Model, Output, Refused, Request, Session
 
 DENOISING_SHARE = 0.9  # of a job's progress; decoding is the rest
@@ -71,9 +71,7 @@ class Cosmos3(Model[Job]):
 
         assert folder is not None
         self._architecture = Architecture.read(folder)
-        for instance in self._layout.replicas("dit"):
-            heads = self._architecture.transformer.num_attention_heads
-            check_heads("dit", instance.tp_size, instance.sp_size, heads)
+        check_meshes(self.config, "dit", self._architecture.transformer.num_attention_heads)
         self._checker = self._options.checker(self._architecture.pipeline)
         if self._checker:
             check_installed(self._checker)

@@ -1,6 +1,5 @@
 """The operator's `model_kwargs`."""
 
-import difflib
 import importlib.util
 import re
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.config import ConfigError
+from mstar.config.errors import did_you_mean
 from mstar.models.cosmos3.architecture import PipelineConfig
 
 NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
@@ -27,8 +27,8 @@ class Options:
         others = tuple(key for key in kwargs if key not in OWN_KEYS)
         for key in others:
             cutoff = 0 if "guard" in key or "safety" in key else 0.8
-            if meant := difflib.get_close_matches(key, OWN_KEYS, 1, cutoff):
-                raise ConfigError(f"model_kwargs.{key}: Cosmos3 has no such key (did you mean {meant[0]}?)")
+            if hint := did_you_mean(key, OWN_KEYS, cutoff):
+                raise ConfigError(f"model_kwargs.{key}: Cosmos3 has no such key{hint}")
         enable, checker = (kwargs.get(key) for key in OWN_KEYS)
         if not isinstance(enable, bool | None):
             raise ConfigError(f"model_kwargs.enable_guardrail: use true or false, not {enable!r}")

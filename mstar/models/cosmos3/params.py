@@ -1,6 +1,5 @@
 """The fields of a request, one by one. `request_defaults` takes the same ones."""
 
-import difflib
 import json
 import re
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
+from mstar.config.errors import did_you_mean
 from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, SIZE_MULTIPLE
 from mstar.models.model import Refused
 
@@ -28,7 +28,7 @@ UNSERVED = {
 }
 UNSERVED_BECAUSE = {name: reason for reason, names in UNSERVED.items() for name in names.split()}
 GUARDRAIL_FIELDS = ("enable_guardrail", "guardrails", "enable_safety_check", "enable_safety_checker")
-# Too far apart in spelling for difflib.
+# Other servers' names, which are spelt too differently for `did_you_mean`.
 SYNONYMS = {
     "steps": "num_inference_steps",
     "num_steps": "num_inference_steps",
@@ -156,9 +156,10 @@ def _check_foreign(name: str, value: object) -> None:
             raise Refused(f"{name}: {UNSERVED_BECAUSE[name]}", name, code="unsupported_parameter")
         return
     name = ascii(name[:80])[1:-1]
-    known = [each for each in (*Params.model_fields, "prompt", "seed", "image", "model") if each != name]
-    meant = [SYNONYMS[name]] if name in SYNONYMS else difflib.get_close_matches(name.lower(), known, 1)
-    hint = f" (did you mean {meant[0]}?)" if meant else ""
+    if name in SYNONYMS:
+        hint = did_you_mean(name, [SYNONYMS[name]], cutoff=0)
+    else:
+        hint = did_you_mean(name, [*Params.model_fields, "prompt", "seed", "image", "model"])
     raise Refused(f"{name}: there is no such parameter{hint}", name, code="unknown_parameter")
 
 

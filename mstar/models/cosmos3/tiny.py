@@ -23,6 +23,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import Qwen2Tokenizer
 
+from mstar.models.heads import check_head_groups
+
 LATENT_CHANNELS = 48
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 CHAT_TEMPLATE = (
@@ -59,8 +61,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.layers, self.hidden) < 1:
             raise ValueError("--heads, --kv-heads, --layers and --hidden must be positive")
-        if self.heads % self.kv_heads:
-            raise ValueError("--heads must be a multiple of --kv-heads")
+        check_head_groups(self.heads, self.kv_heads)
         if self.head_dim < 6 or self.head_dim % 2:
             raise ValueError("--head-dim must be even and at least 6, for a rotary pair on each axis")
         if self.act not in ("silu", "relu2"):

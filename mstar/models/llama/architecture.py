@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from mstar.config import ConfigError
 from mstar.mesh import HeadShare, share
 from mstar.models.checkpoint import read_json
+from mstar.models.heads import check_head_groups
 
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 ROPE_FIELDS = {
@@ -67,11 +68,8 @@ class Architecture(BaseModel):
             raise ConfigError(f"checkpoint: config.json has a value of the wrong type: {error}") from None
 
     @model_validator(mode="after")
-    def _heads_form_whole_groups(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(
-                f"{self.num_attention_heads} query heads do not divide by {self.num_key_value_heads} KV heads"
-            )
+    def _check_heads(self) -> Self:
+        check_head_groups(self.num_attention_heads, self.num_key_value_heads)
         return self
 
     @property

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from mstar.config import ConfigError, DeploymentConfig
-from mstar.mesh import Layout
 from mstar.mesh.shards import check_heads
 from mstar.models import Model, Output, Refused, Request, Session
 from mstar.models.checkpoint import locate
+from mstar.models.heads import check_meshes
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.budget import Budget
 from mstar.models.llama.options import Options
@@ -61,8 +61,7 @@ class Llama(Model[TextJob]):
     def open(self, folder: Path | None) -> None:
         assert folder
         self.shape = Architecture.read(folder)
-        for instance in Layout.of(self.config).replicas("LLM"):
-            check_heads("LLM", instance.tp_size, instance.sp_size, self.shape.num_attention_heads)
+        check_meshes(self.config, "LLM", self.shape.num_attention_heads)
         self.tokenizer = Tokenizer(folder, self.shape.model_type)
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:

@@ -1,12 +1,12 @@
 """The fields of a text request. Each of OpenAI's is honoured, or refused by name."""
 
-import difflib
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from mstar.config.errors import did_you_mean
 from mstar.models import Refused
 
 # Not served, and accepted only with a value that asks for nothing.
@@ -129,9 +129,7 @@ class Options(Strict):
             elif name in NEUTRAL:
                 _require_neutral(name, value)
             elif name not in LABELS:
-                known = [*cls.model_fields, *NEUTRAL, *LABELS, *ROUTE_FIELDS]
-                close = [each for each in difflib.get_close_matches(name[:80], known, 1) if each != name]
-                hint = f" (did you mean {close[0]}?)" if close else ""
+                hint = did_you_mean(name, [*cls.model_fields, *NEUTRAL, *LABELS, *ROUTE_FIELDS])
                 raise Refused(
                     f"there is no parameter {name[:80]!r}{hint}", name[:80], code="unknown_parameter"
                 )

@@ -172,7 +172,7 @@ def test_the_builder_is_a_command(tmp_path, capsys):
     assert '"hidden_size": 24' in (tmp_path / "transformer/config.json").read_text()
     for arguments, words in [
         ([str(tmp_path)], "not an empty"),
-        ([str(tmp_path / "new"), "--heads", "7"], "multiple"),
+        ([str(tmp_path / "new"), "--heads", "7"], "7 query heads do not divide by 4"),
     ]:
         with pytest.raises(SystemExit):
             tiny.main(arguments)

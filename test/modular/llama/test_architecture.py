@@ -81,7 +81,13 @@ def test_a_mesh_with_more_ranks_than_heads_is_refused(tmp_path):
         Llama(deployment(7)).open(tmp_path)
 
 
-def test_bad_settings_are_refused_and_unused_ones_noticed():
+def test_a_node_name_in_the_wrong_case_gets_a_hint():
+    config = DeploymentConfig(model="llama", node_groups=[{"node_names": ["llm"], "ranks": [0]}])
+    with pytest.raises(ConfigError, match=r"no node 'llm' \(did you mean LLM\?\)"):
+        load_model(config)
+
+
+def test_bad_options_are_refused_and_unused_ones_noticed():
     with pytest.raises(ConfigError, match=r"model_kwargs\.kv_cache_tokens"):
         Llama(deployment(model_kwargs={"kv_cache_tokens": 0}))
     with pytest.raises(ConfigError, match=r"request_defaults.*did you mean temperature"):
