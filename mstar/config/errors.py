@@ -1,4 +1,4 @@
-"""What is wrong with a deployment."""
+"""`ConfigError`, and helpers that name fields, values and likely typos in error messages."""
 
 import difflib
 import reprlib
@@ -9,7 +9,7 @@ FieldPath = tuple[str | int, ...]
 
 
 class ConfigError(ValueError):
-    """A deployment that cannot run as written. The message names the field and the mend."""
+    """A deployment that cannot run as written. The message names the field and the fix."""
 
 
 class Fault(NamedTuple):
@@ -17,7 +17,7 @@ class Fault(NamedTuple):
 
     path: FieldPath
     message: str
-    involves: tuple[FieldPath, ...] = ()  # other fields that may be the ones to mend
+    involves: tuple[FieldPath, ...] = ()  # other fields that may be the ones to fix
 
 
 def name_field(path: FieldPath) -> str:

@@ -17,10 +17,10 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 class Checkpoint(NamedTuple):
     folder: str
-    repo: str | None = None  # set for a hub snapshot, whose weights may be still to come
+    repo: str | None = None  # set for a hub snapshot, whose weights may not be downloaded yet
 
     def fingerprint(self) -> str:
-        """Equal on hosts that hold the same checkpoint, wherever they keep it. It samples large files."""
+        """A hash to compare checkpoints across hosts. It ignores the path and samples large files."""
         folder = Path(self.folder)
         if self.repo:
             return f"{self.repo}@{folder.name}"
@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """One of a checkpoint's small files."""
+    """Read a JSON object from a checkpoint, or raise `ConfigError`."""
     try:
         content = json.loads(file.read_bytes())
     except FileNotFoundError:
@@ -63,7 +63,7 @@ def cache_folder() -> Path:
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
-    """Let `build` fill `folder`, unless it is there. It appears whole, and one of several callers builds."""
+    """Create `folder` atomically with `build`, unless it exists. A file lock lets only one caller build."""
     if folder.is_dir():
         return
     from filelock import FileLock
@@ -105,7 +105,7 @@ def locate(source: str, small_files: Sequence[str], *, offline: bool = False) ->
 
 
 def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int, int], None]) -> None:
-    """Fetch `files` at the located revision, and report the bytes done and the bytes known of."""
+    """Fetch `files` at the located revision, and call `report(bytes done, total bytes so far)`."""
     if checkpoint.repo and files:
         from huggingface_hub import snapshot_download
 

@@ -1,4 +1,4 @@
-"""The half of a model that runs in the HTTP process. It must not import torch."""
+"""`Model`: a family's request handling and flow. It runs in the HTTP process and must not import torch."""
 
 import errno
 from abc import ABC, abstractmethod
@@ -95,7 +95,7 @@ class Model(ABC, Generic[Job]):
 
     @classmethod
     def needed_nodes(cls) -> frozenset[str]:
-        """Those without which nothing can be served."""
+        """The nodes without which no request can be served."""
         return frozenset(cls.nodes) - cls.optional_nodes
 
     def notices(self) -> list[str]:
@@ -111,7 +111,10 @@ class Model(ABC, Generic[Job]):
         """Read the small files, on a thread, before any weights load. Raise `ConfigError` for a bad mesh."""
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
-        """The weights at `place` in an instance, for `mstar plan`. None where that needs a download."""
+        """The bytes of weights on one rank, for `mstar plan`. None where that needs a download.
+
+        `place` is the rank's position in its instance, so its TP rank is `place % tp_size`.
+        """
         return None
 
     @property
@@ -121,7 +124,7 @@ class Model(ABC, Generic[Job]):
         return 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
 
     def check_text(self, text: str, param: str) -> None:
-        """For `accept`: refuse what a tokenizer should not be given."""
+        """For `accept`: refuse text that is too long or is not valid Unicode."""
         if len(text) > (most := self.config.limits.max_prompt_chars):
             message = f"{param}: it has {len(text)} characters, but limits.max_prompt_chars is {most}"
             raise Refused(message, param, code="context_length_exceeded")
@@ -140,9 +143,10 @@ class Model(ABC, Generic[Job]):
         return 1.0
 
     def canary(self) -> Request | None:
-        """A cheap request that sound devices always serve. After repeated faults it shows what is broken.
+        """A cheap request that always succeeds on healthy devices, to tell a bad device from a bad request.
 
-        Without one, the cheapest request that has succeeded is run again in its place.
+        It is called after `open` and goes through `accept`, so it should override `request_defaults`
+        and fit `limits`. Without one, the cheapest request that has succeeded is run instead.
         """
         return None
 

@@ -1,4 +1,4 @@
-"""The half of a model that runs on the ranks."""
+"""`Node`: a model component on the ranks. A step is one call of one of its methods by a flow."""
 
 import contextlib
 import uuid
@@ -78,7 +78,7 @@ class NodeContext:
     tp: "CommGroup"
     sp: "CommGroup"
     advance: Callable[[], None] = lambda: None
-    """Call it as a long load gets on: `startup_timeout_s` counts time without progress."""
+    """Reports progress during a long load, which resets the `startup_timeout_s` timer."""
 
     @property
     def is_first(self) -> bool:

@@ -1,4 +1,4 @@
-"""From a config's `model` to a `Model` whose nodes are all placed."""
+"""The model registry: resolves a config's `model` to a `Model`, and checks the placement of its nodes."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""What a checkpoint's JSON files say. The defaults are diffusers', which leaves such keys optional."""
+"""`Architecture`: a checkpoint's JSON configs, parsed and checked. Missing keys take diffusers' defaults."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class TransformerConfig(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _three_axes_turn(self) -> Self:
+    def _check_rotary_sections(self) -> Self:
         match self.rotary_sections:
             case (int(), int(), int()):
                 return self
@@ -67,7 +67,7 @@ class TransformerConfig(BaseModel):
 
     @property
     def rotary_sections(self) -> Sequence[int]:
-        """How many of a head's pairs turn with time, height and width."""
+        """M-RoPE's sections: how many frequencies encode time, height and width."""
         return self.rope_axes_dim or (self.rope_scaling or {}).get("mrope_section", (24, 20, 20))
 
 
@@ -86,7 +86,7 @@ class VaeConfig(BaseModel):
     latents_std: list[float] | None = None
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_consistency(self) -> Self:
         scale = 2 ** (len(self.dim_mult) - 1) * (self.patch_size or 1)
         if scale != self.scale_factor_spatial:
             raise ValueError(
@@ -102,7 +102,7 @@ class VaeConfig(BaseModel):
 class SchedulerConfig(BaseModel):
     use_karras_sigmas: bool = False
     use_dynamic_shifting: Literal[False] = False
-    # Each SP rank steps its own tokens, which is exact only while the update is elementwise.
+    # Each SP rank runs the scheduler on its own tokens, which is exact only for an elementwise update.
     thresholding: Literal[False] = False
 
 
@@ -114,7 +114,7 @@ class Architecture:
     scheduler: SchedulerConfig
 
     def __post_init__(self) -> None:
-        # Each node warms up alone, so only the first request would find this out.
+        # Each node warms up alone, so a mismatch would otherwise show only in the first request.
         if self.vae.z_dim != self.transformer.latent_channel:
             raise ConfigError(
                 f"checkpoint: the VAE has {self.vae.z_dim} latent channels, but the transformer takes "

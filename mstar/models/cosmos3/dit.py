@@ -1,4 +1,4 @@
-"""The node that denoises. Each SP rank keeps its own tokens from the noise to the last step."""
+"""The node `dit`: the denoising loop. Latents stay sharded across SP ranks until `finish` gathers them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,22 +21,22 @@ from mstar.models.node import Node, NodeContext, RequestState, step
 
 
 @dataclass(frozen=True)
-class Scene:
-    """What all outputs of a request share."""
+class DenoiseInputs:
+    """What stays the same for all timesteps and all `n` outputs of a request."""
 
     grid: Grid
-    tokens: list[int]  # on each SP member
+    tokens: list[int]  # the token count of each SP rank
     own: slice
     prompt: Conditioning
     negative: Conditioning | None
     first_frame: Tensor | None
-    clean: int  # how many of this rank's tokens are in the given first frame
-    moving: Tensor  # false on that frame and past the grid's edge, which must stay as they are
+    clean: int  # how many of this rank's tokens are in the conditioning frame
+    update_mask: Tensor  # false on that frame and on padding, which are not denoised
 
 
 @dataclass
 class Trajectory:
-    """One output on its way from noise."""
+    """The denoising state of one output."""
 
     scheduler: Any
     timesteps: list[int]
@@ -54,7 +54,7 @@ class Dit(Node):
         folder = context.checkpoint
         self.architecture = Architecture.read(folder)
         self.scheduler_config = read_json(folder / "scheduler/scheduler_config.json")
-        self._try_the_scheduler()
+        self._check_scheduler()
         weights = Weights(
             folder / "transformer", WEIGHTS_STEM, context.device, context.dtype, context.advance
         )
@@ -63,7 +63,7 @@ class Dit(Node):
     def warm_up(self) -> None:
         state = RequestState(0, Path())
         self.prepare(state, [0, 1], None, (self.context.sp.world_size, 32, 32), 24.0)
-        self.start(state, seed=0, steps=2)
+        self.start(state, seed=0, num_inference_steps=2)
         for _ in range(2):  # the second has the scheduler's corrector
             self.denoise(state, 1.0)
         self.finish(state)
@@ -78,28 +78,28 @@ class Dit(Node):
         fps: float,
         first_frame: Tensor | None = None,
     ) -> None:
-        """Read the prompts. `size` is the latent frames, and the height and width in pixels."""
+        """Encode the prompts. `size` is the latent frames, and the height and width in pixels."""
         sp, scale = self.context.sp, self.architecture.vae.scale_factor_spatial
         grid = Grid(self.architecture.transformer, size[0], size[1] // scale, size[2] // scale)
         mine = share(range(grid.tokens), sp.world_size, sp.rank)
         own = slice(mine.start, mine.stop)
-        moving = torch.ones(grid.latent_shape, dtype=torch.bool)
+        update_mask = torch.ones(grid.latent_shape, dtype=torch.bool)
         given = 0
         if first_frame is not None:
-            moving[:, 0], given = False, grid.tokens // grid.frames
+            update_mask[:, 0], given = False, grid.tokens // grid.frames
 
-        def read(ids: Sequence[int]) -> Conditioning:
+        def encode(ids: Sequence[int]) -> Conditioning:
             return self.transformer.encode_prompt(ids, grid.angles(len(ids), fps)[own])
 
-        state["scene"] = Scene(
+        state["inputs"] = DenoiseInputs(
             grid,
             split_sizes(grid.tokens, sp.world_size),
             own,
-            read(prompt_ids),
-            read(negative_ids) if negative_ids else None,
+            encode(prompt_ids),
+            encode(negative_ids) if negative_ids else None,
             first_frame,
             max(0, given - mine.start),
-            grid.to_tokens(moving)[own].to(self.context.device, copy=True),
+            grid.to_tokens(update_mask)[own].to(self.context.device, copy=True),
         )
 
     @step
@@ -107,59 +107,63 @@ class Dit(Node):
         self,
         state: RequestState,
         seed: int,
-        steps: int,
+        num_inference_steps: int,
         flow_shift: float | None = None,
         karras: bool | None = None,
     ) -> None:
-        scene: Scene = state["scene"]
+        inputs: DenoiseInputs = state["inputs"]
         # Drawn whole and on the CPU, so that a seed gives one picture on any mesh and any device.
-        latents = torch.randn(scene.grid.latent_shape, generator=torch.Generator().manual_seed(seed))
-        if scene.first_frame is not None:
-            latents[:, :1] = scene.first_frame
-        scheduler = self._schedule(steps, flow_shift, karras)
+        latents = torch.randn(inputs.grid.latent_shape, generator=torch.Generator().manual_seed(seed))
+        if inputs.first_frame is not None:
+            latents[:, :1] = inputs.first_frame
+        scheduler = self._schedule(num_inference_steps, flow_shift, karras)
         state["trajectory"] = Trajectory(
             scheduler,
             scheduler.timesteps.tolist(),
             self.transformer.embed_timesteps(scheduler.timesteps),
-            scene.grid.to_tokens(latents)[scene.own].to(self.context.device, copy=True),
+            inputs.grid.to_tokens(latents)[inputs.own].to(self.context.device, copy=True),
         )
 
     @step
     def denoise(self, state: RequestState, scale: float, interval: Sequence[float] | None = None) -> None:
-        """One step, with guidance if its timestep lies in `interval`."""
-        scene: Scene = state["scene"]
-        path: Trajectory = state["trajectory"]
-        timestep = path.timesteps[path.done]
-        x = self.transformer.embed_patches(path.patches, path.times[path.done], scene.clean)
-        velocity = self.transformer(x, scene.prompt, scene.tokens)
-        if scene.negative and (interval is None or interval[0] <= timestep <= interval[1]):
-            unguided = self.transformer(x, scene.negative, scene.tokens)
+        """Denoise for one timestep, with classifier-free guidance if the timestep lies in `interval`."""
+        inputs: DenoiseInputs = state["inputs"]
+        trajectory: Trajectory = state["trajectory"]
+        timestep = trajectory.timesteps[trajectory.done]
+        x = self.transformer.embed_patches(
+            trajectory.patches, trajectory.times[trajectory.done], inputs.clean
+        )
+        velocity = self.transformer(x, inputs.prompt, inputs.tokens)
+        if inputs.negative and (interval is None or interval[0] <= timestep <= interval[1]):
+            unguided = self.transformer(x, inputs.negative, inputs.tokens)
             velocity = unguided + scale * (velocity - unguided)
-        velocity *= scene.moving
-        path.patches = path.scheduler.step(velocity[None], timestep, path.patches[None]).prev_sample[0]
-        path.done += 1
+        velocity *= inputs.update_mask
+        trajectory.patches = trajectory.scheduler.step(
+            velocity[None], timestep, trajectory.patches[None]
+        ).prev_sample[0]
+        trajectory.done += 1
 
     @step
     def finish(self, state: RequestState) -> Tensor | None:
         """The whole latents, or None where they are not finite."""
-        scene: Scene = state["scene"]
+        inputs: DenoiseInputs = state["inputs"]
         patches = state.pop("trajectory").patches
         if self.context.tp.rank > 0:  # the other SP groups hold copies
             return None
-        patches = self.context.sp.all_gather(patches, 0, scene.tokens)
+        patches = self.context.sp.all_gather(patches, 0, inputs.tokens)
         if not self.context.is_first or not patches.isfinite().all():
             return None
-        return scene.grid.to_latents(patches)
+        return inputs.grid.to_latents(patches)
 
-    def _try_the_scheduler(self) -> None:
-        """diffusers checks its config only as it goes, which would be after minutes of loading."""
+    def _check_scheduler(self) -> None:
+        """diffusers validates its config only on use, so use it once before the weights load."""
         try:
             scheduler, x = self._schedule(2, None, None), torch.zeros(1, 1, device=self.context.device)
             scheduler.step(x, scheduler.timesteps[0], x)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise ConfigError(f"checkpoint: scheduler_config.json cannot be served: {error}") from None
 
-    def _schedule(self, steps: int, flow_shift: float | None, karras: bool | None) -> Any:
+    def _schedule(self, num_inference_steps: int, flow_shift: float | None, karras: bool | None) -> Any:
         config = dict(self.scheduler_config)
         if flow_shift is not None:
             config["flow_shift"] = flow_shift
@@ -170,9 +174,11 @@ class Dit(Node):
         scheduler: Any = UniPCMultistepScheduler.from_config(config)
         sigmas = None
         if self.architecture.pipeline.use_native_flow_schedule:
-            sigmas = np.linspace(1 - 1 / scheduler.config.num_train_timesteps, 0, steps, endpoint=False)
-        scheduler.set_timesteps(steps, sigmas=sigmas)
-        # Left to look for its place, it skips a step and overruns where the first two timesteps are equal.
+            sigmas = np.linspace(
+                1 - 1 / scheduler.config.num_train_timesteps, 0, num_inference_steps, endpoint=False
+            )
+        scheduler.set_timesteps(num_inference_steps, sigmas=sigmas)
+        # Otherwise it looks its index up by timestep, and overruns if the first two are equal.
         scheduler.set_begin_index(0)
         # On the host, each use would be a blocking copy.
         scheduler.sigmas = scheduler.sigmas.to(self.context.device)

@@ -1,4 +1,4 @@
-"""Cosmos3 in the HTTP process: check a request, then call the steps that make it."""
+"""The Cosmos3 flow, in the HTTP process: validates a request, then drives denoising and VAE decoding."""
 
 import importlib
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ class Cosmos3(Model[Job]):
         self._defaults = default_settings(config)
 
     def notices(self) -> list[str]:
-        unused = [f"model_kwargs.{key}" for key in self._options.without_effect]
+        unused = [f"model_kwargs.{key}" for key in self._options.unused]
         unused += [f"the node {node}" for node in self._layout.nodes if node in self.ignored_nodes]
         notices = [f"Accepted for M*'s files, with no effect here: {', '.join(unused)}."] if unused else []
         if self._options.enable_guardrail is False:
@@ -65,9 +65,8 @@ class Cosmos3(Model[Job]):
         return notices
 
     def open(self, folder: Path | None) -> None:
-        from mstar.models.cosmos3.prompts import (
-            PromptEncoder,
-        )  # not sooner: the first probe waits for imports
+        # Imported here, since imports at the top delay the server's first health probe.
+        from mstar.models.cosmos3.prompts import PromptEncoder
 
         assert folder is not None
         self._architecture = Architecture.read(folder)
@@ -79,16 +78,16 @@ class Cosmos3(Model[Job]):
         self._prompts = PromptEncoder(folder / "text_tokenizer", use_system_prompt)
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
-        if self._shapes is None:
+        if self._local_configs is None:
             return None
-        transformer, vae = self._shapes
-        width = self.bytes_per_weight
+        transformer, vae = self._local_configs
+        itemsize, position = self.bytes_per_weight, place
         if node == "dit":
             fits = tp_size <= transformer.num_attention_heads
-            return transformer_bytes(transformer, tp_size, place % tp_size, width) if fits else None
-        if vae is None or place > 0:
+            return transformer_bytes(transformer, tp_size, position % tp_size, itemsize) if fits else None
+        if vae is None or position > 0:
             return 0
-        return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, width)
+        return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, itemsize)
 
     def accept(self, request: Request) -> Job:
         if request.modality not in self.modalities:
@@ -155,24 +154,24 @@ class Cosmos3(Model[Job]):
             first_frame=first_frame,
         )
         for index in range(settings.n):
-            await self._make(session, job, index)
+            await self._generate(session, job, index)
 
-    async def _make(self, session: Session, job: Job, index: int) -> None:
+    async def _generate(self, session: Session, job: Job, index: int) -> None:
         settings, seed = job.settings, job.seed + index
-        steps = settings.num_inference_steps
+        iterations = settings.num_inference_steps
         await session.call(
             "dit",
             "start",
             seed=seed,
-            steps=steps,
+            num_inference_steps=iterations,
             flow_shift=settings.flow_shift,
             karras=settings.use_karras_sigmas,
         )
-        for done in range(1, steps + 1):
+        for done in range(1, iterations + 1):
             await session.call(
                 "dit", "denoise", scale=settings.guidance_scale, interval=settings.guidance_interval
             )
-            session.report_progress((index + DENOISING_SHARE * done / steps) / settings.n)
+            session.report_progress((index + DENOISING_SHARE * done / iterations) / settings.n)
         latents = await session.call("dit", "finish")
         if latents is None:
             raise Refused(
@@ -234,8 +233,8 @@ class Cosmos3(Model[Job]):
         return ids
 
     @cached_property
-    def _shapes(self) -> tuple[TransformerConfig, VaeConfig | None] | None:
-        """What an estimate needs, where it takes no download."""
+    def _local_configs(self) -> tuple[TransformerConfig, VaeConfig | None] | None:
+        """The configs that `weight_bytes` needs, or None if they would have to be downloaded."""
         try:
             folder = Path(locate(self._source(), ["transformer/config.json"], offline=True).folder)
             return read_transformer(folder), read_vae(folder) if (folder / "vae").is_dir() else None
@@ -268,5 +267,5 @@ class Cosmos3Tiny(Cosmos3):
         return locate(self._source(), self.small_files)
 
     def _source(self) -> str:
-        # Raise the number whenever tiny.py comes to build other weights.
+        # The suffix is a cache version: raise it when tiny.py's weights change.
         return self.config.checkpoint or str(cache_folder() / "cosmos3_tiny-1")

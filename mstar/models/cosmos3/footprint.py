@@ -12,8 +12,8 @@ from mstar.models.cosmos3.architecture import TIME_FEATURES, TransformerConfig, 
 CUBE = 27  # the taps of a 3x3x3 convolution
 
 
-def transformer_bytes(config: TransformerConfig, tp_size: int, tp_rank: int, width: int) -> int:
-    """The bytes of `Transformer.parameters()` on a TP rank, at `width` bytes per element."""
+def transformer_bytes(config: TransformerConfig, tp_size: int, tp_rank: int, itemsize: int) -> int:
+    """The bytes of `Transformer.parameters()` on a TP rank, at `itemsize` bytes per element."""
     heads = HeadShare.whole(config.num_attention_heads, config.num_key_value_heads).part(tp_size, tp_rank)
     hidden, head_dim, bias = config.hidden_size, config.head_dim, int(config.attention_bias)
     q, kv = len(heads.queries) * head_dim, 2 * len(heads.kv) * head_dim
@@ -32,23 +32,23 @@ def transformer_bytes(config: TransformerConfig, tp_size: int, tp_rank: int, wid
     embedding = len(share(range(config.vocab_size), tp_size, tp_rank)) * hidden
     patch_projections = (config.patch_features + 1) * hidden + (hidden + 1) * config.patch_features
     time_embedder = (TIME_FEATURES + 1) * hidden + (hidden + 1) * hidden  # always float32
-    return (text + generation + embedding + patch_projections) * width + time_embedder * 4
+    return (text + generation + embedding + patch_projections) * itemsize + time_embedder * 4
 
 
-def encoder_bytes(config: VaeConfig, width: int) -> int:
+def encoder_bytes(config: VaeConfig, itemsize: int) -> int:
     channels = [config.base_dim * factor for factor in (1, *config.dim_mult)]
     ends = config.in_channels * channels[0] + 2 * config.z_dim * channels[-1]
     stages = _stages(channels, config.num_res_blocks, [9 + 3 * each for each in config.temperal_downsample])
-    return width * (CUBE * ends + stages + _middle(channels[-1]) + (2 * config.z_dim) ** 2)
+    return itemsize * (CUBE * ends + stages + _middle(channels[-1]) + (2 * config.z_dim) ** 2)
 
 
-def decoder_bytes(config: VaeConfig, width: int) -> int:
+def decoder_bytes(config: VaeConfig, itemsize: int) -> int:
     base = config.decoder_base_dim or config.base_dim
     channels = [base * factor for factor in (config.dim_mult[-1], *reversed(config.dim_mult))]
     ends = config.z_dim * channels[0] + config.in_channels * channels[-1]
     resamplers = [9 + 6 * each for each in reversed(config.temperal_downsample)]
     stages = _stages(channels, config.num_res_blocks + 1, resamplers)
-    return width * (CUBE * ends + stages + _middle(channels[0]) + config.z_dim**2)
+    return itemsize * (CUBE * ends + stages + _middle(channels[0]) + config.z_dim**2)
 
 
 def _stages(channels: Sequence[int], blocks: int, resampler_taps: Sequence[int]) -> int:

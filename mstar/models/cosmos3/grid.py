@@ -1,4 +1,4 @@
-"""How a clip's latents become tokens, and where those tokens are."""
+"""Patchifying latents into tokens and back, and the tokens' 3-D RoPE (M-RoPE) angles."""
 
 import math
 from dataclasses import dataclass
@@ -47,17 +47,17 @@ class Grid:
         return padded[..., : self.height, : self.width].contiguous()
 
     def angles(self, prompt_length: int, fps: float) -> Tensor:
-        """Each token's rotary angles. The clip stands after the prompt, so they depend on its length."""
+        """Each token's RoPE angles. Its position follows the prompt's, so they depend on `prompt_length`."""
         config = self.config
         time, row, column = (torch.arange(size, dtype=torch.float32) for size in self.token_shape)
         start = prompt_length + config.unified_3d_mrope_temporal_modality_margin
         if config.enable_fps_modulation:
-            # Positions are near 15000, where float32 is coarse: another order would round differently.
+            # Positions are near 15000, where float32 is coarse: keep diffusers' order of operations.
             time = time / (fps / FRAMES_PER_LATENT) * (config.base_fps / FRAMES_PER_LATENT)
         if not config.unified_3d_mrope_reset_spatial_ids:
             row, column = row + start, column + start
         positions = torch.cartesian_prod(time + start, row, column)
-        # A head's pairs take time, height and width in turn, and time takes those left over.
+        # Interleaved M-RoPE: frequencies cycle through time, height and width, and the rest go to time.
         pairs = range(config.head_dim // 2)
         axes = [pair % 3 if pair // 3 < config.rotary_sections[pair % 3] else 0 for pair in pairs]
         return positions[:, axes] * rotary_frequencies(config.head_dim, config.rope_theta)

@@ -1,4 +1,4 @@
-"""The safety checker, on the rank that decodes."""
+"""The guardrail: a safety checker for prompts and frames, on the rank of `vae_decoder`."""
 
 import contextlib
 import pkgutil
@@ -39,7 +39,7 @@ class Guardrail:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Between checks its weights wait on the host, and leave the device's memory to the transformer."""
+        """Its weights are offloaded to the CPU between checks, to leave device memory to the transformer."""
         move = getattr(self._checker, "to", lambda device: None)
         move(self._device)
         try:

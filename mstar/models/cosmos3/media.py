@@ -1,4 +1,4 @@
-"""From uint8 frames to a file."""
+"""Encoding uint8 frames as an image, an mp4 or an npy file."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -26,7 +26,7 @@ def write_media(path: Path, frames: Frames, output_format: str, fps: float, qual
         else:
             Image.fromarray(frames[0]).save(path, output_format, quality=quality)
     except (OSError, av.FFmpegError) as error:
-        # No collective is under way, so a full disk costs this request and not the generation.
+        # No collective is under way, so a full disk fails this request and restarts no rank.
         path.unlink(missing_ok=True)
         cause = error.strerror or "the disk may be full"
         raise Refused(f"the result could not be written: {cause}", status=507) from error

@@ -1,4 +1,4 @@
-"""The operator's `model_kwargs`."""
+"""`Options`: the deployment's `model_kwargs`."""
 
 import importlib.util
 import re
@@ -19,11 +19,11 @@ OWN_KEYS = ("enable_guardrail", "guardrail_checker")
 class Options:
     enable_guardrail: bool | None
     guardrail_checker: str | None
-    without_effect: tuple[str, ...]
+    unused: tuple[str, ...]
 
     @classmethod
     def of(cls, kwargs: Mapping[str, Any]) -> "Options":
-        # M*'s files must load, and its list of keys is open. So only a near miss of one of ours is refused.
+        # M*'s configs may hold any key and must load, so only a likely typo of one of ours is refused.
         others = tuple(key for key in kwargs if key not in OWN_KEYS)
         for key in others:
             cutoff = 0 if "guard" in key or "safety" in key else 0.8

@@ -1,4 +1,4 @@
-"""The fields of a request, one by one. `request_defaults` takes the same ones."""
+"""`Params`: the fields of an image or video request. `request_defaults` takes the same ones."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from mstar.models.model import Refused
 
 T = TypeVar("T")
 
-# Known from diffusers, M* or OpenAI. A value that asks for nothing (false, 0, empty) passes.
+# Unsupported fields of diffusers, M* and OpenAI. A no-op value (false, 0, empty) is accepted.
 UNSERVED = {
     "sound is not served": "enable_sound generate_sound sound sound_duration sound_latents audio",
     "actions are not served": "action actions action_mode action_chunk_size action_dim action_fps "
@@ -38,7 +38,7 @@ SYNONYMS = {
     "duration": "seconds",
     "frame_rate": "fps",
 }
-MENDS = {
+HINTS = {
     "quality": "raise num_inference_steps for more",
     "moderation": "only the operator sets the guardrail",
     "response_format": "this server hosts no result URLs",
@@ -77,7 +77,7 @@ class Params(BaseModel):
     use_duration_template: bool | None = None
     output_format: Literal["png", "jpeg", "webp", "mp4", "npy"] | None = None
     output_compression: Annotated[Number[int], Field(ge=0, le=100)] | None = None
-    # OpenAI's, in the values that describe what this server does anyway.
+    # OpenAI's fields, limited to the values that match this server's behaviour.
     response_format: Literal["b64_json"] | None = None
     quality: Literal["auto", "standard"] | None = None
     background: Literal["auto", "opaque"] | None = None
@@ -137,18 +137,18 @@ class Params(BaseModel):
         """Raises `Refused`, with the field as its `param` and as the first word of its message."""
         for name, value in fields.items():
             if name not in cls.model_fields:
-                _check_foreign(name, value)
+                _check_unknown(name, value)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
             demand = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            mend = f"; {MENDS[name]}" if name in MENDS else ""
-            raise Refused(f"{name}: {demand}, but is {fields[name]!a:.80}{mend}", name) from None
+            hint = f"; {HINTS[name]}" if name in HINTS else ""
+            raise Refused(f"{name}: {demand}, but is {fields[name]!a:.80}{hint}", name) from None
 
 
-def _check_foreign(name: str, value: object) -> None:
+def _check_unknown(name: str, value: object) -> None:
     if name in GUARDRAIL_FIELDS:
         raise Refused(f"{name}: only the operator sets the guardrail", name, code="unsupported_parameter")
     if name in UNSERVED_BECAUSE:

@@ -1,4 +1,4 @@
-"""The conditioning image, from what a client sent to upright 8-bit RGB."""
+"""The conditioning image of image-to-video: validating a client's upload and decoding it to 8-bit RGB."""
 
 import base64
 import contextlib
@@ -60,7 +60,7 @@ def open_picture(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def covering_size(source: tuple[int, int], width: int, height: int) -> tuple[int, int]:
-    """The least size of the same shape that covers the frame."""
+    """The smallest size with the aspect ratio of `source` that covers the frame."""
     scale = max(width / source[0], height / source[1])
     return math.ceil(scale * source[0]), math.ceil(scale * source[1])
 

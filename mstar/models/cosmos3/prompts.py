@@ -1,4 +1,4 @@
-"""From a prompt to the token ids that the model was trained on.
+"""Prompt templates and tokenization, as in the model's training.
 
 It uses `tokenizers` and jinja2 directly: importing transformers would add a second to every start.
 """
@@ -64,10 +64,10 @@ class PromptEncoder:
             ) from None
 
     def encode(self, prompt: str, settings: Settings, *, negative: bool) -> list[int]:
-        # A special token that the user typed is broken up until the template's own have been found.
-        wedge = uuid.uuid4().hex
+        # A marker breaks up special tokens in the user's text, so that only the template's are matched.
+        marker = uuid.uuid4().hex
         text = caption(prompt, settings, negative=negative)
-        text = self._special.sub(lambda typed: typed[0][0] + wedge + typed[0][1:], text)
+        text = self._special.sub(lambda typed: typed[0][0] + marker + typed[0][1:], text)
         messages = [{"role": "user", "content": text}]
         use_system_prompt = settings.use_system_prompt
         if self._default_use_system_prompt if use_system_prompt is None else use_system_prompt:
@@ -76,7 +76,7 @@ class PromptEncoder:
             messages=messages, add_generation_prompt=True, add_vision_id=False, **self._named
         )
         pieces = self._special.split(chat)
-        plain = [piece.replace(wedge, "") for piece in pieces[::2]]
+        plain = [piece.replace(marker, "") for piece in pieces[::2]]
         first, *rest = self._tokenizer.encode_batch(plain, add_special_tokens=False)  # it frees the GIL
         ids: list[int] = first.ids
         for special, following in zip(pieces[1::2], rest, strict=True):

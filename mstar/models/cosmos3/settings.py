@@ -1,4 +1,4 @@
-"""From a request's fields, the deployment's defaults and its limits to what will be generated."""
+"""`Settings`: a request's `Params` with the defaults filled in, checked against the deployment's limits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Settings:
 
     output_format: str
     num_frames: int
-    seconds: float | None = None  # where the length was asked for that way
+    seconds: float | None = None  # set if the request gave its length in seconds
     width: int = 1024
     height: int = 1024
     n: int = 1
@@ -73,7 +73,7 @@ def default_settings(config: DeploymentConfig) -> dict[str, Settings]:
             unfit += [] if params.output_format in FORMATS[modality] else ["output_format"]
             own = params.model_copy(update=dict.fromkeys(unfit))
             defaults[modality] = _apply(own, Settings(FORMATS[modality][0], frames))
-        # Limits below the built-in defaults are the operator's right: requests must then ask for less.
+        # Only the operator's defaults must fit the limits. If built-in ones do not, requests ask for less.
         least = Settings("mp4", 1, width=1, height=1, num_inference_steps=1)
         _check_limits(_apply(params, least), config.limits)
     except Refused as refusal:

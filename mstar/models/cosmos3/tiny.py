@@ -31,7 +31,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# The words around every prompt. As whole tokens they stay few, so the user's own text counts for much.
+# The templates' words. Each gets one token, so that they do not drown out the user's text.
 BOILERPLATE = (
     "system\nuser\nassistant\nYou are a helpful assistant who will generate images videos from give prompt\n"
     "The This image video is not of resolution seconds long and FPS"
@@ -154,7 +154,7 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
             if name.endswith(("to_out.weight", "to_add_out.weight")):
                 values *= 2.0  # softmax averaging shrinks the values; give attention its weight back
             elif name == "time_embedder.linear_1.weight":
-                # Time arrives in 0..1, so only the fastest sinusoids move. Listen to those.
+                # Timesteps are scaled to 0..1, where only the highest frequencies vary. Boost those.
                 values *= torch.where(torch.arange(256) % 128 < 16, 4.0, 0.25)
             elif name == "proj_out.weight":
                 values *= recipe.velocity

@@ -1,4 +1,4 @@
-"""The nodes between pixels and latents.
+"""The nodes `vae_encoder` and `vae_decoder`, on diffusers' Wan VAE.
 
 The VAE is not sharded. In a TP x SP entry, the first rank loads and runs it and the others do nothing.
 """
@@ -63,7 +63,7 @@ class VaeEncoder(Node):
 
     @step
     def encode(self, state: RequestState, picture: bytes, width: int, height: int) -> Tensor | None:
-        """The first latent frame. The VAE is causal, so the rest of the clip has no part in it."""
+        """The first latent frame. The VAE is causal, so it does not depend on later frames."""
         if not self.vae:
             return None
         image = open_picture(picture, self.context.config.limits.max_input_pixels)
@@ -87,7 +87,7 @@ def cover(image: Image.Image, width: int, height: int) -> Tensor:
 @dataclass
 class Decoding:
     latents: tuple[Tensor, ...]  # a frame each
-    # The causal convolutions' last inputs. The module's own cache would mix up requests that take turns.
+    # The causal convolutions' last inputs. The module's own cache would mix up interleaved requests.
     history: list[Any]
     done: int = 0
 

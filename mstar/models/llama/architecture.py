@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json describes, if it is something that this family runs."""
+"""`Architecture`: a checkpoint's config.json, parsed and checked for unsupported features."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -101,7 +101,7 @@ def _rope(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unserved(stored: dict[str, Any]) -> Iterator[str]:
-    """Whatever would give wrong output if it were passed over."""
+    """A message for each unsupported feature that would give wrong output if it were ignored."""
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     if family not in CLASSES or classes not in ([], [CLASSES[family]]):
         yield (

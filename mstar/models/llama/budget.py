@@ -1,12 +1,12 @@
-"""The KV budget of one replica."""
+"""Admission control for the KV cache of one replica, counted in tokens."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
 
-class Budget:
-    """Requests get their room in order of arrival, so that small ones cannot starve a large one."""
+class KVBudget:
+    """Reservations are granted in FIFO order, so that small ones cannot starve a large one."""
 
     def __init__(self, tokens: int) -> None:
         self.free = tokens
@@ -14,7 +14,7 @@ class Budget:
 
     @contextlib.asynccontextmanager
     async def reserve(self, tokens: int) -> AsyncIterator[None]:
-        """Does not yield to the event loop where there is room."""
+        """Hold `tokens` for the block. If they are free, it enters without yielding to the event loop."""
         granted = asyncio.Event()
         self._waiting[granted] = tokens
         self._grant()

@@ -1,4 +1,4 @@
-"""A request's KV cache, and the two ways to attend with it. A rank caches only its own heads."""
+"""A request's KV cache, and attention for prefill and for decode. A rank caches only its own heads."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,8 @@ from mstar.layers.attention import Heads
 from mstar.mesh import share, split_sizes
 
 
-class Cache:
-    """Room for a whole request, taken at once so that it is never moved."""
+class KVCache:
+    """Contiguous and allocated for the whole request up front, so it never has to grow."""
 
     def __init__(
         self, layers: int, heads: Heads, capacity: int, device: torch.device, dtype: torch.dtype
@@ -32,17 +32,17 @@ class Cache:
 
 
 class Prefill:
-    """The next tokens of one prompt, shared out across the SP group (Ulysses)."""
+    """Attention for one chunk of one prompt, whose tokens are sharded across the SP group (Ulysses)."""
 
-    def __init__(self, heads: Heads, sp: CommGroup, cache: Cache, tokens: int) -> None:
+    def __init__(self, heads: Heads, sp: CommGroup, cache: KVCache, tokens: int) -> None:
         self.heads = heads
         self.sizes = split_sizes(tokens, sp.world_size)
         self.own = share(range(tokens), sp.world_size, sp.rank)
-        self.positions = [cache.length + place for place in self.own]
+        self.positions = [cache.length + index for index in self.own]
         device, earlier = cache.data.device, cache.length
         self._slots, self._keys, self._values = cache.extend(tokens)
         self._kv_index = heads.own_kv_index
-        # is_causal lines the first query up with the first key, which holds only at the prompt's start.
+        # is_causal aligns its mask top-left, which is right only for the first chunk.
         self._mask = None
         if earlier:
             self._mask = torch.ones(tokens, cache.length, dtype=torch.bool, device=device).tril_(earlier)
@@ -57,13 +57,13 @@ class Prefill:
 
 
 class Decode:
-    """One token of each of several requests. Every SP member holds them all, and attends with its heads.
+    """Attention for a batch of one token per request. Each SP rank has all tokens, and its own heads.
 
-    The queries that read one KV head go in as that head's tokens, so the cache is read where it lies.
-    Where a rank has only part of such a group, zeros fill it up and their results are dropped.
+    The query heads of a GQA group are passed as the query tokens of their KV head, so that the cache
+    is not copied to repeat heads. A rank that has only part of a group pads it with zeros.
     """
 
-    def __init__(self, heads: Heads, sp: CommGroup, caches: Sequence[Cache]) -> None:
+    def __init__(self, heads: Heads, sp: CommGroup, caches: Sequence[KVCache]) -> None:
         self.heads, self._sp = heads, sp
         self.positions = [cache.length for cache in caches]
         self._views = [cache.extend(1) for cache in caches]

@@ -1,4 +1,4 @@
-"""Text generation: read the prompt, then a step for each token."""
+"""The Llama flow, in the HTTP process: validates a request, then drives chunked prefill and decode."""
 
 import random
 from collections import defaultdict
@@ -12,13 +12,13 @@ from mstar.models import Model, Output, Refused, Request, Session
 from mstar.models.checkpoint import locate
 from mstar.models.heads import check_meshes
 from mstar.models.llama.architecture import Architecture
-from mstar.models.llama.budget import Budget
+from mstar.models.llama.budget import KVBudget
+from mstar.models.llama.detokenizer import Detokenizer
 from mstar.models.llama.options import Options
-from mstar.models.llama.reply import Reply
-from mstar.models.llama.settings import Settings
+from mstar.models.llama.params import Params
 from mstar.models.llama.tokenizer import Tokenizer
 
-# For a request that sets no limit. It reserves its whole limit, so the rest of a long context is too much.
+# Default max_tokens. Not the rest of the context, since a request reserves KV cache for all of it.
 CHAT_REPLY_TOKENS = 2048
 RAW_REPLY_TOKENS = 16  # OpenAI's default
 
@@ -28,7 +28,7 @@ class TextJob:
     prompt: list[int]
     max_tokens: int
     is_chat: bool
-    options: Options
+    params: Params
     seed: int
 
     @property
@@ -43,46 +43,44 @@ class Llama(Model[TextJob]):
 
     def __init__(self, config: DeploymentConfig) -> None:
         super().__init__(config)
-        self.settings = Settings(config)
-        self.budgets: dict[int, Budget] = defaultdict(lambda: Budget(self.settings.kv_cache_tokens))
+        self.options = Options.of(config.model_kwargs)
+        self.budgets: dict[int, KVBudget] = defaultdict(lambda: KVBudget(self.options.kv_cache_tokens))
         self.defaults = {name: value for name, value in config.request_defaults.items() if value is not None}
         self.defaults.pop("seed", None)  # the conductor applies it
         try:
-            self.default_limit = Options.parse(self.defaults).reply_limit
+            self.default_limit = Params.parse(self.defaults).reply_limit
         except Refused as error:
             raise ConfigError(f"request_defaults: {error.message}") from None
         for limit in ("max_tokens", "max_completion_tokens"):
             self.defaults.pop(limit, None)
 
     def notices(self) -> list[str]:
-        unused = ", ".join(self.settings.unused)
+        unused = ", ".join(self.options.unused)
         return [f"model_kwargs: llama makes no use of {unused}"] if unused else []
 
     def open(self, folder: Path | None) -> None:
         assert folder
-        self.shape = Architecture.read(folder)
-        check_meshes(self.config, "LLM", self.shape.num_attention_heads)
-        self.tokenizer = Tokenizer(folder, self.shape.model_type)
+        self.architecture = Architecture.read(folder)
+        check_meshes(self.config, "LLM", self.architecture.num_attention_heads)
+        self.tokenizer = Tokenizer(folder, self.architecture.model_type)
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         try:
             checkpoint = locate(
                 self.config.checkpoint or self.default_checkpoint, ["config.json"], offline=True
             )
-            shape = Architecture.read(Path(checkpoint.folder))
+            architecture = Architecture.read(Path(checkpoint.folder))
         except ConfigError:
             return None
-        check_heads(node, tp_size, 1, shape.num_attention_heads)
-        return shape.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
+        check_heads(node, tp_size, 1, architecture.num_attention_heads)
+        return architecture.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
 
     def accept(self, request: Request) -> TextJob:
         if request.files:
             raise Refused("llama takes only text, and no files", "files")
-        options = Options.parse({**self.defaults, **request.params})
-        prompt, is_chat = self._encode(request.prompt, options)
-        return TextJob(
-            prompt, self._reply_limit(len(prompt), options, is_chat), is_chat, options, request.seed
-        )
+        params = Params.parse({**self.defaults, **request.params})
+        prompt, is_chat = self._encode(request.prompt, params)
+        return TextJob(prompt, self._reply_limit(len(prompt), params, is_chat), is_chat, params, request.seed)
 
     def cost(self, job: TextJob) -> float:
         return job.capacity
@@ -91,26 +89,26 @@ class Llama(Model[TextJob]):
         return Request("text", "", {"prompt_token_ids": [0], "max_tokens": 2, "ignore_eos": True})
 
     async def run(self, session: Session, job: TextJob) -> None:
-        options, draws = job.options, random.Random(job.seed)
-        settings = options.model_dump(include={"temperature", "top_p", "top_k"})
-        ends = frozenset() if options.ignore_eos else self.shape.end_tokens
-        reply = Reply(self.tokenizer.decode, options.stop, () if job.is_chat else job.prompt)
+        params, draws = job.params, random.Random(job.seed)
+        sampling_params = params.model_dump(include={"temperature", "top_p", "top_k"})
+        ends = frozenset() if params.ignore_eos else self.architecture.end_tokens
+        detokenizer = Detokenizer(self.tokenizer.decode, params.stop, () if job.is_chat else job.prompt)
         async with self.budgets[session.replica("LLM")].reserve(job.capacity):
-            token = await self._prefill(session, job, {**settings, "draw": draws.random()})
+            token = await self._prefill(session, job, {**sampling_params, "draw": draws.random()})
             for count in range(1, job.max_tokens + 1):
                 if token is None:
                     raise Refused("the model's output is not finite; serve it in a wider dtype", status=500)
                 if token in ends:
                     break
-                if text := reply.add(token):
+                if text := detokenizer.add(token):
                     session.emit(Output("text", text.encode()))
-                if reply.stopped or count == job.max_tokens:
+                if detokenizer.stopped or count == job.max_tokens:
                     break
-                sampling = {**settings, "draw": draws.random()}
+                sampling = {**sampling_params, "draw": draws.random()}
                 token = await session.call("LLM", "decode", token=token, sampling=sampling)
-        rest = reply.finish()
+        rest = detokenizer.finish()
         summary = {
-            "finish_reason": "stop" if reply.stopped or token in ends else "length",
+            "finish_reason": "stop" if detokenizer.stopped or token in ends else "length",
             "prompt_tokens": len(job.prompt),
             "completion_tokens": count,
             "seed": job.seed,
@@ -118,7 +116,7 @@ class Llama(Model[TextJob]):
         session.emit(Output("text", rest.encode(), summary))
 
     async def _prefill(self, session: Session, job: TextJob, sampling: dict[str, float]) -> int | None:
-        size, token = self.settings.prefill_tokens, None
+        size, token = self.options.prefill_tokens, None
         for start in range(0, len(job.prompt), size):
             token = await session.call(
                 "LLM",
@@ -129,33 +127,35 @@ class Llama(Model[TextJob]):
             )
         return token
 
-    def _encode(self, text: str, options: Options) -> tuple[list[int], bool]:
+    def _encode(self, text: str, params: Params) -> tuple[list[int], bool]:
         """The prompt's tokens, and whether they went through the chat template."""
-        if sum(map(bool, (text, options.messages, options.prompt_token_ids))) > 1:
+        if sum(map(bool, (text, params.messages, params.prompt_token_ids))) > 1:
             raise Refused("send only one of a prompt, messages and prompt_token_ids", "prompt")
-        messages = [message.for_template() for message in options.messages or []]
+        messages = [message.for_template() for message in params.messages or []]
         param = "messages" if messages else "prompt"
         self.check_text(text + "".join(m["content"] + m.get("name", "") for m in messages), param)
-        if text and not options.raw and self.tokenizer.has_template:
+        if text and not params.raw and self.tokenizer.has_template:
             messages = [{"role": "user", "content": text}]
         if messages:
-            variables = options.chat_template_kwargs.model_dump(exclude_none=True)
+            variables = params.chat_template_kwargs.model_dump(exclude_none=True)
             tokens = self.tokenizer.encode_chat(messages, variables)
         else:
-            tokens = options.prompt_token_ids or self.tokenizer.encode(text)
+            tokens = params.prompt_token_ids or self.tokenizer.encode(text)
         if not tokens:
             raise Refused("the prompt is empty", param)
         for token in (min(tokens), max(tokens)):
-            if not 0 <= token < self.shape.vocab_size:
-                raise Refused(f"token {token} is not in the vocabulary of {self.shape.vocab_size}", param)
+            if not 0 <= token < self.architecture.vocab_size:
+                raise Refused(
+                    f"token {token} is not in the vocabulary of {self.architecture.vocab_size}", param
+                )
         return tokens, bool(messages)
 
-    def _reply_limit(self, prompt: int, options: Options, is_chat: bool) -> int:
+    def _reply_limit(self, prompt: int, params: Params, is_chat: bool) -> int:
         """A limit that the client set must fit, and a default one shrinks to fit."""
-        param = "messages" if options.messages else "prompt"
+        param = "messages" if params.messages else "prompt"
         room, bound = min(
-            (self.shape.max_position_embeddings, "the model's context"),
-            (self.settings.kv_cache_tokens, "the KV budget (model_kwargs.kv_cache_tokens)"),
+            (self.architecture.max_position_embeddings, "the model's context"),
+            (self.options.kv_cache_tokens, "the KV budget (model_kwargs.kv_cache_tokens)"),
         )
         if prompt >= room:
             raise _too_long(f"the prompt has {prompt} tokens, but {bound} is {room}, reply included", param)
@@ -163,12 +163,12 @@ class Llama(Model[TextJob]):
             raise _too_long(
                 f"the prompt has {prompt} tokens, but max_seq_len is {self.config.max_seq_len}", param
             )
-        if (limit := options.reply_limit) is None:
+        if (limit := params.reply_limit) is None:
             return min(
                 room - prompt, self.default_limit or (CHAT_REPLY_TOKENS if is_chat else RAW_REPLY_TOKENS)
             )
         if prompt + limit > room:
-            name = "max_completion_tokens" if options.max_completion_tokens else "max_tokens"
+            name = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
             raise _too_long(
                 f"{prompt} prompt tokens and {name} {limit} make {prompt + limit}, but {bound} is {room}",
                 name,

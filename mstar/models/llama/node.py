@@ -1,4 +1,4 @@
-"""The node `LLM`. Its first rank picks each token, and the flow hands that token to every rank."""
+"""The node `LLM`. Its first rank samples each token, and the flow sends that token to every rank."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor
 from mstar.layers.weights import Weights
 from mstar.models import Call, Node, NodeContext, RequestState, batched_step, step
 from mstar.models.llama.architecture import Architecture
-from mstar.models.llama.sampling import Sampling, choose
-from mstar.models.llama.settings import Settings
+from mstar.models.llama.options import Options
+from mstar.models.llama.sampling import Sampling, sample
 from mstar.models.llama.transformer import Transformer
 
 
@@ -28,40 +28,40 @@ class LLM(Node):
 
     def warm_up(self) -> None:
         if self.context.device.type != "cpu":
-            self._try_the_budget()
+            self._check_kv_budget()
         cache = self.transformer.new_cache(9)
         self.transformer.prefill(cache, [0] * 8)
-        self._choose(self.transformer.decode([cache], [0]), [{"temperature": 1, "top_p": 0.5}])
+        self._sample(self.transformer.decode([cache], [0]), [{"temperature": 1, "top_p": 0.5}])
 
     @step
     def prefill(
         self, state: RequestState, tokens: list[int], capacity: int, sampling: dict[str, Any] | None
     ) -> int | None:
-        """Read a part of the prompt. The last part comes with `sampling`, and gives the first token."""
+        """Prefill one chunk of the prompt. The last chunk has `sampling`, and returns the first token."""
         if "cache" not in state:
             state["cache"] = self.transformer.new_cache(capacity)
             state.cleanup.callback(state.pop, "cache")
         last = self.transformer.prefill(state["cache"], tokens)
-        return None if sampling is None else self._choose(last, [sampling])[0]
+        return None if sampling is None else self._sample(last, [sampling])[0]
 
     @batched_step
     def decode(self, calls: Sequence[Call]) -> list[int | None]:
         """Each call brings its request's latest `token` and a `sampling`, and gets the next token."""
         caches, tokens = [call.state["cache"] for call in calls], [call.args["token"] for call in calls]
-        return self._choose(
+        return self._sample(
             self.transformer.decode(caches, tokens), [call.args["sampling"] for call in calls]
         )
 
-    def _choose(self, x: Tensor, samplings: Sequence[dict[str, Any]]) -> list[int | None]:
+    def _sample(self, x: Tensor, samplings: Sequence[dict[str, Any]]) -> list[int | None]:
         if self.context.sp.rank == 0:
             logits = self.transformer.logits(x)
             if self.context.is_first:
-                return choose(logits, [Sampling(**sampling) for sampling in samplings])
+                return sample(logits, [Sampling(**sampling) for sampling in samplings])
         return [None] * len(samplings)
 
-    def _try_the_budget(self) -> None:
-        """A budget that the device cannot hold should stop the start, and not some later request."""
-        tokens = Settings(self.context.config).kv_cache_tokens
+    def _check_kv_budget(self) -> None:
+        """Allocate the whole budget once, so that running out of memory fails start-up and not a request."""
+        tokens = Options.of(self.context.config.model_kwargs).kv_cache_tokens
         try:
             self.transformer.new_cache(tokens)
         except torch.OutOfMemoryError as error:

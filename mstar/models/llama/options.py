@@ -1,152 +1,26 @@
-"""The fields of a text request. Each of OpenAI's is honoured, or refused by name."""
+"""`Options`: the deployment's `model_kwargs`."""
 
-import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from mstar.config import ConfigError
 
-from mstar.config.errors import did_you_mean
-from mstar.models import Refused
-
-# Not served, and accepted only with a value that asks for nothing.
-NEUTRAL: dict[str, list[object]] = {
-    "audio": [],
-    "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "modalities": [["text"]],
-    "moderation": [],
-    "n": [1],
-    "prediction": [],
-    "presence_penalty": [0],
-    "reasoning_effort": [],
-    "repetition_penalty": [1],
-    "response_format": [{"type": "text"}],
-    "service_tier": ["auto", "default"],
-    "store": [False],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "top_logprobs": [0],
-    "verbosity": ["medium"],
-    "web_search_options": [],
-}
-# These have no bearing on the answer.
-LABELS = {
-    "metadata",
-    "parallel_tool_calls",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "user",
-}
-ROUTE_FIELDS = ("model", "prompt", "seed", "stream", "stream_options")
+DEFAULTS = {"kv_cache_tokens": 32768, "prefill_tokens": 512}
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_known_fields(cls, data: Any) -> Any:
-        # extra="forbid" would list every unknown field, and hold the GIL for as long as that takes.
-        for name in data if isinstance(data, dict) else ():
-            if name not in cls.model_fields:
-                raise ValueError(f"the field {name[:80]!r} is not served")
-        return data
-
-
-class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-    # Clients send an earlier answer back whole, with these left empty.
-    refusal: None = None
-    annotations: None = None
-    audio: None = None
-    function_call: None = None
-    tool_calls: None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            if kind != "text":
-                raise ValueError(f"only parts of type 'text' are served, not {kind!r:.40}")
-            if not isinstance(part.get("text"), str):
-                raise ValueError("a text part needs a string as its 'text'")
-        return "\n".join(part["text"] for part in content)
-
-    @field_validator("refusal", "annotations", "audio", "function_call", "tool_calls", mode="before")
-    @classmethod
-    def _left_empty(cls, value: Any) -> None:
-        if value:
-            raise ValueError("this is not served; leave it out")
-
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        return {**self.model_dump(exclude_none=True), "role": role}
-
-
-class TemplateVariables(Strict):
-    enable_thinking: bool | None = None
-
-
-class Options(Strict):
-    messages: list[Message] | None = Field(None, min_length=1, max_length=10_000, fail_fast=True)
-    prompt_token_ids: list[int] | None = Field(None, fail_fast=True)
-    raw: bool = False
-    """Continue the prompt as it is, and do not put it in the chat template."""
-    chat_template_kwargs: TemplateVariables = TemplateVariables()
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**31)
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
-    ignore_eos: bool = False
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_several(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+@dataclass(frozen=True)
+class Options:
+    kv_cache_tokens: int
+    """The KV budget of one replica, which its running requests share."""
+    prefill_tokens: int
+    """The chunk size of chunked prefill. It bounds a step's time and memory."""
+    unused: tuple[str, ...]
 
     @classmethod
-    def parse(cls, params: Mapping[str, Any]) -> "Options":
-        served = {}
-        for name, value in params.items():
-            if name in cls.model_fields:
-                served[name] = value
-            elif name in NEUTRAL:
-                _require_neutral(name, value)
-            elif name not in LABELS:
-                hint = did_you_mean(name, [*cls.model_fields, *NEUTRAL, *LABELS, *ROUTE_FIELDS])
-                raise Refused(
-                    f"there is no parameter {name[:80]!r}{hint}", name[:80], code="unknown_parameter"
-                )
-        try:
-            return cls.model_validate(served)
-        except ValidationError as error:
-            first = error.errors()[0]
-            path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])[1:]
-            raise Refused(f"{path}: {first['msg'].removeprefix('Value error, ')}", path) from None
-
-    @property
-    def reply_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-
-def _require_neutral(name: str, value: object) -> None:
-    # False equals 0, but `logprobs: 0` asks for something and `logprobs: false` does not.
-    if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in NEUTRAL[name]):
-        other = "".join(f" or send {json.dumps(each)}" for each in NEUTRAL[name][:1])
-        raise Refused(f"{name} is not served: leave it out{other}", name, code="unsupported_parameter")
+    def of(cls, kwargs: Mapping[str, Any]) -> "Options":
+        values = {name: kwargs.get(name, default) for name, default in DEFAULTS.items()}
+        for name, value in values.items():
+            if type(value) is not int or value < 1:
+                raise ConfigError(f"model_kwargs.{name}: {value!r} is not a positive whole number")
+        return cls(**values, unused=tuple(sorted(kwargs.keys() - DEFAULTS.keys())))

@@ -1,4 +1,4 @@
-"""From logits to tokens. The flow draws the random numbers, so a rank has no random state."""
+"""Sampling: temperature, top-k and top-p. The flow draws the random numbers, so ranks need no RNG."""
 
 import math
 from collections.abc import Sequence
@@ -15,29 +15,29 @@ class Sampling(NamedTuple):
     draw: float = 0  # uniform in [0, 1)
 
 
-def choose(logits: Tensor, samplings: Sequence[Sampling]) -> list[int | None]:
-    """A token for each row, or None where the row has overflowed."""
+def sample(logits: Tensor, samplings: Sequence[Sampling]) -> list[int | None]:
+    """A token for each row, or None where its logits are not finite."""
     peaks, best = logits.max(1)
     tokens: list[int | None] = best.tolist()
     for row, (peak, sampling) in enumerate(zip(peaks.tolist(), samplings, strict=True)):
         if not math.isfinite(peak):
             tokens[row] = None
         elif sampling.temperature:
-            tokens[row] = _sample(logits[row].cpu().double() - peak, sampling)
+            tokens[row] = _sample_row(logits[row].cpu().double() - peak, sampling)
     return tokens
 
 
-def _sample(logits: Tensor, sampling: Sampling) -> int:
+def _sample_row(logits: Tensor, sampling: Sampling) -> int:
     weights, tokens = (logits / sampling.temperature).exp_(), None
     if 0 < sampling.top_k < len(weights):
         weights, tokens = weights.topk(sampling.top_k)
     if sampling.top_p < 1:
         total = weights.sum()
-        # Tokens this light cannot add up to 1 - top_p, and leaving them out spares most of the sort.
+        # Tokens below this threshold sum to less than 1 - top_p, so they need not be sorted.
         likely = (weights >= total * (1 - sampling.top_p) / (2 * len(weights))).nonzero()[:, 0]
         weights, order = weights[likely].sort(descending=True, stable=True)
         tokens = likely[order] if tokens is None else tokens[likely[order]]
         weights = weights[: int(torch.searchsorted(weights.cumsum(0), total * sampling.top_p)) + 1]
     running = weights.cumsum(0)
-    place = min(int(torch.searchsorted(running, running[-1] * sampling.draw, right=True)), len(running) - 1)
-    return place if tokens is None else int(tokens[place])
+    index = min(int(torch.searchsorted(running, running[-1] * sampling.draw, right=True)), len(running) - 1)
+    return index if tokens is None else int(tokens[index])

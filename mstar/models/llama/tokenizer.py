@@ -23,18 +23,18 @@ class Tokenizer:
             )
         name = _class_name(folder, model_type)
         try:
-            # The flow checks lengths. The tokenizer would log that a refused prompt is about to do harm.
+            # The flow checks lengths, so turn off the tokenizer's warning about long prompts.
             self._encoder = getattr(transformers, name).from_pretrained(folder, model_max_length=sys.maxsize)
         except Exception as error:
             raise ConfigError(f"checkpoint: cannot read the tokenizer: {error}") from None
         self.has_template = bool(self._encoder.chat_template)
-        # Encoding changes the tokenizer's settings as it goes, and runs on several threads.
+        # Encoding mutates the tokenizer, and is called from several threads.
         self._encoding = threading.Lock()
-        # A copy, so that the event loop never waits for someone's long prompt.
+        # A copy, so that decoding on the event loop never waits for that lock.
         self._decoder = tokenizers.Tokenizer.from_str(self._encoder.backend_tokenizer.to_str())
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt. The caller writes the whole of it, so special tokens count as such."""
+        """A raw prompt. The caller writes the whole of it, so special tokens are parsed as such."""
         with self._encoding:
             return list(self._encoder.encode(text))
 
@@ -63,9 +63,9 @@ class Tokenizer:
 
 
 def _class_name(folder: Path, model_type: str) -> str:
-    """The class that AutoTokenizer picks. Asking it would import torch.
+    """The class that AutoTokenizer picks. AutoTokenizer itself would import torch.
 
-    The named classes rebuild parts of tokenizer.json, and so cut some texts differently.
+    The named classes rebuild parts of tokenizer.json, and so tokenize some texts differently.
     """
     if model_type == "qwen2":
         return "Qwen2Tokenizer"

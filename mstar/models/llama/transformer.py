@@ -16,7 +16,7 @@ from mstar.layers.rotary import Rotation, rotary_frequencies
 from mstar.layers.vocabulary import Vocabulary
 from mstar.layers.weights import Weights
 from mstar.models.llama.architecture import Architecture
-from mstar.models.llama.cache import Cache, Decode, Prefill
+from mstar.models.llama.cache import Decode, KVCache, Prefill
 
 
 class Block(Layer):
@@ -98,17 +98,17 @@ class Transformer(Layer):
     def dtype(self) -> torch.dtype:
         return self.norm.weight.dtype
 
-    def new_cache(self, capacity: int) -> Cache:
-        return Cache(len(self.blocks), self.heads, capacity, self.device, self.dtype)
+    def new_cache(self, capacity: int) -> KVCache:
+        return KVCache(len(self.blocks), self.heads, capacity, self.device, self.dtype)
 
-    def prefill(self, cache: Cache, tokens: Sequence[int]) -> Tensor:
+    def prefill(self, cache: KVCache, tokens: Sequence[int]) -> Tensor:
         """Prefill one chunk of a prompt. Every rank gets the last token's hidden state, [1, hidden]."""
         attend = Prefill(self.heads, self.sp, cache, len(tokens))
         x = self(tokens[attend.own.start : attend.own.stop], attend)
         holder = min(len(tokens), self.sp.world_size) - 1
         return self.sp.broadcast(x[-1:] if self.sp.rank == holder else x.new_empty(1, x.size(1)), holder)
 
-    def decode(self, caches: Sequence[Cache], tokens: Sequence[int]) -> Tensor:
+    def decode(self, caches: Sequence[KVCache], tokens: Sequence[int]) -> Tensor:
         """Decode one token for each cache. Returns the hidden states, [requests, hidden]."""
         return self(tokens, Decode(self.heads, self.sp, caches))
 

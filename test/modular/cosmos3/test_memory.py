@@ -182,7 +182,7 @@ def test_denoising_keeps_to_its_device(tmp_path):
     dit = Dit(NodeContext(config, checkpoint(), torch.device("meta"), torch.bfloat16, alone, alone))
     state = RequestState(0, tmp_path)
     dit.prepare(state, [1, 2, 3], [4], (2, 48, 48), 24.0, torch.zeros(48, 1, 3, 3))
-    dit.start(state, seed=0, steps=3)
+    dit.start(state, seed=0, num_inference_steps=3)
     for _ in range(3):
         dit.denoise(state, 6.0)
     assert state["trajectory"].patches.is_meta and state["trajectory"].patches.dtype == torch.float32

@@ -11,8 +11,8 @@ from openai.types.chat import completion_create_params as chat
 
 from mstar.config import DeploymentConfig
 from mstar.models import Refused, Request
-from mstar.models.llama import options
 from mstar.models.llama.flow import Llama
+from mstar.models.llama.params import IGNORED, NEUTRAL, ROUTE_FIELDS, Params
 from test.support import llama
 
 HI = [{"role": "user", "content": "hi"}]
@@ -78,7 +78,7 @@ def play(model, job, tokens):
 def test_every_parameter_of_the_openai_package_is_known():
     theirs = {*chat.CompletionCreateParamsBase.__annotations__}
     theirs |= {*completions.CompletionCreateParamsBase.__annotations__}
-    assert theirs <= {*options.Options.model_fields, *options.NEUTRAL, *options.LABELS, *options.ROUTE_FIELDS}
+    assert theirs <= {*Params.model_fields, *NEUTRAL, *IGNORED, *ROUTE_FIELDS}
 
 
 def test_neutral_values_are_taken(model):
@@ -203,7 +203,7 @@ def test_default_limits_shrink_to_fit(model, folder):
     assert accept(model, "x" * 500, raw=True, max_tokens=12).capacity == 512
     assert accept(model, "hi", max_tokens=3, max_completion_tokens=5).max_tokens == 5
     preset = opened(folder, request_defaults={"max_completion_tokens": 40, "temperature": 0})
-    assert (accept(preset, "hi").max_tokens, accept(preset, "hi").options.temperature) == (40, 0)
+    assert (accept(preset, "hi").max_tokens, accept(preset, "hi").params.temperature) == (40, 0)
     assert accept(preset, "hi", max_tokens=3).max_tokens == 3
     assert accept(preset, "x" * 500, raw=True).max_tokens == 12
 

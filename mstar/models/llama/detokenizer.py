@@ -1,26 +1,26 @@
-"""From tokens to text, piece by piece."""
+"""Incremental detokenization, with stop strings."""
 
 from collections.abc import Callable, Sequence
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
-class Reply:
-    """Gives out only whole characters, and holds back whatever may yet become a stop string."""
+class Detokenizer:
+    """Emits only whole characters, and holds back text that may be the start of a stop string."""
 
     def __init__(
-        self, decode: Callable[[list[int]], str], stops: Sequence[str], continues: Sequence[int] = ()
+        self, decode: Callable[[list[int]], str], stops: Sequence[str], prompt: Sequence[int] = ()
     ) -> None:
         self.stopped = False
         self._decode = decode
         self._stops = stops
-        # Tokens are decoded after those before them: SentencePiece drops the space that begins a text.
-        self._context = list(continues)
+        # New tokens are decoded with the previous ones as context: SentencePiece drops a leading space.
+        self._context = list(prompt)
         self._pending: list[int] = []
         self._held = ""
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """Add a token, and return the new text that is safe to stream."""
         self._pending.append(token)
         text = self._pending_text()
         if not text or text.endswith(INCOMPLETE):
@@ -32,7 +32,7 @@ class Reply:
         return text[:certain]
 
     def finish(self) -> str:
-        """The rest, once there are no more tokens."""
+        """The text still held back, after the last token."""
         return "" if self.stopped else self._before_stop(self._held + self._pending_text())
 
     def _pending_text(self) -> str:
