@@ -12,6 +12,7 @@ from mstar.mesh import Layout
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3.architecture import (
     FRAMES_PER_LATENT,
+    SIZE_MULTIPLE,
     Architecture,
     TransformerConfig,
     VaeConfig,
@@ -128,7 +129,20 @@ class Cosmos3(Model[Job]):
         return float(passes * settings.width * settings.height * settings.latent_frames)
 
     def canary(self) -> Request:
-        return Request("image", "A red apple.", {"size": "64x64", "n": 1, "num_inference_steps": 1})
+        """One unguided pass on a small image. Its prompt is the shortest there is, to fit any limit."""
+        pixels = min(self.config.limits.max_pixels, self.config.limits.max_video_pixels)
+        side = next((side for side in (64, 32) if side**2 <= pixels), SIZE_MULTIPLE)
+        params = {
+            "size": f"{side}x{side}",
+            "n": 1,
+            "num_inference_steps": 1,
+            "guidance_scale": 1,
+            "negative_prompt": "",
+            "use_system_prompt": False,
+            "use_resolution_template": False,
+            "output_format": "png",
+        }
+        return Request("image", "a", params)
 
     def describe(self, job: Job) -> Mapping[str, Any]:
         settings = job.settings

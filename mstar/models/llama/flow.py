@@ -86,7 +86,16 @@ class Llama(Model[TextJob]):
         return job.capacity
 
     def canary(self) -> Request:
-        return Request("text", "", {"prompt_token_ids": [0], "max_tokens": 2, "ignore_eos": True})
+        """One prefill and, if the KV budget allows, one decode. It overrides what a default could spoil."""
+        params = {
+            "prompt_token_ids": [0],
+            "messages": None,
+            "max_tokens": 2 if self.options.kv_cache_tokens > 2 else 1,
+            "temperature": 0,
+            "stop": [],
+            "ignore_eos": True,
+        }
+        return Request("text", "", params)
 
     async def run(self, session: Session, job: TextJob) -> None:
         params, draws = job.params, random.Random(job.seed)
