@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -73,8 +74,10 @@ def _fetch_smollm2():
 
 
 def smollm2_folder():
+    """Without the weights the test skips, or fails if CI is set, where a skip would go unseen."""
     if isinstance(found := _fetch_smollm2(), Exception):
-        pytest.skip(f"the hub did not give {SMOLLM2}: {found}")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"the hub did not give {SMOLLM2}: {found}")
     return found
 
 
