@@ -18,6 +18,7 @@ from test.support.cosmos3 import (
 )
 from test.support.hub import REPO, serving
 from test.support.server import Server
+from test.support.transports import assert_server_transport
 
 CASES = [
     ("videos", {"prompt": "A robot arm pours water into a glass, slowly.", "seed": 1, **ODD_CLIP}),
@@ -35,7 +36,7 @@ def expected():
     return [reference(checkpoint(), **fields | (picture if "image" in fields else {})) for _, fields in CASES]
 
 
-def assert_matches_diffusers(server):
+def assert_matches_diffusers(server, transport="torch"):
     pictures = expected()  # while the server starts
     server.wait_healthy()
     for (route, fields), theirs in zip(CASES, pictures, strict=True):
@@ -46,11 +47,12 @@ def assert_matches_diffusers(server):
         [output] = reply.json()["data"]
         assert output["seed"] == fields["seed"]
         assert_same_pixels(frames_of(base64.b64decode(output["b64_json"])), theirs)
+    assert_server_transport(server, transport)
 
 
 def test_one_rank(tmp_path):
     with Server(deployment(checkpoint()), tmp_path, healthy=False) as server:
-        assert_matches_diffusers(server)
+        assert_matches_diffusers(server, transport=None)
 
 
 def test_sp2_with_the_vae_inside_the_entry(tmp_path):
@@ -59,11 +61,11 @@ def test_sp2_with_the_vae_inside_the_entry(tmp_path):
         assert_matches_diffusers(server)
 
 
-@pytest.mark.parametrize("shared_memory", ["true", "false"])
-def test_the_production_file_for_tp2_sp2(tmp_path, shared_memory):
+@pytest.mark.parametrize(("shared_memory", "transport"), [("false", "torch"), ("true", "shared_memory")])
+def test_the_production_file_for_tp2_sp2(tmp_path, shared_memory, transport):
     flags = "--device", "cpu", "--checkpoint", checkpoint(), "--set", f"shared_memory={shared_memory}"
     with Server("cosmos3_nano_tp2_sp2", tmp_path, *flags, healthy=False) as server:
-        assert_matches_diffusers(server)
+        assert_matches_diffusers(server, transport)
 
 
 def test_tp2_from_a_hub_with_the_vae_on_a_rank_of_its_own(tmp_path):

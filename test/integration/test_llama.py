@@ -10,6 +10,7 @@ import pytest
 
 from test.support import llama
 from test.support.server import Server
+from test.support.transports import assert_server_transport
 
 # The openai package marks its completions call as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -19,8 +20,10 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    """Through torch.distributed, as on GPUs."""
     llama.smollm2_folder()
-    with Server("smollm2_tp2", tmp_path_factory.mktemp("smollm2")) as server:
+    with Server("smollm2_tp2", tmp_path_factory.mktemp("smollm2"), "--set", "shared_memory=false") as server:
+        assert_server_transport(server, "torch")
         yield server
 
 
@@ -52,6 +55,12 @@ def test_a_chat_equals_transformers(client, answer):
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (text, "stop")
     counts = reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens
     assert counts == (len(prompt), len(tokens), len(prompt) + len(tokens))
+
+
+def test_the_bundled_config_as_it_is_gives_that_chat_through_shared_memory(tmp_path, answer):
+    with Server("smollm2_tp2", tmp_path) as server:
+        assert chat(llama.openai_client(server)).choices[0].message.content == answer[2]
+        assert_server_transport(server, "shared_memory")
 
 
 def test_a_streamed_chat_comes_in_pieces_and_ends_with_its_usage(client, answer):

@@ -52,11 +52,13 @@ def edited_checkpoint(folder, changes, name="plain"):
 
 
 def deployment(folder, tp=1, sp=1, **fields):
+    """Its collectives go through torch.distributed, as on GPUs, unless `shared_memory=True`."""
     ranks = list(range(tp * sp))
     return {
         "model": "cosmos3",
         "checkpoint": str(folder),
         "device": "cpu",
+        "shared_memory": False,
         "node_groups": [
             {"node_names": ["dit"], "ranks": ranks, "tp_size": tp, "sp_size": sp},
             {"node_names": ["vae_encoder", "vae_decoder"], "ranks": [0]},

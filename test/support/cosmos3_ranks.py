@@ -15,6 +15,7 @@ from mstar.models import NodeContext, Request, RequestState
 from mstar.models.registry import load_model
 from test.support.cosmos3 import frames_of
 from test.support.ranks import preload, run_ranks
+from test.support.transports import expect_transport
 
 # Importing diffusers takes seconds, which each rank would otherwise spend again.
 preload("mstar.models.cosmos3.dit", "mstar.models.cosmos3.vae")
@@ -116,7 +117,11 @@ def _serve(rank, fields, requests, folder):
     with torch.inference_mode():
         for name in sorted(nodes):
             nodes[name].warm_up()
+    with expect_transport(view, shared_memory=config.shared_memory):
+        return _run_requests(rank, nodes, fields, requests, folder)
 
+
+def _run_requests(rank, nodes, fields, requests, folder):
     def announce(call):
         box = [call]
         dist.broadcast_object_list(box, 0)
@@ -137,7 +142,7 @@ def _serve(rank, fields, requests, folder):
 
 
 def generate_on_ranks(fields, requests):
-    """The frames of every output, from a deployment of two or more ranks."""
+    """The frames of every output, from a deployment of two or more ranks, on the transport it asks for."""
     world_size = DeploymentConfig.model_validate(fields).world_size
     with tempfile.TemporaryDirectory() as folder:
         return run_ranks(world_size, _serve, fields, requests, folder, timeout_s=200)[0]

@@ -8,6 +8,7 @@ from mstar.config import DeploymentConfig
 from mstar.distributed.communication import GlobalParallelConfig
 from mstar.models import Call, NodeContext, RequestState
 from mstar.models.llama.node import LLM
+from test.support.transports import expect_transport
 
 
 class Driver:
@@ -43,10 +44,24 @@ class Driver:
                     tokens.append(token)
 
 
-def mesh_view(rank, ranks, tp_size, sp_size, shared_memory=True):
+def mesh_view(rank, ranks, tp_size, sp_size, shared_memory=False):
     entry = {"node_names": ["LLM"], "ranks": ranks, "tp_size": tp_size, "sp_size": sp_size}
     config = DeploymentConfig(model="llama", device="cpu", shared_memory=shared_memory, node_groups=[entry])
     return GlobalParallelConfig(config).per_worker_config[f"worker-{rank}"]
+
+
+def run_case(view, folder, prompts, counts, alone):
+    driver = Driver(view, folder)
+    transformer = driver.node.transformer
+    cache = transformer.new_cache(len(prompts[0]))
+    transformer.prefill(cache, prompts[0][:-1])
+    return {
+        "logits": transformer.logits(transformer.decode([cache], prompts[0][-1:]))[0].numpy(),
+        "alone": [driver.generate([prompts[at]], [counts[at]])[0] for at in range(alone)],
+        "batch": driver.generate(prompts, counts, part=17),
+        "cached_heads": cache.data.size(2),
+        "vocabulary_rows": len(transformer.head.weight),
+    }
 
 
 @torch.inference_mode()
@@ -54,18 +69,7 @@ def run_cases(rank, mesh, store, cases):
     """`cases` gives each name's folder, prompts and counts, and how many of the prompts also run alone."""
     view = mesh_view(rank, *mesh)
     view.init_dist(f"file://{store}", "cpu")
-    results = {}
-    for name, (folder, prompts, counts, alone) in cases.items():
-        driver = Driver(view, folder)
-        transformer = driver.node.transformer
-        cache = transformer.new_cache(len(prompts[0]))
-        transformer.prefill(cache, prompts[0][:-1])
-        results[name] = {
-            "logits": transformer.logits(transformer.decode([cache], prompts[0][-1:]))[0].numpy(),
-            "alone": [driver.generate([prompts[at]], [counts[at]])[0] for at in range(alone)],
-            "batch": driver.generate(prompts, counts, part=17),
-            "cached_heads": cache.data.size(2),
-            "vocabulary_rows": len(transformer.head.weight),
-        }
+    with expect_transport(view, shared_memory=view.config.shared_memory):
+        results = {name: run_case(view, *case) for name, case in cases.items()}
     view.barrier_all()
     return results

@@ -1,4 +1,4 @@
-"""Any mesh gives diffusers' pixels."""
+"""Any mesh gives diffusers' pixels. `generate_on_ranks` asserts which transport ran."""
 
 import functools
 
@@ -57,14 +57,19 @@ def test_a_mesh_matches_diffusers(name, tp, sp):
     assert_matches(deployment(checkpoint(name), tp, sp), name)
 
 
-def test_all_nodes_in_one_entry_whose_ranks_do_not_ascend():
+def test_uneven_shards_match_diffusers_through_shared_memory():
+    assert_matches(deployment(checkpoint("eight_kv"), 3, 2, shared_memory=True), "eight_kv")
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+def test_all_nodes_in_one_entry_whose_ranks_do_not_ascend(shared_memory):
     entry = {
         "node_names": ["dit", "vae_encoder", "vae_decoder"],
         "ranks": [0, 3, 2, 1],
         "tp_size": 2,
         "sp_size": 2,
     }
-    assert_matches(deployment(checkpoint(), node_groups=[entry], shared_memory=False), "plain")
+    assert_matches(deployment(checkpoint(), node_groups=[entry], shared_memory=shared_memory), "plain")
 
 
 def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_diffusers_own():

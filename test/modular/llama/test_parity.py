@@ -10,14 +10,15 @@ from test.support import llama
 from test.support.llama_ranks import Driver, mesh_view, run_cases
 from test.support.ranks import run_ranks
 
-# Ranks, TP, SP and whether shared memory is on.
+# Ranks, TP, SP and whether shared memory is on. Most use torch.distributed, as GPUs do.
+# `run_cases` asserts on each rank that the collectives took that transport.
 MESHES = {
-    "1x1": ([0], 1, 1, True),
-    "2x1": ([0, 1], 2, 1, True),
-    "1x2": ([0, 1], 1, 2, True),
-    "2x2": ([3, 1, 2, 0], 2, 2, True),
-    "3x1": ([0, 1, 2], 3, 1, True),
-    "2x2-gloo": ([0, 1, 2, 3], 2, 2, False),
+    "1x1": ([0], 1, 1, False),
+    "2x1": ([0, 1], 2, 1, False),
+    "1x2": ([0, 1], 1, 2, False),
+    "2x2": ([3, 1, 2, 0], 2, 2, False),
+    "3x1": ([0, 1, 2], 3, 1, False),
+    "2x2-shm": ([3, 1, 2, 0], 2, 2, True),
 }
 LLAMA3 = {
     "rope_type": "llama3",
@@ -100,14 +101,15 @@ def test_tiny_checkpoints_match_transformers_alone_and_in_a_batch(run_tiny, tiny
     assert_equal_on_every_rank([result[name] for result in run_tiny(mesh)], *tiny[1][name])
 
 
-@pytest.mark.parametrize("mesh", ["1x1", "2x1", "1x2", "2x2", "3x1"])
+@pytest.mark.parametrize("mesh", MESHES)
 def test_smollm2_matches_transformers_alone_and_in_a_batch(run, smollm2, mesh):
     case, expected = smollm2
     assert_equal_on_every_rank([result["real"] for result in run(mesh, {"real": case})], *expected)
 
 
 def test_the_cache_is_sharded_by_head_and_the_vocabulary_by_row(run_tiny):
-    results = [result["biases-linear-rope"] for result in run_tiny("2x2-gloo")]
+    results = [result["biases-linear-rope"] for result in run_tiny("2x2")]
+    results = [results[rank] for rank in MESHES["2x2"][0]]  # by position
     assert [result["cached_heads"] for result in results] == [2, 2, 1, 1]
     assert [result["vocabulary_rows"] for result in results] == [132, 131, 132, 131]
 
