@@ -1,4 +1,4 @@
-"""What a checkpoint's JSON files say. The defaults are diffusers', which leaves such keys optional."""
+"""`Architecture`: a checkpoint's JSON configs, parsed and checked. Missing keys take diffusers' defaults."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from mstar.config import ConfigError
 from mstar.models.checkpoint import read_json
+from mstar.models.heads import check_head_groups
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 SIZE_MULTIPLE = 16
@@ -49,15 +50,12 @@ class TransformerConfig(BaseModel):
     unified_3d_mrope_temporal_modality_margin: int = 15000
 
     @model_validator(mode="after")
-    def _queries_share_kv_heads_evenly(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(
-                f"{self.num_attention_heads} query heads do not divide by {self.num_key_value_heads} KV heads"
-            )
+    def _check_heads(self) -> Self:
+        check_head_groups(self.num_attention_heads, self.num_key_value_heads)
         return self
 
     @model_validator(mode="after")
-    def _three_axes_turn(self) -> Self:
+    def _check_rotary_sections(self) -> Self:
         match self.rotary_sections:
             case (int(), int(), int()):
                 return self
@@ -69,7 +67,7 @@ class TransformerConfig(BaseModel):
 
     @property
     def rotary_sections(self) -> Sequence[int]:
-        """How many of a head's pairs turn with time, height and width."""
+        """M-RoPE's sections: how many frequencies encode time, height and width."""
         return self.rope_axes_dim or (self.rope_scaling or {}).get("mrope_section", (24, 20, 20))
 
 
@@ -88,7 +86,7 @@ class VaeConfig(BaseModel):
     latents_std: list[float] | None = None
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_consistency(self) -> Self:
         scale = 2 ** (len(self.dim_mult) - 1) * (self.patch_size or 1)
         if scale != self.scale_factor_spatial:
             raise ValueError(
@@ -104,7 +102,7 @@ class VaeConfig(BaseModel):
 class SchedulerConfig(BaseModel):
     use_karras_sigmas: bool = False
     use_dynamic_shifting: Literal[False] = False
-    # Each SP rank steps its own tokens, which is exact only while the update is elementwise.
+    # Each SP rank runs the scheduler on its own tokens, which is exact only for an elementwise update.
     thresholding: Literal[False] = False
 
 
@@ -116,7 +114,7 @@ class Architecture:
     scheduler: SchedulerConfig
 
     def __post_init__(self) -> None:
-        # Each node warms up alone, so only the first request would find this out.
+        # Each node warms up alone, so a mismatch would otherwise show only in the first request.
         if self.vae.z_dim != self.transformer.latent_channel:
             raise ConfigError(
                 f"checkpoint: the VAE has {self.vae.z_dim} latent channels, but the transformer takes "

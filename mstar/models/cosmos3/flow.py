@@ -1,4 +1,4 @@
-"""Cosmos3 in the HTTP process: check a request, then call the steps that make it."""
+"""The Cosmos3 flow, in the HTTP process: validates a request, then drives denoising and VAE decoding."""
 
 import importlib
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh import Layout
-from mstar.mesh.shards import check_heads
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3.architecture import (
     FRAMES_PER_LATENT,
+    SIZE_MULTIPLE,
     Architecture,
     TransformerConfig,
     VaeConfig,
@@ -23,6 +23,7 @@ from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transfo
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
 from mstar.models.cosmos3.settings import Settings, default_settings, resolve
+from mstar.models.heads import check_meshes
 from mstar.models.model import Model, Output, Refused, Request, Session
 
 DENOISING_SHARE = 0.9  # of a job's progress; decoding is the rest
@@ -57,7 +58,7 @@ class Cosmos3(Model[Job]):
         self._defaults = default_settings(config)
 
     def notices(self) -> list[str]:
-        unused = [f"model_kwargs.{key}" for key in self._options.without_effect]
+        unused = [f"model_kwargs.{key}" for key in self._options.unused]
         unused += [f"the node {node}" for node in self._layout.nodes if node in self.ignored_nodes]
         notices = [f"Accepted for M*'s files, with no effect here: {', '.join(unused)}."] if unused else []
         if self._options.enable_guardrail is False:
@@ -65,15 +66,12 @@ class Cosmos3(Model[Job]):
         return notices
 
     def open(self, folder: Path | None) -> None:
-        from mstar.models.cosmos3.prompts import (
-            PromptEncoder,
-        )  # not sooner: the first probe waits for imports
+        # Imported here, since imports at the top delay the server's first health probe.
+        from mstar.models.cosmos3.prompts import PromptEncoder
 
         assert folder is not None
         self._architecture = Architecture.read(folder)
-        for instance in self._layout.replicas("dit"):
-            heads = self._architecture.transformer.num_attention_heads
-            check_heads("dit", instance.tp_size, instance.sp_size, heads)
+        check_meshes(self.config, "dit", self._architecture.transformer.num_attention_heads)
         self._checker = self._options.checker(self._architecture.pipeline)
         if self._checker:
             check_installed(self._checker)
@@ -81,16 +79,16 @@ class Cosmos3(Model[Job]):
         self._prompts = PromptEncoder(folder / "text_tokenizer", use_system_prompt)
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
-        if self._shapes is None:
+        if self._local_configs is None:
             return None
-        transformer, vae = self._shapes
-        width = self.bytes_per_weight
+        transformer, vae = self._local_configs
+        itemsize, position = self.bytes_per_weight, place
         if node == "dit":
             fits = tp_size <= transformer.num_attention_heads
-            return transformer_bytes(transformer, tp_size, place % tp_size, width) if fits else None
-        if vae is None or place > 0:
+            return transformer_bytes(transformer, tp_size, position % tp_size, itemsize) if fits else None
+        if vae is None or position > 0:
             return 0
-        return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, width)
+        return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, itemsize)
 
     def accept(self, request: Request) -> Job:
         if request.modality not in self.modalities:
@@ -131,7 +129,20 @@ class Cosmos3(Model[Job]):
         return float(passes * settings.width * settings.height * settings.latent_frames)
 
     def canary(self) -> Request:
-        return Request("image", "A red apple.", {"size": "64x64", "n": 1, "num_inference_steps": 1})
+        """One unguided pass on a small image. Its prompt is the shortest there is, to fit any limit."""
+        pixels = min(self.config.limits.max_pixels, self.config.limits.max_video_pixels)
+        side = next((side for side in (64, 32) if side**2 <= pixels), SIZE_MULTIPLE)
+        params = {
+            "size": f"{side}x{side}",
+            "n": 1,
+            "num_inference_steps": 1,
+            "guidance_scale": 1,
+            "negative_prompt": "",
+            "use_system_prompt": False,
+            "use_resolution_template": False,
+            "output_format": "png",
+        }
+        return Request("image", "a", params)
 
     def describe(self, job: Job) -> Mapping[str, Any]:
         settings = job.settings
@@ -157,24 +168,24 @@ class Cosmos3(Model[Job]):
             first_frame=first_frame,
         )
         for index in range(settings.n):
-            await self._make(session, job, index)
+            await self._generate(session, job, index)
 
-    async def _make(self, session: Session, job: Job, index: int) -> None:
+    async def _generate(self, session: Session, job: Job, index: int) -> None:
         settings, seed = job.settings, job.seed + index
-        steps = settings.num_inference_steps
+        iterations = settings.num_inference_steps
         await session.call(
             "dit",
             "start",
             seed=seed,
-            steps=steps,
+            num_inference_steps=iterations,
             flow_shift=settings.flow_shift,
             karras=settings.use_karras_sigmas,
         )
-        for done in range(1, steps + 1):
+        for done in range(1, iterations + 1):
             await session.call(
                 "dit", "denoise", scale=settings.guidance_scale, interval=settings.guidance_interval
             )
-            session.report_progress((index + DENOISING_SHARE * done / steps) / settings.n)
+            session.report_progress((index + DENOISING_SHARE * done / iterations) / settings.n)
         latents = await session.call("dit", "finish")
         if latents is None:
             raise Refused(
@@ -236,8 +247,8 @@ class Cosmos3(Model[Job]):
         return ids
 
     @cached_property
-    def _shapes(self) -> tuple[TransformerConfig, VaeConfig | None] | None:
-        """What an estimate needs, where it takes no download."""
+    def _local_configs(self) -> tuple[TransformerConfig, VaeConfig | None] | None:
+        """The configs that `weight_bytes` needs, or None if they would have to be downloaded."""
         try:
             folder = Path(locate(self._source(), ["transformer/config.json"], offline=True).folder)
             return read_transformer(folder), read_vae(folder) if (folder / "vae").is_dir() else None
@@ -270,5 +281,5 @@ class Cosmos3Tiny(Cosmos3):
         return locate(self._source(), self.small_files)
 
     def _source(self) -> str:
-        # Raise the number whenever tiny.py comes to build other weights.
+        # The suffix is a cache version: raise it when tiny.py's weights change.
         return self.config.checkpoint or str(cache_folder() / "cosmos3_tiny-1")

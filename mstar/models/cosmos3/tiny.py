@@ -23,13 +23,15 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import Qwen2Tokenizer
 
+from mstar.models.heads import check_head_groups
+
 LATENT_CHANNELS = 48
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# The words around every prompt. As whole tokens they stay few, so the user's own text counts for much.
+# The templates' words. Each gets one token, so that they do not drown out the user's text.
 BOILERPLATE = (
     "system\nuser\nassistant\nYou are a helpful assistant who will generate images videos from give prompt\n"
     "The This image video is not of resolution seconds long and FPS"
@@ -59,8 +61,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.layers, self.hidden) < 1:
             raise ValueError("--heads, --kv-heads, --layers and --hidden must be positive")
-        if self.heads % self.kv_heads:
-            raise ValueError("--heads must be a multiple of --kv-heads")
+        check_head_groups(self.heads, self.kv_heads)
         if self.head_dim < 6 or self.head_dim % 2:
             raise ValueError("--head-dim must be even and at least 6, for a rotary pair on each axis")
         if self.act not in ("silu", "relu2"):
@@ -153,7 +154,7 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
             if name.endswith(("to_out.weight", "to_add_out.weight")):
                 values *= 2.0  # softmax averaging shrinks the values; give attention its weight back
             elif name == "time_embedder.linear_1.weight":
-                # Time arrives in 0..1, so only the fastest sinusoids move. Listen to those.
+                # Timesteps are scaled to 0..1, where only the highest frequencies vary. Boost those.
                 values *= torch.where(torch.arange(256) % 128 < 16, 4.0, 0.25)
             elif name == "proj_out.weight":
                 values *= recipe.velocity

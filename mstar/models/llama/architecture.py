@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json describes, if it is something that this family runs."""
+"""`Architecture`: a checkpoint's config.json, parsed and checked for unsupported features."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from mstar.config import ConfigError
 from mstar.mesh import HeadShare, share
 from mstar.models.checkpoint import read_json
+from mstar.models.heads import check_head_groups
 
 CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 ROPE_FIELDS = {
@@ -67,20 +68,25 @@ class Architecture(BaseModel):
             raise ConfigError(f"checkpoint: config.json has a value of the wrong type: {error}") from None
 
     @model_validator(mode="after")
-    def _heads_form_whole_groups(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(
-                f"{self.num_attention_heads} query heads do not divide by {self.num_key_value_heads} KV heads"
-            )
+    def _check_heads(self) -> Self:
+        check_head_groups(self.num_attention_heads, self.num_key_value_heads)
         return self
 
-    def parameters(self, tp_size: int, tp_rank: int) -> int:
-        """How many weights a rank holds, apart from norms and biases."""
+    @property
+    def has_qk_norm(self) -> bool:
+        return self.model_type == "qwen3"
+
+    def parameter_count(self, tp_size: int, tp_rank: int) -> int:
+        """The number of elements in `Transformer.parameters()` on a TP rank, computed without torch."""
         heads = HeadShare.whole(self.num_attention_heads, self.num_key_value_heads).part(tp_size, tp_rank)
-        attention = 2 * (len(heads.queries) + len(heads.kv)) * self.head_dim
-        mlp = 3 * len(share(range(self.intermediate_size), tp_size, tp_rank))
-        words = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
-        return self.hidden_size * (self.num_hidden_layers * (attention + mlp) + words)
+        hidden = self.hidden_size
+        q, kv = len(heads.queries) * self.head_dim, 2 * len(heads.kv) * self.head_dim
+        columns = len(share(range(self.intermediate_size), tp_size, tp_rank))
+        attention = (q + kv) * (hidden + self.qkv_bias) + (q + self.output_bias) * hidden
+        mlp = 2 * columns * (hidden + self.mlp_bias) + (columns + self.mlp_bias) * hidden
+        norms = 2 * hidden + (2 * self.head_dim if self.has_qk_norm else 0)
+        rows = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
+        return self.num_hidden_layers * (attention + mlp + norms) + rows * hidden + hidden
 
 
 def _rope(stored: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +101,7 @@ def _rope(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unserved(stored: dict[str, Any]) -> Iterator[str]:
-    """Whatever would give wrong output if it were passed over."""
+    """A message for each unsupported feature that would give wrong output if it were ignored."""
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     if family not in CLASSES or classes not in ([], [CLASSES[family]]):
         yield (

@@ -81,7 +81,13 @@ def test_a_mesh_with_more_ranks_than_heads_is_refused(tmp_path):
         Llama(deployment(7)).open(tmp_path)
 
 
-def test_bad_settings_are_refused_and_unused_ones_noticed():
+def test_a_node_name_in_the_wrong_case_gets_a_hint():
+    config = DeploymentConfig(model="llama", node_groups=[{"node_names": ["llm"], "ranks": [0]}])
+    with pytest.raises(ConfigError, match=r"no node 'llm' \(did you mean LLM\?\)"):
+        load_model(config)
+
+
+def test_bad_options_are_refused_and_unused_ones_noticed():
     with pytest.raises(ConfigError, match=r"model_kwargs\.kv_cache_tokens"):
         Llama(deployment(model_kwargs={"kv_cache_tokens": 0}))
     with pytest.raises(ConfigError, match=r"request_defaults.*did you mean temperature"):
@@ -98,10 +104,11 @@ def test_the_bundled_configs(name, mesh):
 
 def test_a_plan_counts_the_weights(tmp_path):
     model = llama.save_checkpoint(tmp_path, "qwen3", head_dim=16)
-    matrices = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() == 2)
+    total = sum(parameter.nbytes for parameter in model.parameters())
+    norms = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() == 1)
     flow = Llama(deployment(checkpoint=str(tmp_path)))
-    assert flow.weight_bytes("LLM", 1, 0) == matrices
-    assert flow.weight_bytes("LLM", 2, 0) + flow.weight_bytes("LLM", 2, 1) == matrices
+    assert flow.weight_bytes("LLM", 1, 0) == total
+    assert flow.weight_bytes("LLM", 2, 0) + flow.weight_bytes("LLM", 2, 1) == total + norms
 
 
 @pytest.mark.parametrize("scale", [1, 2])
