@@ -20,7 +20,6 @@ class Linear(Layer):
     bias: Tensor | None = registered()
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__()
         self.weight, self.bias = weight, bias
 
     @classmethod
@@ -66,7 +65,6 @@ class RowLinear(Layer):
     tp: CommGroup
 
     def __init__(self, weight: Tensor, bias: Tensor | None, tp: CommGroup) -> None:
-        super().__init__()
         self.weight, self.bias, self.tp = weight, bias, tp
 
     @classmethod

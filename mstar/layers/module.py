@@ -1,7 +1,7 @@
 """`Layer`, the `nn.Module` base class of the layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -32,6 +32,15 @@ class Layer(nn.Module):
     """
 
     __call__: Callable[..., Tensor]  # nn.Module declares Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here and not in `__init__`, which a subclass may call late or never.
+        layer = super().__new__(cls)
+        nn.Module.__init__(layer)
+        return layer
+
+    def __init__(self) -> None:
+        pass
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias") and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):

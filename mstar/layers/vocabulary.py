@@ -13,7 +13,6 @@ class Vocabulary(Layer):
     """Each TP rank holds a range of rows. Calling the module is `embed`."""
 
     def __init__(self, weights: Weights, name: str, size: int, hidden: int, tp: CommGroup) -> None:
-        super().__init__()
         self._tp = tp
         self._own = share(range(size), tp.world_size, tp.rank)
         self._sizes = split_sizes(size, tp.world_size)

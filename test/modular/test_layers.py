@@ -227,3 +227,11 @@ def test_torchs_module_functions_apply(folder):
     zeros = {name: torch.zeros_like(value) for name, value in mlp.named_parameters()}
     assert not torch.func.functional_call(mlp, zeros, x).any()
     assert mlp.to("meta").up.weight.is_meta
+
+
+def test_a_subclass_need_not_call_the_constructor():
+    class Doubling(Linear):
+        def __init__(self):
+            self.weight, self.bias = 2 * torch.eye(3), None
+
+    assert Doubling()(torch.ones(1, 3)).tolist() == [[2, 2, 2]]
