@@ -42,7 +42,10 @@ def run(device: str) -> list[Row]:
         with contextlib.ExitStack() as running:  # an idle server takes no CPU from the others
             servers = {
                 (tp, sp): running.enter_context(
-                    Server(deployment(folder, tp, sp, device=device, dtype="float32"), scratch)
+                    Server(
+                        deployment(folder, tp, sp, device=device, dtype="float32", shared_memory=True),
+                        scratch,
+                    )
                 )
                 for tp, sp in MESHES
                 if tp * sp <= units
