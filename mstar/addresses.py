@@ -1,4 +1,4 @@
-"""Resolving a host name."""
+"""Network addresses: resolving a host name, and writing an address with its port."""
 
 import socket
 from typing import Any, NamedTuple
@@ -15,3 +15,7 @@ def resolve(host: str, port: int | None = None) -> Address:
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, _, protocol, _, sockaddr = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return Address(family, protocol, sockaddr)
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

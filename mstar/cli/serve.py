@@ -9,17 +9,19 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mstar.addresses import resolve
+from mstar.addresses import resolve, with_port
 from mstar.cli import options
 from mstar.cli.background_stderr import background_stderr
 from mstar.cli.explain import explain
 from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs
+from mstar.config.files import find_file, read_file
 from mstar.mesh import Layout, Placement, name_ranks, resolve_strategy
 from mstar.models import Model
 from mstar.models.registry import MODELS, load_model, model_class, placement_faults
@@ -27,6 +29,7 @@ from mstar.models.registry import MODELS, load_model, model_class, placement_fau
 if TYPE_CHECKING:
     from mstar.cluster.channel import ControlEndpoint
     from mstar.cluster.local import LocalHost
+    from mstar.conductor.config_watcher import ConfigWatcher
 
 log = logging.getLogger("mstar")
 
@@ -52,6 +55,9 @@ def serve(
     host_index: options.HostIndex = None,
     leader: options.LeaderAddress = None,
     leader_port: options.LeaderPort = 29500,
+    watch_config: Annotated[
+        bool, typer.Option("--watch-config", help="Apply edits of the deployment file while serving.")
+    ] = False,
     overrides: options.Overrides = None,
     log_level: options.LogLevel = "info",
     tensor_comm_protocol: Unused = None,
@@ -87,30 +93,37 @@ def serve(
     endpoint = find_endpoint(hosts, host_index, leader, leader_port)
 
     source, named_model = _choose_config(config, config_option)
-    deployment = options.read_config(
-        source, overrides, _serving_faults, model=named_model, device=device, checkpoint=checkpoint
-    )
-    placement = Placement.of(deployment, hosts)
-    _refuse_deadlock(deployment, placement)
-    model = load_model(deployment)
-    weak_spots = placement.single_points_of_failure(model.needed_nodes())
-    for notice in [*model.notices(), *_graph_walk_notices(deployment), *weak_spots]:
-        log.warning("%s", notice)
+
+    def load() -> Model[Any]:
+        deployment = options.read_config(
+            source, overrides, _serving_faults, model=named_model, device=device, checkpoint=checkpoint
+        )
+        placement = Placement.of(deployment, hosts)
+        _refuse_deadlock(deployment, placement)
+        model = load_model(deployment)
+        weak_spots = placement.single_points_of_failure(model.needed_nodes())
+        for notice in [*model.notices(), *_graph_walk_notices(deployment), *weak_spots]:
+            log.warning("%s", notice)
+        return model
+
+    watcher = _watch(source, load) if watch_config else None
+    model = load()
 
     # The port first, then the template's imports, and ours while those run.
     with (
         _listen(host, port) as listener,
         contextlib.closing(
-            LocalHost.start(deployment, host_index or 0, hosts, share_devices=share_devices)
+            LocalHost.start(model.config, host_index or 0, hosts, share_devices=share_devices)
         ) as local,
     ):
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("listening beyond loopback without --api-key: anyone who reaches %s can use it", host)
-        _run(model, local, endpoint, listener, api_key, timeout)
+        _run(model, watcher, local, endpoint, listener, api_key, timeout)
 
 
 def _run(
     model: Model[Any],
+    watcher: "ConfigWatcher | None",
     local: "LocalHost",
     endpoint: "ControlEndpoint | None",
     listener: socket.socket,
@@ -122,7 +135,6 @@ def _run(
 
     from mstar.cli.progress import log_when_healthy, show_startup
     from mstar.cluster.follower import Follower
-    from mstar.cluster.machine import with_port
     from mstar.conductor.conductor import Conductor
     from mstar.server.run import serve_follower, serve_leader
 
@@ -137,7 +149,7 @@ def _run(
             follower.handle_signals()
             await serve_follower(follower, listener, api_key)
             return follower.failure
-        conductor = Conductor(model.config, model, local, endpoint, timeout_s)
+        conductor = Conductor(model.config, model, local, endpoint, timeout_s, watcher)
         conductor.handle_signals()
         conductor.keep_running(show_startup(conductor), "the start-up display")
         conductor.keep_running(log_when_healthy(conductor, url), "the log of health")
@@ -158,6 +170,15 @@ def _choose_config(argument: str | None, option: str | None) -> tuple[str, str |
     if is_model and argument not in bundled_configs():
         return CONFIG_OF_MODEL[argument or ""], None
     return options.one_config(argument or (None if option else DEFAULT_CONFIG), option), None
+
+
+def _watch(source: str, load: Callable[[], Model[Any]]) -> "ConfigWatcher":
+    from mstar.conductor.config_watcher import ConfigWatcher
+
+    path = find_file(source).absolute()  # not resolved, since Kubernetes swaps a link
+    if not path.is_file():
+        raise ConfigError(f"--watch-config: {source} is not a regular file, so it cannot be read again")
+    return ConfigWatcher(path, read_file(path), load)
 
 
 def _serving_faults(config: DeploymentConfig) -> list[str]:

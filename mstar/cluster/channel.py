@@ -7,7 +7,7 @@ import zmq
 import zmq.asyncio
 from zmq.utils import z85
 
-from mstar.cluster.machine import with_port
+from mstar.addresses import with_port
 
 BEAT_S = 0.25
 

@@ -12,8 +12,8 @@ from mstar.cluster.errors import Fatal
 from mstar.cluster.leader_link import FollowerJoined, FollowerSaid, HostLost, LeaderLink
 from mstar.cluster.local import REAP_TIMEOUT_S, LocalHost
 from mstar.cluster.machine import address_towards
-from mstar.config import DeploymentConfig
-from mstar.mesh import Placement, name_ranks
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.mesh import Domain, Placement, name_ranks
 from mstar.protocol import hosts
 from mstar.protocol.ranks import FromRank, Order
 from mstar.protocol.values import ResultFile
@@ -25,12 +25,14 @@ ClusterEvent = FromRank | HostLost | hosts.AskToDrain
 
 class Cluster:
     def __init__(self, config: DeploymentConfig, local: LocalHost, link: LeaderLink | None) -> None:
+        self.config = config  # as last edited
         self.local = local
         self.clock = local.clock
         self.placement = Placement.of(config, local.host_count)
         self.events: asyncio.Queue[ClusterEvent] = asyncio.Queue()
         self.present: dict[int, hosts.Prepared] = {}  # the hosts that are there and agree with host 0
-        self._config = config
+        self.stuck_ranks: set[int] = set()  # those whose last process has outlived SIGKILL
+        self.uncompared_facts: Collection[str] = ()  # in which a follower may differ from host 0
         self._link = link
         self._unchecked: dict[int, hosts.Join] = {}  # followers that came before host 0 knew its own facts
         self._is_first_start = True
@@ -46,6 +48,24 @@ class Cluster:
             while True:
                 self._handle(0, await self.local.events.get())
 
+    def check_room_for(self, world_size: int) -> None:
+        """Raise `ConfigError` where the hosts, as they run, cannot take an edit to that many ranks."""
+        now, most = self.placement.layout.world_size, self.present[0].most_ranks
+        if self.local.host_count > 1 and world_size != now:
+            raise ConfigError(
+                f"node_groups: going from {now} to {world_size} ranks would move ranks between hosts, "
+                "which takes a restart of the server"
+            )
+        if self.local.host_count == 1 and most is not None and world_size > most:
+            raise ConfigError(f"node_groups: there are {world_size} ranks, but this host has {most} devices")
+
+    def reconfigure(self, config: DeploymentConfig) -> None:
+        self.config, self.placement = config, Placement.of(config, self.local.host_count)
+
+    def absent_ranks(self) -> set[int]:
+        blocks = enumerate(self.placement.ranks_by_host)
+        return {rank for host, ranks in blocks if host not in self.present for rank in ranks}
+
     def silent_for(self, host: int) -> float:
         return self._link.silent_for(host) if self._link else 0.0
 
@@ -59,7 +79,7 @@ class Cluster:
 
     async def wait_for_hosts(self, ranks: Collection[int]) -> None:
         """Raises `TimeoutError` after `startup_timeout_s`."""
-        timeout_s = self._config.startup_timeout_s
+        timeout_s = self.config.startup_timeout_s
         deadline = self.clock.now() + timeout_s
         while not await self.clock.until(
             lambda: not self.describe_absent(ranks), min(REMINDER_S, deadline - self.clock.now())
@@ -76,10 +96,15 @@ class Cluster:
             raise Fatal(str(error)) from None
         self._is_first_start = False
 
-    def launch(self, generation: int, ranks: Iterable[int]) -> None:
-        by_host = self.placement.by_host(ranks)
-        for host, its_ranks in by_host.items():
-            self._send(host, hosts.Launch(generation, its_ranks, spans_hosts=len(by_host) > 1))
+    def launch(self, generation: int, domain: Domain) -> None:
+        by_host, config = self.placement.by_host(domain.ranks), self.config.model_dump_json()
+        for host, ranks in by_host.items():
+            block = sorted({*self.placement.ranks_by_host[host], *ranks})
+            objects = self._link.object_access if self._link and host else None
+            launch = hosts.Launch(
+                generation, ranks, len(by_host) > 1, config, block, domain.instances, objects
+            )
+            self._send(host, launch)
 
     def deliver(self, generation: int, ranks: Iterable[int], order: Order) -> None:
         for host, its_ranks in self.placement.by_host(ranks).items():
@@ -89,11 +114,13 @@ class Cluster:
         for host, its_ranks in self.placement.by_host(ranks).items():
             self._send(host, hosts.DumpStacks(generation, its_ranks))
 
-    async def end_ranks(self, ranks: Iterable[int]) -> list[int]:
+    async def end_ranks(self, ranks: Collection[int]) -> list[int]:
         """Kill `ranks`, and return those that survived."""
         by_host = self.placement.by_host(ranks)
-        survivors = await asyncio.gather(*itertools.starmap(self._end_ranks_on, by_host.items()))
-        return sorted(itertools.chain(*survivors))
+        on_each_host = await asyncio.gather(*itertools.starmap(self._end_ranks_on, by_host.items()))
+        survivors = sorted(itertools.chain(*on_each_host))
+        self.stuck_ranks = self.stuck_ranks.difference(ranks).union(survivors)
+        return survivors
 
     async def fetch(self, file: ResultFile, target: Path) -> None:
         if self.placement.host_of(file.rank) == 0:
@@ -127,7 +154,7 @@ class Cluster:
         self._chunks[number] = asyncio.get_running_loop().create_future()
         self._send(host, hosts.ReadChunk(number, file.rank, file.name, offset))
         # Longer than a host may be silent, so that a lost host is a fault and the request runs again.
-        timeout_s = 2 * self._config.heartbeat_timeout_s + 5
+        timeout_s = 2 * self.config.heartbeat_timeout_s + 5
         try:
             chunk = await asyncio.wait_for(self._chunks[number], timeout_s)
         except TimeoutError:
@@ -179,7 +206,7 @@ class Cluster:
             differences = [
                 f"{field} (host 0 has {value}, host {host} has {theirs.get(field)})"
                 for field, value in self.present[0].facts.items()
-                if theirs.get(field) != value
+                if theirs.get(field) != value and field not in self.uncompared_facts
             ]
             if not differences:
                 self.present[host] = join.prepared

@@ -9,13 +9,13 @@ import zmq.asyncio
 from msgspec import msgpack, structs
 from zmq.utils.monitor import parse_monitor_message
 
-from mstar.addresses import resolve
+from mstar.addresses import resolve, with_port
 from mstar.cluster.channel import BEAT_S, ControlEndpoint, open_socket
 from mstar.cluster.clock import REMINDER_S
 from mstar.cluster.errors import Fatal
 from mstar.cluster.host_process import HostProcess
 from mstar.cluster.local import LocalHost
-from mstar.cluster.machine import address_towards, with_port
+from mstar.cluster.machine import address_towards
 from mstar.config import DeploymentConfig
 from mstar.mesh import name_ranks
 from mstar.protocol import hosts
@@ -123,7 +123,7 @@ class Follower(HostProcess):
         while True:
             try:
                 leader = str((await asyncio.to_thread(resolve, self.endpoint.leader)).sockaddr[0])
-                self.local.address = address_towards(leader)
+                self.local.address, self.local.leader_address = address_towards(leader), leader
             except OSError as error:
                 self._obstacle = f"cannot be found ({error})"
                 await asyncio.sleep(1)

@@ -19,6 +19,10 @@ STDERR = 2
 SEND_TIMEOUT_S = 30
 
 
+def threads_for(ranks_on_host: int) -> int:
+    return max(1, usable_cores() // ranks_on_host)
+
+
 class Launcher:
     """One template process."""
 
@@ -31,7 +35,7 @@ class Launcher:
         """Needs no event loop, so that the template's imports can begin before the server's own."""
         channel, theirs = socket.socketpair()
         environment = {
-            "OMP_NUM_THREADS": str(max(1, usable_cores() // len(setup.ranks))),
+            "OMP_NUM_THREADS": str(threads_for(len(setup.ranks))),
             "OPENBLAS_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # numpy's starts a pool on import
             **{name: value for name, value in os.environ.items() if name not in SECRETS},
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing diffusers initialises the driver

@@ -11,11 +11,14 @@ import zmq
 import zmq.asyncio
 from msgspec import DecodeError, msgpack
 
+from mstar.addresses import with_port
 from mstar.cluster.channel import BEAT_S, ControlEndpoint, open_socket
 from mstar.cluster.clock import Clock
 from mstar.cluster.errors import Fatal
-from mstar.cluster.machine import LOOPBACK, with_port
+from mstar.cluster.machine import LOOPBACK
 from mstar.protocol import hosts
+from mstar.storage.object_server import ObjectServer
+from mstar.storage.objects import ObjectFolder
 
 log = logging.getLogger("mstar.hosts")
 
@@ -49,7 +52,15 @@ class HostLost:
 class LeaderLink:
     """Knows which followers are connected, and passes messages to and from them."""
 
-    def __init__(self, endpoint: ControlEndpoint, host_count: int, clock: Clock, silence_s: float) -> None:
+    def __init__(
+        self,
+        endpoint: ControlEndpoint,
+        host_count: int,
+        clock: Clock,
+        silence_s: float,
+        objects: ObjectFolder,
+    ) -> None:
+        self.object_access: hosts.ObjectAccess | None = None  # once it listens
         self.events: asyncio.Queue[FollowerJoined | FollowerSaid | HostLost] = asyncio.Queue()
         self._followers: dict[int, Connection] = {}
         self._shutdown: hosts.Shutdown | None = None  # for those that join too late
@@ -59,6 +70,7 @@ class LeaderLink:
         self._silence_s = silence_s
         self._context = zmq.asyncio.Context()
         self._socket = open_socket(self._context, endpoint.token, is_leader=True)
+        self._object_server = ObjectServer(objects)
 
     async def run(self, health: Callable[[], hosts.Health]) -> None:
         """Listen, and send the followers a heartbeat that carries the server's health."""
@@ -92,12 +104,14 @@ class LeaderLink:
     def close(self) -> None:
         self._socket.close(linger=LINGER_MS)
         self._context.term()
+        self._object_server.close()
 
     def _listen(self) -> None:
         address = _listening_address(self._endpoint.leader)
         self._socket.ipv6 = ":" in address or (address == "*" and socket.has_dualstack_ipv6())
         try:
             self._socket.bind(f"tcp://{with_port(address, self._endpoint.port)}")
+            self.object_access = self._object_server.start(address, ipv6=bool(self._socket.ipv6))
         except zmq.ZMQError as error:
             flag = "--master-port" if error.errno == zmq.EADDRINUSE else "--master-addr"
             why = zmq.strerror(error.errno or 0)

@@ -15,10 +15,10 @@ from typing import Self
 import psutil
 import zmq
 import zmq.asyncio
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from mstar.cluster.clock import Clock
-from mstar.cluster.launcher import Launcher
+from mstar.cluster.launcher import Launcher, threads_for
 from mstar.cluster.machine import LOOPBACK, interface_of
 from mstar.cluster.private_folder import PrivateFolder
 from mstar.config import DeploymentConfig
@@ -60,6 +60,7 @@ class LocalHost:
         self.ranks = setup.ranks
         self.paths = RunPaths(folder.path)
         self.address = LOOPBACK  # as the other hosts reach this one
+        self.leader_address = LOOPBACK
         self.clock = Clock()
         self.events: asyncio.Queue[hosts.HostEvent] = asyncio.Queue()
         self.prepared: hosts.Prepared | None = None
@@ -147,6 +148,7 @@ class LocalHost:
 
     def _launch(self, command: hosts.Launch) -> None:
         assert self.prepared
+        self.ranks = sorted({*self.ranks, *command.ranks})  # an edit of the config may add some
         for rank in command.ranks:
             shutil.rmtree(self.paths.files_of(rank), ignore_errors=True)
             self.paths.files_of(rank).mkdir(parents=True, exist_ok=True)
@@ -154,9 +156,10 @@ class LocalHost:
             self._orphans.pop(rank, None)
         address = self.address if command.spans_hosts else LOOPBACK
         self._launcher = self._launcher or Launcher.start(self._setup)
-        self._launcher.send(
-            Fork(command.generation, command.ranks, self.prepared, address, interface_of(address))
-        )
+        if command.objects:
+            command.objects = structs.replace(command.objects, address=self.leader_address)
+        threads = None if "OMP_NUM_THREADS" in os.environ else threads_for(len(command.host_ranks))
+        self._launcher.send(Fork(command, self.prepared, threads, address, interface_of(address)))
         self.clock.notify()
 
     async def _end(self, command: hosts.End) -> None:

@@ -50,7 +50,3 @@ def interface_of(address: str) -> str:
     raise ConfigError(
         f"no network interface has the address {address}: set GLOO_SOCKET_IFNAME to the one to use"
     )
-
-
-def with_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -39,7 +39,7 @@ class GroupCheck(Leader):
     async def work(self) -> None:
         for domain in self.cluster.placement.domains:
             await self.cluster.wait_for_all_hosts()
-            self._generation = generation = Generation(0, domain, self.config, self.cluster, asyncio.Queue())
+            self._generation = generation = Generation(0, domain, self.cluster, asyncio.Queue())
             self._ranks |= generation.ranks
             await generation.run_until_failure(self._measure(generation))
             if generation.has_failed:

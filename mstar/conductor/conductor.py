@@ -2,26 +2,34 @@
 
 import asyncio
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter
 
 from mstar.cluster.channel import ControlEndpoint
 from mstar.cluster.leader_link import HostLost
 from mstar.cluster.local import LocalHost
+from mstar.conductor.config_watcher import ConfigWatcher
 from mstar.conductor.leader import Leader
 from mstar.conductor.threads import on_daemon_thread
-from mstar.config import DeploymentConfig
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.config.live import LIVE_FIELDS, check_live_edit
 from mstar.models import Model, Refused, Request
 from mstar.protocol.hosts import SERVING_STATUSES, Health
 from mstar.protocol.ranks import FromRank
+from mstar.scheduler.canaries import make_canary
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.scheduler import Scheduler
-from mstar.scheduler.ticket import Ticket
-from mstar.supervisor.events import DomainFailed, StateChanged
+from mstar.scheduler.ticket import Job, Ticket
+from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
+
+
+class OpenModel(NamedTuple):
+    model: Model[Any]
+    canary: Job | None
 
 
 class Conductor(Leader):
@@ -32,15 +40,21 @@ class Conductor(Leader):
         local: LocalHost,
         endpoint: ControlEndpoint | None = None,
         request_timeout_s: float | None = None,
+        watcher: ConfigWatcher | None = None,
     ) -> None:
         super().__init__(config, local, endpoint)
         self.model = model
+        self.watcher = watcher
+        self._good = OpenModel(model, None)  # what an edit that fails goes back to
+        self._latest = self._good
+        if watcher:  # the leader's file then rules, and a follower's copy may lag behind it
+            self.cluster.uncompared_facts = LIVE_FIELDS
         self.registry = registry = CollectorRegistry()
-        self._restarts = Counter("mstar_restarts", "Generations started after a fault.", registry=registry)
+        self._restarts = Counter("mstar_restarts", "Generations started after the first.", registry=registry)
         needed = model.needed_nodes()
-        self.supervisor = Supervisor(config, self.cluster, needed)
+        self.supervisor = Supervisor(self.cluster, list(model.nodes), needed)
         self.scheduler = Scheduler(
-            model, needed, self.cluster, self.supervisor, RequestMetrics(registry), request_timeout_s
+            needed, self.cluster, self.supervisor, RequestMetrics(registry), request_timeout_s
         )
 
     def current_health(self) -> Health:
@@ -52,7 +66,7 @@ class Conductor(Leader):
             gives = " and ".join(sorted(self.model.modalities))
             raise Refused(f"the model {self.config.model} gives {gives}, not {request.modality}", chosen_by)
         self._check_ready()
-        job = await self.scheduler.prepare(request)
+        job = await self.scheduler.prepare(self.model, request)
         if self.draining or self.failure:
             self._check_ready()
         return self.scheduler.add(job, stream=stream)
@@ -60,12 +74,17 @@ class Conductor(Leader):
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._open_model())
-            tasks.create_task(self.supervisor.run(list(self.model.nodes)))
+            tasks.create_task(self.supervisor.run())
             tasks.create_task(self.scheduler.run())
+            if self.watcher:
+                tasks.create_task(self._apply_edits(self.watcher))
             while True:
                 event = await self.supervisor.next_event()
                 if isinstance(event, DomainFailed):
                     self.supervisor.recover(event, self.scheduler.interrupt(event))
+                    continue
+                if isinstance(event, MeshSettled):
+                    self._settle_edit(event.failure)
                     continue
                 self.scheduler.handle(event)
                 if isinstance(event, StateChanged):
@@ -77,6 +96,7 @@ class Conductor(Leader):
 
     def drain(self) -> None:
         super().drain()
+        self.supervisor.is_draining = True
         error = Unserved("the server is stopping and had not begun this request", 503, "draining", retry=True)
         self.scheduler.turn_away(error, started_too=False)
         self._abandon_hopeless_drain()
@@ -91,20 +111,54 @@ class Conductor(Leader):
 
     def _check_ready(self) -> None:
         health = self.health()
-        if health.status not in SERVING_STATUSES:
+        # A change of mesh is soon over, so its requests wait in the queue.
+        can_wait = health.status == "recovering" and self.supervisor.is_changing_mesh
+        if health.status not in SERVING_STATUSES and not can_wait:
             raise Unserved(f"the server is {health.status}: {health.reason}", 503, "not_ready", retry=True)
 
     async def _open_model(self) -> None:
         await self.clock.until(lambda: self.local.prepared)
+        self._good = await on_daemon_thread(lambda: self._open(self.model))
+        self._use(self._good)
+        self.supervisor.allow_loading()
+
+    def _open(self, model: Model[Any]) -> OpenModel:
         assert self.local.prepared
         checkpoint = self.local.prepared.checkpoint
+        model.open(Path(checkpoint[0]) if checkpoint else None)
+        return OpenModel(model, make_canary(model))
 
-        def open_model() -> None:
-            self.model.open(Path(checkpoint[0]) if checkpoint else None)
-            self.scheduler.prepare_canary()
+    def _use(self, opened: OpenModel) -> None:
+        self._latest, self.model, self.config = opened, opened.model, opened.model.config
+        self.scheduler.use_canary(opened.canary)
+        self.scheduler.reconfigure(self.config)
 
-        await on_daemon_thread(open_model)
-        self.supervisor.allow_loading()
+    async def _apply_edits(self, watcher: ConfigWatcher) -> None:
+        await self.clock.until(lambda: self.supervisor.has_served)
+        async for _ in watcher.edits():
+            try:
+                edited = await on_daemon_thread(lambda: self._open_edited(watcher.load()))
+            except Exception as error:  # a model's own code runs here, and no edit may end the server
+                watcher.record_outcome(str(error) if isinstance(error, ConfigError) else repr(error))
+                continue
+            if not self.draining:
+                watcher.record_applying()
+                edited.model.inherit(self.model)
+                self.supervisor.reconfigure(edited.model.config)
+                self._use(edited)
+
+    def _open_edited(self, model: Model[Any]) -> OpenModel:
+        check_live_edit(self.config, model.config)
+        self.cluster.check_room_for(model.config.world_size)
+        return self._open(model)
+
+    def _settle_edit(self, failure: str | None) -> None:
+        assert self.watcher
+        if failure:
+            self._use(self._good)
+        self._good = self._latest
+        if failure or self.watcher.status.state == "applying":  # a later edit may have been rejected since
+            self.watcher.record_outcome(failure and f"its mesh failed to start: {failure}")
 
     def _abandon_hopeless_drain(self) -> None:
         """A drain does not wait for a host to come back: another server will be quicker."""

@@ -11,13 +11,16 @@ from mstar.cluster.local import LocalHost
 from mstar.config import DeploymentConfig
 from mstar.protocol.hosts import AskToDrain, Shutdown
 from mstar.protocol.ranks import FromRank
+from mstar.storage.objects import ObjectFolder
 
 
 class Leader(HostProcess):
     def __init__(self, config: DeploymentConfig, local: LocalHost, endpoint: ControlEndpoint | None) -> None:
         super().__init__(config, local)
-        silence_s = config.heartbeat_timeout_s
-        self._link = LeaderLink(endpoint, local.host_count, local.clock, silence_s) if endpoint else None
+        silence_s, objects = config.heartbeat_timeout_s, ObjectFolder(local.paths.objects)
+        self._link = (
+            LeaderLink(endpoint, local.host_count, local.clock, silence_s, objects) if endpoint else None
+        )
         self.cluster = Cluster(config, local, self._link)
 
     @abstractmethod

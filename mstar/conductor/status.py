@@ -15,24 +15,30 @@ from mstar.supervisor.states import State
 
 def status(conductor: Conductor) -> dict[str, Any]:
     supervisor = conductor.supervisor
-    layout, last = supervisor.placement.layout, supervisor.last_fault
+    last, watcher = supervisor.last_fault, conductor.watcher
     return structs.asdict(conductor.health()) | {
         "model": conductor.config.model,
         "modalities": sorted(conductor.model.modalities),
         "version": __version__,
         "ranks": [_rank(conductor, state) for state in supervisor.rank_states()],
-        "groups": [_group(supervisor.supervisor_of(ranks[0]).generation, ranks) for ranks in layout.groups],
+        "groups": [
+            _group(each.generation, ranks)
+            for each in supervisor.domains
+            for ranks in each.domain.layout.groups
+        ],
         "instances": [
             {
                 "nodes": each.nodes,
                 "ranks": each.ranks,
                 **{f"{axis}_size": size for axis, size in each.shape.items()},
-                "domain": supervisor.placement.domain_of(each.ranks[0]).index,
+                "domain": domain.index,
             }
-            for each in layout.instances
+            for domain in (each.domain for each in supervisor.domains)
+            for each in domain.instances
         ],
         "domains": [_domain(each, conductor.clock.now()) for each in supervisor.domains],
         "requests": dict(zip(("running", "queued"), conductor.scheduler.queue.counts(), strict=True)),
+        "config": watcher and watcher.status,
         "last_fault": last
         and {
             "generation": last.generation,
@@ -59,14 +65,14 @@ def _domain(supervisor: DomainSupervisor, now: float) -> dict[str, Any]:
 
 def _rank(conductor: Conductor, state: RankState) -> dict[str, Any]:
     supervisor = conductor.supervisor.supervisor_of(state.rank)
-    generation, instances = supervisor.generation, supervisor.domain.instances
+    generation, instances = (supervisor.generation, supervisor.domain.instances) if supervisor else (None, ())
     host = (generation.hosts if generation else conductor.cluster.present).get(state.host)
     download = state.heartbeat.download
     return {
         "rank": state.rank,
         "host": host and host.name,
         "node_rank": state.host,
-        "domain": supervisor.domain.index,
+        "domain": supervisor and supervisor.domain.index,
         "pid": state.pid,
         "device": state.hello and state.hello.device,
         "phase": state.phase,

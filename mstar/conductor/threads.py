@@ -4,19 +4,21 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-async def on_daemon_thread(work: Callable[[], None]) -> None:
+async def on_daemon_thread(work: Callable[[], T]) -> T:
     """As `asyncio.to_thread`, whose pool would be waited for at exit."""
-    done: Future[None] = Future()
+    done: Future[T] = Future()
     done.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            work()
-            done.set_result(None)
+            done.set_result(work())
         except Exception as error:
             done.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    await asyncio.wrap_future(done)
+    return await asyncio.wrap_future(done)

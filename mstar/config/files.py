@@ -21,7 +21,7 @@ def read_file(path: str | Path) -> str:
     Bytes that are no text become U+FFFD, which does no harm in a comment and is refused in a value.
     """
     try:
-        with _find(str(path)).open("rb") as file:
+        with find_file(str(path)).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}") from None
@@ -32,7 +32,7 @@ def read_file(path: str | Path) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _find(name: str) -> Path:
+def find_file(name: str) -> Path:
     file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if file.exists() and not file.is_dir():  # a pipe will do
         return file

@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     tp_size: int | None
     sp_size: int | None
     graph_walks: list[str] | None  # empty for every walk
+    min_sp_size: int | None = None
 
     @classmethod
     def of(cls, entry: object) -> Self:
@@ -42,6 +43,7 @@ class Entry(NamedTuple):
             read("tp_size", lambda value: read_count(value, 1), 1),
             read("sp_size", lambda value: read_count(value, 1), 1),
             read("graph_walks", read_names, list[str]()),
+            read("min_sp_size", lambda value: read_count(value, 1)),
         )
 
 
@@ -62,6 +64,9 @@ def read_entries(value: object) -> list[Any]:
 
 def entry_faults(entry: Entry) -> Iterator[Fault]:
     """Paths start at the entry."""
+    if entry.min_sp_size and entry.sp_size and entry.min_sp_size > entry.sp_size:
+        message = f"{entry.min_sp_size} is more than sp_size {entry.sp_size}; give 1 to {entry.sp_size}"
+        yield Fault(("min_sp_size",), message, (("sp_size",),))
     if entry.ranks is None:
         return
     if repeated := [rank for rank, times in Counter(entry.ranks).items() if times > 1]:

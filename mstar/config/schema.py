@@ -78,6 +78,8 @@ class NodeGroup(Section):
     """Ranks that share the tokens."""
     graph_walks: Names | None = None
     """M*'s request phases in which this entry applies."""
+    min_sp_size: Size | None = None
+    """How few SP rows an instance may go on with when ranks are lost. By default, sp_size."""
 
     @model_validator(mode="after")
     def _ranks_fill_whole_blocks(self) -> Self:

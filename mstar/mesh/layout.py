@@ -30,6 +30,12 @@ class Instance:
     tp_size: int
     sp_size: int
     graph_walks: tuple[str, ...] | None = None
+    min_sp_size: int | None = None
+
+    @property
+    def fewest_rows(self) -> int:
+        """How few SP rows it may go on with."""
+        return self.min_sp_size or self.sp_size
 
     @property
     def shape(self) -> dict[Axis, int]:
@@ -78,9 +84,8 @@ class Layout:
             walks = tuple(entry.graph_walks) if entry.graph_walks else None
             for at in range(0, len(entry.ranks), block):
                 ranks = tuple(entry.ranks[at : at + block])
-                instances.append(
-                    Instance(tuple(entry.node_names), ranks, entry.tp_size, entry.sp_size, walks)
-                )
+                sizes = entry.tp_size, entry.sp_size
+                instances.append(Instance(tuple(entry.node_names), ranks, *sizes, walks, entry.min_sp_size))
         return cls(config.world_size, tuple(instances))
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from mstar.mesh.layout import Instance, Layout, Ranks
 from mstar.mesh.words import name_ranks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Domain:
     """A failure domain: instances that are connected by shared ranks, and so start and fail together.
 
@@ -23,11 +23,18 @@ class Domain:
              1                 2, 3            0, 1
 
     torch's numbers stay inside a rank's process. Everything here is in the config's, unless it says so.
+    Two domains are equal if they run the same nodes on the same meshes, whatever their `index`.
     """
 
     index: int
     ranks: Ranks  # ascending
     instances: tuple[Instance, ...]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Domain) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     @cached_property
     def layout(self) -> Layout:
@@ -64,6 +71,11 @@ class Domain:
         return re.sub(named, lambda found: re.sub(r"\d+", number, found[0]), message)
 
     @cached_property
+    def _identity(self) -> frozenset[object]:
+        meshes = ((node, each.ranks, each.tp_size) for each in self.instances for node in each.nodes)
+        return frozenset([*self.ranks, *meshes])
+
+    @cached_property
     def _torch_rank_of(self) -> dict[int, int]:
         return {rank: torch_rank for torch_rank, rank in enumerate(self.ranks)}
 
@@ -79,13 +91,14 @@ class Placement:
     @classmethod
     def of(cls, config: DeploymentConfig, hosts: int = 1) -> "Placement":
         layout = Layout.of(config)
-        return cls(layout, tuple(layout.ranks_by_host(hosts)), _find_domains(layout))
+        return cls(layout, tuple(layout.ranks_by_host(hosts)), find_domains(layout.instances))
 
     def domain_of(self, rank: int) -> Domain:
         return self._domain_of[rank]
 
     def host_of(self, rank: int) -> int:
-        return rank // len(self.ranks_by_host[0])
+        """On one host, that includes the ranks that an edit of the config has just removed."""
+        return min(rank // len(self.ranks_by_host[0]), len(self.ranks_by_host) - 1)
 
     def by_host(self, ranks: Iterable[int]) -> dict[int, list[int]]:
         grouped = defaultdict(list)
@@ -125,9 +138,9 @@ class Placement:
         return {rank: domain for domain in self.domains for rank in domain.ranks}
 
 
-def _find_domains(layout: Layout) -> tuple[Domain, ...]:
+def find_domains(instances: Sequence[Instance]) -> tuple[Domain, ...]:
     """Connected components, by union-find. Each set's root is its lowest rank."""
-    parent = list(range(layout.world_size))
+    parent = {rank: rank for instance in instances for rank in instance.ranks}
 
     def root(rank: int) -> int:
         while parent[rank] != rank:
@@ -135,15 +148,15 @@ def _find_domains(layout: Layout) -> tuple[Domain, ...]:
             rank = parent[rank]
         return rank
 
-    for instance in layout.instances:
+    for instance in instances:
         roots = {root(rank) for rank in instance.ranks}
         lowest = min(roots)
         for each in roots:
             parent[each] = lowest
     connected = defaultdict(list)
-    for instance in layout.instances:
+    for instance in instances:
         connected[root(instance.ranks[0])].append(instance)
     return tuple(
-        Domain(index, tuple(sorted({rank for each in instances for rank in each.ranks})), tuple(instances))
-        for index, (_, instances) in enumerate(sorted(connected.items()))
+        Domain(index, tuple(sorted({rank for each in members for rank in each.ranks})), tuple(members))
+        for index, (_, members) in enumerate(sorted(connected.items()))
     )

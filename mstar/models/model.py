@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from mstar.config import DeploymentConfig
 from mstar.models.checkpoint import Checkpoint, locate
@@ -74,6 +74,17 @@ class Session(Protocol):
 
     def report_progress(self, fraction: float) -> None: ...
 
+    async def save_snapshot(self, value: object, progress: float) -> None:
+        """Keep `value`, and all that has been emitted, for the session that follows a fault.
+
+        `value` may hold what a step's arguments may, and must not depend on the mesh. `progress` is
+        reported, and must rise with the work done. Large tensors are stored while the flow goes on: this
+        waits only for the snapshot before. In a stream, await nothing between `emit` and this.
+        """
+
+    def load_snapshot(self) -> Any:
+        """The value that was last saved for this request, or None."""
+
 
 class Model(ABC, Generic[Job]):
     """A model family. `Job` is whatever `accept` makes of a request."""
@@ -109,6 +120,9 @@ class Model(ABC, Generic[Job]):
 
     def open(self, folder: Path | None) -> None:
         """Read the small files, on a thread, before any weights load. Raise `ConfigError` for a bad mesh."""
+
+    def inherit(self, previous: Self) -> None:
+        """After an edit of the config: take over what must be shared with the requests of the old model."""
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         """The bytes of weights on one rank, for `mstar plan`. None where that needs a download.
@@ -156,4 +170,4 @@ class Model(ABC, Generic[Job]):
 
     @abstractmethod
     async def run(self, session: Session, job: Job) -> None:
-        """The flow: call steps and emit outputs. After a fault it runs again with the same job."""
+        """The flow: call steps and emit outputs. After a fault it runs again, with its snapshot."""

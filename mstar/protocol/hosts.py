@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mstar.mesh import Instance
 from mstar.protocol.ranks import FromRank, Message, Order
 
 Status = Literal["starting", "healthy", "degraded", "recovering", "draining", "failed"]
@@ -21,12 +22,24 @@ class Health(Struct, frozen=True):
     reason: str
 
 
+class ObjectAccess(Struct, frozen=True):
+    """How another host's ranks reach host 0's object store."""
+
+    port: int
+    key: str
+    address: str = ""  # each follower fills in the one by which it reaches host 0
+
+
 class Launch(Message):
     """Fork this host's ranks of one failure domain."""
 
     generation: int
     ranks: list[int]
     spans_hosts: bool  # if not, its groups stay on loopback and need no network
+    config: str  # the leader's, as JSON. It may have been edited since the hosts started
+    host_ranks: list[int]  # of all domains, in the order of their devices
+    instances: tuple[Instance, ...]  # none where a lone rank is only to try its device
+    objects: ObjectAccess | None
 
 
 class Deliver(Message):
@@ -64,6 +77,7 @@ class Prepared(Message):
     device_type: str
     checkpoint: tuple[str, str | None] | None
     facts: dict[str, str]  # must be equal on all hosts
+    most_ranks: int | None = None  # that its devices have room for, if there is a limit
 
 
 class HostFailed(Message):

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 PHASES = (
-    "down",  # killed after a fault, and not yet launched again
+    "down",  # killed after a fault or left out of the mesh
     "launching",
     "rendezvous",
     "cpu_groups",
@@ -46,7 +46,11 @@ class Release(Message):
     request: int
 
 
-Order = Rendezvous | Load | Measure | RunStep | Release
+class Reconfigure(Message):
+    config: str  # as JSON, after an edit
+
+
+Order = Rendezvous | Load | Measure | RunStep | Release | Reconfigure
 
 
 class Value(Message):
@@ -125,6 +129,13 @@ class BackgroundDone(Message):
     outcome: Value | Refusal
 
 
+class Stored(Message):
+    """The bytes behind a handle in one of this rank's results have reached the object store, or cannot."""
+
+    name: str
+    refusal: Refusal | None = None
+
+
 class Failed(Message):
     """The rank raised. It stays alive, so that its peers see no broken connection."""
 
@@ -165,6 +176,7 @@ Report = (
     | Heartbeat
     | Done
     | BackgroundDone
+    | Stored
     | Failed
     | Spawned
     | Paused

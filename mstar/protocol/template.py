@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mstar.protocol.hosts import HostFailed, Prepared
+from mstar.protocol.hosts import HostFailed, Launch, Prepared
 from mstar.protocol.ranks import FromRank, Message
 
 
@@ -25,9 +25,9 @@ class Prepare(Message):
 
 
 class Fork(Message):
-    generation: int
-    ranks: list[int]
+    launch: Launch
     prepared: Prepared
+    threads: int | None  # for each rank, unless the operator has chosen
     address: str  # of this host, as the others reach it
     interface: str
 
@@ -60,6 +60,7 @@ class RunPaths:
         self.socket = f"ipc://{self.folder}/ranks"
         self.download_lock = self.folder / "download.lock"
         self.outputs = self.folder / "outputs"
+        self.objects = self.folder / "objects"
 
     def files_of(self, rank: int) -> Path:
         """Emptied each time that the rank is launched."""

@@ -7,6 +7,7 @@ from msgspec import msgpack
 
 _TENSOR = 1
 _FILE = 2
+_HANDLE = 3
 
 
 class ResultFile:
@@ -17,23 +18,49 @@ class ResultFile:
         self.name = name
 
 
-def pack(value: object, save_tensor: Callable[[Any], bytes] | None = None) -> bytes:
+class Handle:
+    """Stands for a large tensor, whose bytes are in the object store under `name`."""
+
+    def __init__(self, name: str, dtype: str, shape: list[int]) -> None:
+        self.name = name
+        self.dtype = dtype
+        self.shape = shape
+
+
+def pack(
+    value: object,
+    save_tensor: Callable[[Any], bytes | Handle] | None = None,
+    handles: list[Handle] | None = None,
+) -> bytes:
+    """Each handle in `value` is also added to `handles`."""
+
     def extend(item: object) -> msgpack.Ext:
         if isinstance(item, ResultFile):
             return msgpack.Ext(_FILE, msgpack.encode([item.rank, item.name]))
-        if save_tensor:
-            return msgpack.Ext(_TENSOR, save_tensor(item))
-        raise TypeError(f"a {type(item).__name__} cannot be sent to a node")
+        if isinstance(item, Handle):
+            if handles is not None:
+                handles.append(item)
+            return msgpack.Ext(_HANDLE, msgpack.encode([item.name, item.dtype, item.shape]))
+        if not save_tensor:
+            raise TypeError(f"a {type(item).__name__} cannot be sent to a node")
+        saved = save_tensor(item)
+        return extend(saved) if isinstance(saved, Handle) else msgpack.Ext(_TENSOR, saved)
 
     return msgpack.encode(value, enc_hook=extend)
 
 
-def unpack(data: bytes, load_tensor: Callable[[bytes], object] | None = None) -> Any:
-    """Without `load_tensor`, a tensor stays an opaque value that can be passed on to another node."""
+def unpack(
+    data: bytes,
+    load_tensor: Callable[[bytes], object] | None = None,
+    load_handle: Callable[[Handle], object] = lambda handle: handle,
+) -> Any:
+    """Without the loaders, a tensor stays an opaque value that can be passed on to another node."""
 
     def extend(code: int, payload: memoryview) -> object:
         if code == _FILE:
             return ResultFile(*msgpack.decode(payload))
+        if code == _HANDLE:
+            return load_handle(Handle(*msgpack.decode(payload)))
         return load_tensor(bytes(payload)) if load_tensor else msgpack.Ext(code, bytes(payload))
 
     return msgpack.decode(data, ext_hook=extend)

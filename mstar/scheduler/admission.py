@@ -36,7 +36,7 @@ def admit(
     }
     suspects = [ticket for ticket, crashes in waiting.items() if crashes]
     # Of several copies, one that has not crashed yet goes first: its crash proves more.
-    for ticket in sorted(suspects, key=lambda ticket: ticket.sessions_lost):
+    for ticket in sorted(suspects, key=lambda ticket: ticket.restarts):
         planner.place_suspect(ticket, waiting.pop(ticket))
     for ticket in waiting:
         planner.share(ticket)
@@ -55,7 +55,7 @@ class _Planner:
     def place_suspect(self, ticket: Ticket, crashes: list[Crash]) -> None:
         if any(each.job.fingerprint == ticket.job.fingerprint for each in self._running):
             return  # one copy at a time, or a bad request would crash every replica
-        if self._must_isolate(crashes):
+        if self._must_isolate(ticket, crashes):
             self._isolate(ticket, crashes)
         else:
             self.share(ticket)
@@ -64,12 +64,12 @@ class _Planner:
         if len(self._running) < self._limit and self._router.can_serve_on(self._open):
             self._start(ticket, Route())
 
-    def _must_isolate(self, crashes: list[Crash]) -> bool:
-        """One kill from outside is too little to take the last live replica from everyone else for."""
+    def _must_isolate(self, ticket: Ticket, crashes: list[Crash]) -> bool:
+        """One kill from outside is too little to stall a request in mid-flow, or all the others, for."""
         node = crashes[-1].node
         is_weak = len(crashes) == 1 and crashes[0].fault.kind is FaultKind.KILLED
         can_spare_one = any(map(self._can_spare, self._open & self._router.domains_with(node)))
-        return not is_weak or can_spare_one or not self._is_restarting(node)
+        return not is_weak or (not ticket.snapshot and (can_spare_one or not self._is_restarting(node)))
 
     def _isolate(self, ticket: Ticket, crashes: list[Crash]) -> None:
         node, crashed = crashes[-1].node, {crash.domain for crash in crashes}

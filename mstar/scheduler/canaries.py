@@ -1,8 +1,23 @@
 """Canaries: requests that are known to be good, with which to try a domain that keeps failing."""
 
+import logging
 from collections.abc import Iterable, Set
+from typing import Any
 
+from mstar.models import Model, Refused
+from mstar.scheduler.intake import make_job
 from mstar.scheduler.ticket import Job
+
+log = logging.getLogger("mstar.requests")
+
+
+def make_canary(model: Model[Any]) -> Job | None:
+    """The model's own. Call it on a thread, once the model is open."""
+    try:
+        return make_job(model, request) if (request := model.canary()) else None
+    except Refused as refusal:
+        log.info("the model's canary request cannot be used in this deployment: %s", refusal.message)
+        return None
 
 
 class Canaries:

@@ -1,17 +1,18 @@
 """Which requests were running when a rank failed, and what becomes of each. Pure.
 
 Requests are known by their fingerprint, so that a copy or a resend shares the record. One crash may be bad
-luck, and a success wipes it. A second, with no other request in the step, puts the request in quarantine.
+luck, and getting past it wipes it. A second, with no other request in the step, means quarantine.
 """
 
 from dataclasses import dataclass
 
+from mstar.scheduler.dispatcher import Stage
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Ticket
 from mstar.supervisor.fault import Fault, FaultKind
 
 REMEMBERED_S = 600
-MOST_SESSIONS_LOST = 5
+MOST_RESTARTS_IN_PLACE = 5
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Crash:
     fault: Fault
     domain: int
     node: str
-    call_number: int  # how far the request had got
+    stage: Stage
     requests: frozenset[int]  # every request that may have caused it
     awaits_canary: bool = False  # the domain is still to show that it is not to blame itself
 
@@ -36,6 +37,13 @@ class CrashTracker:
 
     def record_success(self, fingerprint: str) -> None:
         self._crashes.pop(fingerprint, None)
+
+    def record_progress(self, fingerprint: str, progress: float) -> bool:
+        """Returns whether the request has now got past all of its crashes, and had some."""
+        if not (crashes := self._crashes.get(fingerprint)):
+            return False
+        crashes[:] = [crash for crash in crashes if crash.stage.progress >= progress]
+        return not crashes
 
     def record_sound_domain(self, domain: int) -> None:
         for crashes in self._crashes.values():
@@ -75,17 +83,15 @@ def _repeats(crash: Crash, earlier: list[Crash]) -> bool:
     if crash.fault.kind is not FaultKind.KILLED:
         return any(each.fault.kind is not FaultKind.KILLED for each in earlier)
     # A kill may be an operator's or the OOM killer's. Only the latter strikes at the same step every time.
-    same_step = [each for each in earlier if each.call_number == crash.call_number]
+    same_step = [each for each in earlier if each.stage == crash.stage]
     return len(same_step) > 1 or any(each.requests != crash.requests for each in same_step)
 
 
 def retry_decision(ticket: Ticket, reason: str) -> Unserved | None:
     """For a request that has lost its session to a fault: its error, or None where it runs again."""
-    if ticket.is_streamed and ticket.outputs:
+    if ticket.is_streamed and ticket.has_unsaved_outputs:
         return Unserved(f"the answer broke off: {reason}", 500, "interrupted", retry=True)
-    if ticket.sessions_lost >= MOST_SESSIONS_LOST:
-        message = (
-            f"this request was hit twice and more, by {ticket.sessions_lost} faults. In the last, {reason}"
-        )
+    if ticket.restarts_in_place >= MOST_RESTARTS_IN_PLACE:
+        message = f"this request was hit twice and more, by {ticket.restarts} faults. In the last, {reason}"
         return Unserved(message, 503, "hit_twice", retry=True)
     return None

@@ -1,11 +1,21 @@
 """The dispatcher: which waiting calls become the next steps. Pure."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mstar.mesh import Ranks
+from mstar.protocol.values import Handle
 from mstar.scheduler.routing import Binding, Replica
 from mstar.scheduler.ticket import Ticket
+
+
+class Stage(NamedTuple):
+    """How far a request had got at a call. It is the same for that call in every session."""
+
+    progress: float
+    call_number: int  # 0 once the flow has a snapshot, since a resumed session counts from elsewhere
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,10 +24,11 @@ class Call:
 
     ticket: Ticket
     session: int  # under which the ranks keep its state
-    number: int  # within the session
+    stage: Stage
     binding: Binding
     method: str
     args: bytes
+    handles: Sequence[Handle] = ()  # those in `args`, kept alive until the ranks have read them
 
     @property
     def replica(self) -> Replica:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import Any
 
 from mstar.cluster.clock import Clock
 from mstar.models import Refused
 from mstar.protocol.ranks import Deferred, Refusal, RunStep, Value
 from mstar.scheduler.dispatcher import Call, Dispatcher, Step
+from mstar.scheduler.handles import Handles
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.supervisor.events import BackgroundFinished, StepFinished
 from mstar.supervisor.supervisor import Supervisor
@@ -20,12 +22,15 @@ class ReplicaLost(Exception):
 
 
 class Executor:
-    def __init__(self, supervisor: Supervisor, clock: Clock, metrics: RequestMetrics) -> None:
+    def __init__(
+        self, supervisor: Supervisor, clock: Clock, handles: Handles, metrics: RequestMetrics
+    ) -> None:
         self.dispatcher = Dispatcher()
         self._supervisor = supervisor
         self._clock = clock
+        self._handles = handles
         self._metrics = metrics
-        self._results: dict[Call, asyncio.Future[bytes]] = {}
+        self._results: dict[Call, asyncio.Future[Any]] = {}
         self._running: dict[int, Step] = {}
         self._deferred: dict[int, set[int]] = {}  # by step: the calls whose background work is still to end
         self._hold_timers: dict[int, asyncio.TimerHandle] = {}  # by session
@@ -33,6 +38,9 @@ class Executor:
 
     def has_sent_step(self, session: int) -> bool:
         return session in self._sessions_with_steps
+
+    def is_idle(self, domain: int) -> bool:
+        return all(step.replica.domain != domain for step in self._running.values())
 
     def calls_in(self, steps: Iterable[int]) -> list[Call]:
         """Those that the ranks are still working on, whether or not anyone waits for them."""
@@ -44,7 +52,7 @@ class Executor:
             if step not in self._deferred or index in self._deferred[step]
         ]
 
-    async def run(self, call: Call) -> bytes:
+    async def run(self, call: Call) -> Any:
         """The first rank's result. Raises `Refused` or `ReplicaLost`."""
         self._results[call] = asyncio.get_running_loop().create_future()
         self.dispatcher.submit(call)
@@ -106,6 +114,8 @@ class Executor:
 
     def _resolve(self, call: Call, outcome: Value | Refusal) -> bool:
         """Returns whether the flow was still waiting."""
+        # Unpacked even if nobody waits: dropping a handle is what deletes its object.
+        value = self._handles.unpack(outcome.packed) if isinstance(outcome, Value) else None
         result = self._results.get(call)
         if not result or result.done():
             return False
@@ -114,7 +124,7 @@ class Executor:
                 Refused(outcome.message, outcome.param, status=outcome.status, code=outcome.code)
             )
         else:
-            result.set_result(outcome.packed)
+            result.set_result(value)
         return True
 
     def _hold(self, call: Call) -> None:

@@ -17,7 +17,7 @@ def make_job(model: Model[Any], request: Request) -> Job:
     """Raises `Refused`. It may be slow, so call it on a thread."""
     seeded = _with_seed(request, model.config.request_defaults.get("seed"))
     accepted = model.accept(seeded)
-    return Job(seeded, accepted, model.cost(accepted), _fingerprint(request))
+    return Job(model, seeded, accepted, model.cost(accepted), _fingerprint(request))
 
 
 def _with_seed(request: Request, default: object) -> Request:

@@ -13,8 +13,8 @@ class RequestQueue:
 
     def __init__(self, max_running: int, max_queued: int) -> None:
         self._tickets: list[Ticket] = []
-        self._max_running = max_running
-        self._max_queued = max_queued
+        self.max_running = max_running
+        self.max_queued = max_queued
 
     def __iter__(self) -> Iterator[Ticket]:
         """Over a copy, so that a loop may remove them."""
@@ -29,8 +29,8 @@ class RequestQueue:
         return started, len(self._tickets) - started
 
     def check_room(self) -> None:
-        if len(self._tickets) >= self._max_running + self._max_queued:
-            message = f"the queue is full (max_queued_requests is {self._max_queued})"
+        if len(self._tickets) >= self.max_running + self.max_queued:
+            message = f"the queue is full (max_queued_requests is {self.max_queued})"
             raise Unserved(message, 429, "queue_full", retry=True)
 
     def add(self, ticket: Ticket) -> None:

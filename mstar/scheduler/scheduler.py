@@ -7,19 +7,31 @@ from collections.abc import Set
 from typing import Any
 
 from mstar.cluster.cluster import Cluster
+from mstar.config import DeploymentConfig
+from mstar.mesh import Domain
 from mstar.models import Model, Refused, Request
+from mstar.protocol.ranks import Stored
 from mstar.scheduler.admission import admit
 from mstar.scheduler.canaries import Canaries
 from mstar.scheduler.crash_tracker import Crash, CrashTracker, retry_decision
 from mstar.scheduler.dispatcher import Call
 from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
 from mstar.scheduler.executor import Executor
+from mstar.scheduler.handles import Handles
 from mstar.scheduler.intake import make_job
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.queue import RequestQueue
 from mstar.scheduler.routing import Route, Router
-from mstar.scheduler.session import FlowEnded, MeshSession, SessionContext, StateLost
+from mstar.scheduler.session import (
+    FlowEnded,
+    MeshSession,
+    SessionContext,
+    SessionEvent,
+    SnapshotKept,
+    StateLost,
+)
 from mstar.scheduler.ticket import Job, Ticket
+from mstar.storage.objects import ObjectFolder
 from mstar.supervisor.events import (
     BackgroundFinished,
     CanaryWanted,
@@ -40,29 +52,30 @@ log = logging.getLogger("mstar.requests")
 class Scheduler:
     def __init__(
         self,
-        model: Model[Any],
         needed_nodes: Set[str],
         cluster: Cluster,
         supervisor: Supervisor,
         metrics: RequestMetrics,
         timeout_s: float | None,
     ) -> None:
-        self._config = config = model.config
+        config = cluster.config
         self.queue = RequestQueue(config.max_concurrent_requests, config.max_queued_requests)
-        self._model = model
+        self._cluster = cluster
         self._clock = cluster.clock
         self._supervisor = supervisor
         self._metrics = metrics
         self._timeout_s = timeout_s
-        self._router = Router(cluster.placement, needed_nodes)
-        self._executor = Executor(supervisor, cluster.clock, metrics)
+        self._router = Router(needed_nodes)
+        self._handles = Handles(ObjectFolder(cluster.local.paths.objects))
+        self._executor = Executor(supervisor, cluster.clock, self._handles, metrics)
         self._context = SessionContext(
-            model, cluster, supervisor, self._router, self._executor, asyncio.Queue()
+            cluster, supervisor, self._router, self._executor, self._handles, asyncio.Queue()
         )
         self._crashes = CrashTracker()
         self._canaries = Canaries(needed_nodes)
         self._sessions: dict[Ticket, MeshSession] = {}
         self._probes: dict[Ticket, CanaryWanted] = {}  # the canaries under way, which are not in the queue
+        self._retiring: dict[int, Domain] = {}
         self._timers: dict[Ticket, asyncio.TimerHandle] = {}
         self._cancellations: asyncio.Queue[Ticket] = asyncio.Queue()
         self._request_numbers = itertools.count(1)
@@ -71,29 +84,24 @@ class Scheduler:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._read_cancellations())
+            tasks.create_task(self._vacate_retiring_domains())
             while True:
-                event = await self._context.events.get()
-                if self._sessions.get(event.session.ticket) is not event.session:
-                    continue  # it has been closed meanwhile
-                match event:
-                    case FlowEnded():
-                        self._finish(event.session.ticket, event.error)
-                    case StateLost():
-                        self._retry(event.session.ticket, event.reason)
-                self._admit()
+                self._handle_session_event(await self._context.events.get())
 
-    def prepare_canary(self) -> None:
-        """Once the model is open, and on a thread."""
-        try:
-            if request := self._model.canary():
-                self._canaries.models_own = make_job(self._model, request)
-        except Refused as refusal:
-            log.info("the model's canary request cannot be used in this deployment: %s", refusal.message)
+    def use_canary(self, job: Job | None) -> None:
+        self._canaries.models_own = job
 
-    async def prepare(self, request: Request) -> Job:
+    def reconfigure(self, config: DeploymentConfig) -> None:
+        self.queue.max_running, self.queue.max_queued = (
+            config.max_concurrent_requests,
+            config.max_queued_requests,
+        )
+        self._admit()
+
+    async def prepare(self, model: Model[Any], request: Request) -> Job:
         """Have the model check a request, off the event loop."""
         self.queue.check_room()
-        return await asyncio.to_thread(make_job, self._model, request)
+        return await asyncio.to_thread(make_job, model, request)
 
     def add(self, job: Job, *, stream: bool) -> Ticket:
         now = self._clock.now()
@@ -113,8 +121,10 @@ class Scheduler:
                 self._finish(ticket, error)
         self._admit()
 
-    def handle(self, event: StateChanged | CanaryWanted | NodesLoaded | StepEvent) -> None:
+    def handle(self, event: StateChanged | CanaryWanted | NodesLoaded | StepEvent | Stored) -> None:
         match event:
+            case Stored():
+                self._handles.finish_write(event)
             case StepFinished():
                 self._executor.finish_step(event)
             case BackgroundFinished():
@@ -122,21 +132,21 @@ class Scheduler:
             case NodesLoaded():
                 self._executor.dispatcher.batched |= event.batched
             case StateChanged():
-                self._change_state(event.domain.index, event.state)
+                self._change_state(event.domain, event.state)
             case CanaryWanted():
                 self._probe(event)
+        if self._retiring:
+            self._clock.notify()
 
     def interrupt(self, failed: DomainFailed) -> Evidence:
         """Deal with the requests on a failed domain, and say what they had to do with its fault."""
         domain, fault = failed.domain.index, failed.fault
         calls = [call for call in self._executor.calls_in(fault.steps) if call.ticket not in self._probes]
         evidence = self._weigh(failed, calls)
-        self._executor.drop_domain(domain)
-        for session in self._sessions.values():
-            session.lose_domain(domain, fault.reason)
+        self._drop(failed.domain, fault.reason)
         for fingerprint, call in {call.ticket.job.fingerprint: call for call in calls}.items():
             node, now = call.replica.node, self._clock.now()
-            crash = Crash(now, fault, domain, node, call.number, evidence.requests, evidence.has_canary)
+            crash = Crash(now, fault, domain, node, call.stage, evidence.requests, evidence.has_canary)
             self._crashes.record(fingerprint, crash)
         # Copies of a suspect must not take the fault on to another replica.
         self._requeue_unstarted(
@@ -150,6 +160,45 @@ class Scheduler:
         self._refuse_quarantined()
         self._admit()
         return evidence
+
+    def _handle_session_event(self, event: SessionEvent) -> None:
+        session, ticket = event.session, event.session.ticket
+        if self._sessions.get(ticket) is not session:
+            return  # it has been closed meanwhile
+        match event:
+            case FlowEnded():
+                self._finish(ticket, event.error)
+            case StateLost():
+                self._retry(ticket, event.reason)
+            case SnapshotKept():
+                if not self._crashes.record_progress(ticket.job.fingerprint, event.progress):
+                    return
+                self._clear_suspect(session)
+                self._end_isolation(session)
+        self._admit()
+
+    def _end_isolation(self, session: MeshSession) -> None:
+        """It has got past its crash. The other suspects of its batch must not wait for it to finish."""
+        ticket, now = session.ticket, self._clock.now()
+        waiting = (each.job.fingerprint for each in self.queue if each not in self._sessions)
+        is_awaited = any(self._crashes.crashes_of(fingerprint, now) for fingerprint in waiting)
+        if session.route.isolated_on is not None and is_awaited and not ticket.has_unsaved_outputs:
+            self._sessions.pop(ticket).close()
+        session.route = Route(probed_ranks=session.route.probed_ranks)
+
+    def _drop(self, domain: Domain, reason: str) -> None:
+        self._executor.drop_domain(domain.index)
+        self._handles.lose_ranks(domain.ranks, reason)
+        for session in self._sessions.values():
+            session.lose_domain(domain.index, reason)
+
+    async def _vacate_retiring_domains(self) -> None:
+        while True:
+            await self._clock.tick()
+            for index, domain in list(self._retiring.items()):
+                is_busy = not self._executor.is_idle(index) or self._handles.is_writing(domain.ranks)
+                if not is_busy and not any(each.must_finish_on(index) for each in self._sessions.values()):
+                    self._supervisor.confirm_vacated(self._retiring.pop(index))
 
     def _weigh(self, failed: DomainFailed, calls: list[Call]) -> Evidence:
         suspects = {call.ticket for call in calls}
@@ -166,13 +215,21 @@ class Scheduler:
             has_canary=self._canaries.choose(failed.domain.layout.nodes) is not None,
         )
 
-    def _change_state(self, domain: int, state: State) -> None:
-        before, self._router.states[domain] = self._router.states[domain], state
-        if state is State.SERVING:
+    def _change_state(self, changed: Domain, state: State) -> None:
+        domain, before = changed.index, self._router.states.get(changed.index)
+        self._retiring.pop(domain, None)
+        if state is State.RETIRING:
+            self._retiring[domain] = changed
+        elif state is State.STOPPING and before is not State.DIAGNOSING:
+            self._drop(changed, "its ranks made way for another mesh")
+        elif before is State.STOPPING:
+            self._handles.sweep(changed.ranks)
+        self._router.set_state(changed, state)
+        if state in (State.SERVING, State.RETIRED):
             self._crashes.record_sound_domain(domain)
             self._refuse_quarantined()
             self._requeue_unstarted(list(self._sessions))  # or they would all stay queued for the others
-        elif state is State.SPENT or before is State.PROBING:
+        elif state is State.SPENT or (before, state) == (State.PROBING, State.DIAGNOSING):
             self._crashes.record_broken_domain(domain)
         if before is State.PROBING:
             for canary in [each for each, probe in self._probes.items() if probe.domain.index == domain]:
@@ -188,7 +245,7 @@ class Scheduler:
         number, now = next(self._request_numbers), self._clock.now()
         canary = Ticket(number, job, False, now, self._cancellations, position=-1, has_started=True)
         self._probes[canary] = wanted
-        self._set_deadline(canary, self._config.startup_timeout_s, "startup_timeout_s")
+        self._set_deadline(canary, self._cluster.config.startup_timeout_s, "startup_timeout_s")
         self._admit()
 
     def _admit(self) -> None:
@@ -199,7 +256,7 @@ class Scheduler:
         running = {
             ticket: each.route for ticket, each in self._sessions.items() if ticket not in self._probes
         }
-        limit, now = self._config.max_concurrent_requests, self._clock.now()
+        limit, now = self.queue.max_running, self._clock.now()
         admission = admit(self.queue, running, limit, self._router, self._crashes, now)
         self._router.set_aside = admission.set_aside
         for ticket, route in admission.starts.items():
@@ -210,20 +267,20 @@ class Scheduler:
         self._sessions[ticket].start()
 
     def _retry(self, ticket: Ticket, reason: str) -> None:
-        ticket.sessions_lost += self._sessions[ticket].has_sent_step
+        session = self._sessions.pop(ticket)
+        has_run = session.has_sent_step
+        session.close()  # which may yet commit a snapshot
+        ticket.restarts += has_run
+        ticket.restarts_in_place += has_run
         if error := retry_decision(ticket, reason):
             self._finish(ticket, error)
         else:
-            self._requeue(ticket)
-
-    def _requeue(self, ticket: Ticket) -> None:
-        self._sessions.pop(ticket).close()
-        ticket.discard_outputs()
+            ticket.rewind()
 
     def _requeue_unstarted(self, tickets: list[Ticket]) -> None:
         for ticket in sorted(tickets, key=lambda ticket: -ticket.position):
-            if not self._sessions[ticket].has_sent_step and not ticket.outputs:
-                self._requeue(ticket)
+            if not self._sessions[ticket].has_sent_step and not ticket.has_unsaved_outputs:
+                self._sessions.pop(ticket).close()
 
     def _refuse_quarantined(self) -> None:
         now = self._clock.now()
@@ -250,7 +307,6 @@ class Scheduler:
     def _finish(self, ticket: Ticket, error: Refused | None) -> None:
         if ticket.is_cancelled:
             error = Unserved("the request was cancelled", CLIENT_CLOSED, "cancelled", retry=False)
-            ticket.discard_outputs()
         seconds, status = self._clock.now() - ticket.accepted_at, error.status if error else 200
         if session := self._sessions.pop(ticket, None):
             if not error:
@@ -258,7 +314,9 @@ class Scheduler:
             session.close()
         if timer := self._timers.pop(ticket, None):
             timer.cancel()
-        ticket.finish(error)
+        ticket.finish(error and error.with_traceback(None))  # whose frames hold the flow's handles
+        if ticket.is_cancelled:
+            ticket.discard_outputs()
         if probe := self._probes.pop(ticket, None):
             self._end_probe(ticket, probe)
             return
@@ -270,9 +328,11 @@ class Scheduler:
         job, replicas = session.ticket.job, session.replicas_used
         self._crashes.record_success(job.fingerprint)
         self._canaries.record_success(job, (each.node for each in replicas), seconds)
-        self._supervisor.record_success(
-            session.ticket.number, {rank for each in replicas for rank in each.ranks}
-        )
+        self._clear_suspect(session)
+
+    def _clear_suspect(self, session: MeshSession) -> None:
+        ranks = {rank for each in session.replicas_used for rank in each.ranks}
+        self._supervisor.record_success(session.ticket.number, ranks)
 
     def _end_probe(self, canary: Ticket, probe: CanaryWanted) -> None:
         canary.discard_outputs()

@@ -1,6 +1,7 @@
 """A session: one run of a request's flow. After a fault that costs it state, the request gets a new one."""
 
 import asyncio
+import dataclasses
 import itertools
 import logging
 import uuid
@@ -10,13 +11,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mstar.cluster.cluster import Cluster
-from mstar.models import Model, Output, Refused, ResultFile
+from mstar.models import Output, Refused, ResultFile
 from mstar.models.model import status_of_failure
 from mstar.protocol import values
-from mstar.scheduler.dispatcher import Call
+from mstar.protocol.ranks import Refusal
+from mstar.protocol.values import Handle
+from mstar.scheduler.dispatcher import Call, Stage
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.executor import Executor, ReplicaLost
+from mstar.scheduler.handles import Handles
 from mstar.scheduler.routing import Binding, Replica, Route, Router
+from mstar.scheduler.snapshots import SnapshotWriter
 from mstar.scheduler.ticket import Ticket
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
@@ -32,24 +37,30 @@ class FlowEnded:
 
 @dataclass(frozen=True)
 class StateLost:
-    """The flow needs what a failed domain held, and can only start over."""
+    """The flow needs what a failed domain held, and can only go on in a new session."""
 
     session: "MeshSession"
     reason: str
 
 
-SessionEvent = FlowEnded | StateLost
+@dataclass(frozen=True)
+class SnapshotKept:
+    session: "MeshSession"
+    progress: float
+
+
+SessionEvent = FlowEnded | StateLost | SnapshotKept
 
 
 @dataclass(frozen=True)
 class SessionContext:
     """What all sessions share."""
 
-    model: Model[Any]
     cluster: Cluster
     supervisor: Supervisor
     router: Router
     executor: Executor
+    handles: Handles
     events: asyncio.Queue[SessionEvent]
 
 
@@ -71,6 +82,8 @@ class MeshSession:
         self._fetches: Counter[int] = Counter()  # by domain
         self._flow: asyncio.Task[None] | None = None
         self._is_closed = False
+        self._progress = ticket.snapshot.progress if ticket.snapshot else 0.0
+        self._snapshots = SnapshotWriter(ticket, context.handles, self._announce_snapshot)
 
     @property
     def has_sent_step(self) -> bool:
@@ -81,6 +94,10 @@ class MeshSession:
         """Those that have finished a step of it and have not failed since."""
         return [each.replica for each in self._bindings.values() if each.has_run and not each.lost_to]
 
+    def must_finish_on(self, domain: int) -> bool:
+        """Whether ending that domain now would cost its client more than a pause."""
+        return bool(self._fetches[domain]) or (domain in self._tied_to() and not self._snapshots.can_resume)
+
     def start(self) -> None:
         self._flow = asyncio.create_task(self._run_flow())
 
@@ -89,6 +106,8 @@ class MeshSession:
         self._is_closed = True
         if self._flow:
             self._flow.cancel()
+        self._flow = None  # its traceback would keep the flow's handles alive
+        self._snapshots.close()
         for node in list(self._bindings):
             self._unbind(node)
         self._context.executor.end_session(self.number)
@@ -104,18 +123,23 @@ class MeshSession:
     def replica(self, node: str) -> int:
         self._check_usable(node)
         if node not in self._bindings:
-            self._bindings[node] = self._router.bind(self._choose(node) or self._router.replicas[node][0])
+            nowhere = Binding(Replica(node, 0, (), -1), lost_to=f"no replica of {node} was serving")
+            self._bindings[node] = self._router.bind(replica) if (replica := self._choose(node)) else nowhere
         self._bindings[node].is_pinned = True
         return self._bindings[node].replica.index
 
     async def call(self, node: str, method: str, /, **args: object) -> Any:
-        packed, number = values.pack(args), next(self._call_numbers)
+        handles: list[Handle] = []
+        packed, number = values.pack(args, handles=handles), next(self._call_numbers)
+        stage = Stage(self._progress, 0 if self._snapshots.can_resume else number)
+        for handle in handles:
+            await self._wait_until_stored(handle)
         while True:
             binding = await self._binding_for(node)
             binding.calls_pending += 1
             try:
-                call = Call(self.ticket, self.number, number, binding, method, packed)
-                return values.unpack(await self._context.executor.run(call))
+                call = Call(self.ticket, self.number, stage, binding, method, packed, handles)
+                return await self._context.executor.run(call)
             except ReplicaLost:
                 continue
             finally:
@@ -128,19 +152,16 @@ class MeshSession:
             if binding.lost_to and binding.holds_state and file.rank in binding.replica.ranks:
                 await self._start_over(binding.lost_to)
         self._context.executor.end_hold(self.number)
-        target, domain = (
-            cluster.local.paths.outputs / uuid.uuid4().hex,
-            cluster.placement.domain_of(file.rank),
-        )
-        self.ticket.files.append(target)
-        self._fetches[domain.index] += 1
+        self.ticket.files.append(target := cluster.local.paths.outputs / uuid.uuid4().hex)
+        domains = Counter({each.domain for each in self.replicas_used if file.rank in each.ranks})
+        self._fetches += domains
         try:
             await cluster.fetch(file, target)
         except OSError as error:
             message = f"the result could not be stored: {error.strerror or error}"
             raise Refused(message, status=status_of_failure(error)) from error
         finally:
-            self._fetches[domain.index] -= 1
+            self._fetches -= domains
         return target
 
     def emit(self, output: Output) -> None:
@@ -149,12 +170,40 @@ class MeshSession:
 
     def report_progress(self, fraction: float) -> None:
         if not self._is_closed:
-            self.ticket.progress = fraction
+            self._progress, self.ticket.progress = fraction, max(fraction, self.ticket.progress)
+
+    def load_snapshot(self) -> Any:
+        return self._context.handles.unpack(self.ticket.snapshot.packed) if self.ticket.snapshot else None
+
+    async def save_snapshot(self, value: object, progress: float) -> None:
+        self._check_open()
+        self.report_progress(progress)
+        await self._snapshots.save(value, progress, self._context.cluster.config.step_deadline_s)
+
+    def _announce_snapshot(self) -> None:
+        assert self.ticket.snapshot
+        self._context.events.put_nowait(SnapshotKept(self, self.ticket.snapshot.progress))
+
+    async def _wait_until_stored(self, handle: Handle) -> None:
+        write, timeout_s = (
+            self._context.handles.write_of(handle),
+            self._context.cluster.config.step_deadline_s,
+        )
+        if not write.done():
+            await asyncio.wait([write], timeout=timeout_s)
+        if not write.done():
+            message = f"a tensor has not reached the object store after {timeout_s:g} s (step_timeout_s)"
+            raise Unserved(message, 500, "background_stalled", retry=True)
+        match failure := write.result():
+            case Refusal():
+                raise Refused(failure.message, status=failure.status, code=failure.code)
+            case str():
+                await self._start_over(failure)
 
     async def _run_flow(self) -> None:
         error = None
         try:
-            await self._context.model.run(self, self.ticket.job.model_job)
+            await self.ticket.job.model.run(self, self.ticket.job.model_job)
         except Refused as refusal:
             error = refusal
         except (Exception, asyncio.CancelledError) as bug:  # the latter if it awaited a cancelled future
@@ -172,15 +221,20 @@ class MeshSession:
             if binding := self._bindings.get(node):
                 if binding.lost_to and (binding.holds_state or binding.is_pinned):
                     await self._start_over(binding.lost_to)
+                if self._should_leave(binding):
+                    await self._snapshots.flush(self._context.cluster.config.step_deadline_s)
+                    await self._start_over("its ranks made way for another mesh")
                 must_stay = binding.holds_state or binding.calls_pending
-                if not binding.lost_to and (must_stay or self._router.is_usable(binding.replica, self.route)):
+                if not binding.lost_to and (
+                    must_stay or self._router.is_usable(binding.replica, self._route())
+                ):
                     return binding
             if replica := self._choose(node):
                 if binding and binding.is_pinned:
                     await self._start_over(f"its replica of {node} is not serving")
                 self._unbind(node)
                 self._bindings[node] = self._router.bind(replica)
-            elif self._router.domains_with(node) <= self._router.domains_in(State.SPENT):
+            elif self._context.supervisor.has_given_up(node):
                 message = f"this request needs the node {node}, whose ranks have failed for now"
                 raise Unserved(message, 503, "not_ready", retry=True)
             else:
@@ -188,7 +242,22 @@ class MeshSession:
 
     def _choose(self, node: str) -> Replica | None:
         others = [each.replica for each in self._bindings.values() if not each.lost_to]
-        return self._router.choose(node, self.route, others)
+        return self._router.choose(node, self._route(), others)
+
+    def _route(self) -> Route:
+        """A flow that saves no snapshot may finish on the retiring ranks that hold its state."""
+        if self._snapshots.can_resume or not self._router.domains_in(State.RETIRING):
+            return self.route
+        return dataclasses.replace(self.route, finishes_on=frozenset(self._tied_to()))
+
+    def _tied_to(self) -> set[int]:
+        """The domains that hold its state, or may once a step has finished."""
+        bindings = (each for each in self._bindings.values() if not each.lost_to)
+        return {each.replica.domain for each in bindings if each.holds_state or each.calls_pending}
+
+    def _should_leave(self, binding: Binding) -> bool:
+        is_retiring = not binding.lost_to and self._router.states[binding.replica.domain] is State.RETIRING
+        return is_retiring and binding.holds_state and self._snapshots.can_resume
 
     def _unbind(self, node: str) -> None:
         if (binding := self._bindings.pop(node, None)) and not binding.lost_to:
@@ -207,5 +276,5 @@ class MeshSession:
 
     def _check_usable(self, node: str) -> None:
         self._check_open()
-        if node not in self._router.replicas:
+        if node not in self._bindings and node not in self._context.cluster.placement.layout.nodes:
             raise Refused(f"this request needs the node {node}, which the deployment places on no rank")

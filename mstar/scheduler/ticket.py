@@ -4,18 +4,32 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from mstar.models import Output, Refused, Request
+from mstar.models import Model, Output, Refused, Request
+from mstar.protocol.values import Handle
 
 
 @dataclass(frozen=True)
 class Job:
     """A request that the model has accepted."""
 
+    model: Model[Any]  # an edit of the config makes a new one, for later requests
     request: Request  # with its seed
     model_job: object  # what the model's `accept` made of it
     cost: float
     fingerprint: str  # of its content, so that a copy is known
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a flow has saved, and how far its answer had got."""
+
+    packed: bytes
+    handles: list[Handle]  # which keep its large tensors in the store
+    progress: float
+    outputs: int
+    files: int
 
 
 @dataclass(eq=False)
@@ -30,8 +44,10 @@ class Ticket:
     position: int = 0  # in the queue: the lowest gets the ranks first
     overtaken_by: float = 0.0  # the cost of those that went ahead of it
     has_started: bool = False  # a step of it has been sent, in any session
-    sessions_lost: int = 0  # to faults, after they had sent a step
-    progress: float = 0.0
+    restarts: int = 0  # sessions that it has lost after they had sent a step
+    restarts_in_place: int = 0  # of those, the ones since it last got further
+    progress: float = 0.0  # never falls
+    snapshot: Snapshot | None = None
     outputs: list[Output] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     is_cancelled: bool = False
@@ -43,6 +59,22 @@ class Ticket:
     def request(self) -> Request:
         return self.job.request
 
+    @property
+    def has_unsaved_outputs(self) -> bool:
+        return len(self.outputs) > (self.snapshot.outputs if self.snapshot else 0)
+
+    def keep(self, snapshot: Snapshot) -> None:
+        if snapshot.progress > (self.snapshot.progress if self.snapshot else 0):
+            self.restarts_in_place = 0
+        self.snapshot = snapshot
+
+    def rewind(self) -> None:
+        """Discard the outputs that came after the snapshot, or all if there is none."""
+        outputs, files = (self.snapshot.outputs, self.snapshot.files) if self.snapshot else (0, 0)
+        for file in self.files[files:]:
+            file.unlink(missing_ok=True)
+        self.outputs, self.files = self.outputs[:outputs], self.files[:files]
+
     def emit(self, output: Output) -> None:
         self.outputs.append(output)
         if self.is_streamed:
@@ -50,7 +82,7 @@ class Ticket:
 
     def finish(self, error: Refused | None) -> None:
         assert not self.is_finished, f"request {self.number} has ended twice"
-        self.is_finished, self.error = True, error
+        self.is_finished, self.error, self.snapshot = True, error, None
         self._changed.set()
 
     async def stream(self) -> AsyncIterator[Output]:
@@ -71,9 +103,8 @@ class Ticket:
         return [output async for output in self.stream()]
 
     def discard_outputs(self) -> None:
-        for file in self.files:
-            file.unlink(missing_ok=True)
-        self.outputs, self.files, self.progress = [], [], 0.0
+        self.snapshot = None
+        self.rewind()
 
     def cancel(self) -> None:
         if not self.is_finished and not self.is_cancelled:

@@ -47,7 +47,9 @@ def follower_app(follower: Follower, api_key: str | None) -> FastAPI:
 def _app_with_probes(process: HostProcess, api_key: str | None) -> FastAPI:
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
     app.state.process = process
-    app.add_middleware(RequestGuard, api_key=api_key, max_body_bytes=process.config.limits.max_body_bytes)
+    app.add_middleware(
+        RequestGuard, api_key=api_key, max_body_bytes=lambda: process.config.limits.max_body_bytes
+    )
     app.include_router(health.router)
     handle_errors(app)
     return app

@@ -6,7 +6,7 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Job:
     size: int = 0
     error: Refused | None = None
     is_collected: bool = False
+    progress: float = 0.0  # these two as its ticket left them
+    restarts: int = 0
 
     @property
     def status(self) -> str:
@@ -43,16 +45,20 @@ class Job:
 
 
 class JobStore:
-    def __init__(self, limits: Results, default_parent: Path) -> None:
-        self.limits = limits
+    def __init__(self, limits: Callable[[], Results], default_parent: Path) -> None:
+        self._limits = limits
         self.jobs: dict[str, Job] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
-        parent = Path(limits.folder).expanduser() if limits.folder else default_parent
+        parent = Path(self.limits.folder).expanduser() if self.limits.folder else default_parent
         try:
             parent.mkdir(parents=True, exist_ok=True)
             self._folder = PrivateFolder(parent)
         except OSError as error:
             raise ConfigError(f"results.folder: cannot write in {parent}: {error.strerror}") from None
+
+    @property
+    def limits(self) -> Results:
+        return self._limits()
 
     def add(self, ticket: Ticket, details: Mapping[str, Any]) -> Job:
         job = Job(ticket, details)
@@ -101,6 +107,7 @@ class JobStore:
             job.error = Refused(f"the result could not be stored: {cause}", status=507, code="storage_failed")
         finally:
             ticket.close()
+        job.progress, job.restarts = ticket.progress, ticket.restarts
         job.ticket, job.finished_at = None, time.time()
         if job.file and job.id not in self.jobs:  # deleted while it was being written
             job.file.unlink()

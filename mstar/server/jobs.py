@@ -33,7 +33,7 @@ async def create_video(http: fastapi.Request, conductor: TheConductor, store: Th
         "prompt": ticket.request.prompt[:1000],
         "seed": ticket.request.seed,
     }
-    return _describe(store.add(ticket, {**details, **conductor.model.describe(ticket.job.model_job)}), store)
+    return _describe(store.add(ticket, {**details, **ticket.job.model.describe(ticket.job.model_job)}), store)
 
 
 @router.get("")
@@ -92,7 +92,8 @@ def _describe(job: Job, store: JobStore) -> dict[str, Any]:
         "id": job.id,
         "object": "video",
         "status": job.status,
-        "progress": min(99, int(100 * job.ticket.progress)) if job.ticket else 0 if job.error else 100,
+        "progress": 100 if job.status == "completed" else min(99, int(100 * (job.ticket or job).progress)),
+        "restarts": job.ticket.restarts if job.ticket else job.restarts,
         "created_at": int(job.created_at),
         "completed_at": job.finished_at and int(job.finished_at),
         "expires_at": job.finished_at and int(job.finished_at + store.limits.max_age_s),

@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -34,7 +35,7 @@ async def _send_in_time(send: Send, message: Message) -> None:
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: Callable[[], int]) -> None:
         self._app = app
         self._key_digest = None if api_key is None else hashlib.sha256(os.fsencode(api_key)).digest()
         self._max_body_bytes = max_body_bytes
@@ -48,7 +49,7 @@ class RequestGuard:
                 "send the API key as Authorization: Bearer KEY", status=401, code="invalid_api_key"
             )
             return await error_response(refusal)(scope, receive, send)
-        if int(headers.get("content-length", 0)) > self._max_body_bytes:
+        if int(headers.get("content-length", 0)) > self._max_body_bytes():
             return await error_response(self._too_large())(scope, receive, send)
         with contextlib.suppress(_NotReading):  # uvicorn then closes the connection
             await self._app(scope, self._bounded(receive), partial(_send_in_time, send))
@@ -67,7 +68,7 @@ class RequestGuard:
                 raise Refused(f"no more of the body came for {BODY_SILENCE_S:g} s", status=408) from None
             received += len(message.get("body", b""))
             is_whole = not message.get("more_body")
-            if received > self._max_body_bytes:
+            if received > self._max_body_bytes():
                 raise self._too_large()
             return message
 
@@ -84,5 +85,5 @@ class RequestGuard:
         return is_right and scheme.lower() == "bearer"
 
     def _too_large(self) -> Refused:
-        message = f"the body is larger than {self._max_body_bytes} bytes (limits.max_body_bytes)"
+        message = f"the body is larger than {self._max_body_bytes()} bytes (limits.max_body_bytes)"
         return Refused(message, status=413, code="body_too_large")

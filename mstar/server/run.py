@@ -49,7 +49,9 @@ class _Server(uvicorn.Server):
 
 
 async def serve_leader(conductor: Conductor, listener: socket.socket, api_key: str | None) -> None:
-    with contextlib.closing(JobStore(conductor.config.results, conductor.local.paths.folder)) as store:
+    with contextlib.closing(
+        JobStore(lambda: conductor.config.results, conductor.local.paths.folder)
+    ) as store:
         server = _Server(leader_app(conductor, store, api_key))
         conductor.keep_running(store.expire(), "the expiry of video jobs")
         await server.serve_beside(

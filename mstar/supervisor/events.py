@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mstar.mesh import Domain
-from mstar.protocol.ranks import Outcome, Refusal, Value
+from mstar.protocol.ranks import Outcome, Refusal, Stored, Value
 from mstar.supervisor.fault import Fault
 from mstar.supervisor.states import State
 
@@ -54,5 +54,12 @@ class BackgroundFinished:
     outcome: Value | Refusal
 
 
+@dataclass(frozen=True)
+class MeshSettled:
+    """The mesh of an edited config has started, or has failed to and is being rolled back."""
+
+    failure: str | None
+
+
 StepEvent = StepFinished | BackgroundFinished
-SupervisorEvent = StateChanged | DomainFailed | CanaryWanted | NodesLoaded | StepEvent
+SupervisorEvent = StateChanged | DomainFailed | CanaryWanted | NodesLoaded | StepEvent | Stored | MeshSettled

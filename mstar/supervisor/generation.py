@@ -11,7 +11,6 @@ from mstar.cluster.channel import BEAT_S
 from mstar.cluster.clock import REMINDER_S
 from mstar.cluster.cluster import Cluster
 from mstar.cluster.leader_link import HostLost
-from mstar.config import DeploymentConfig
 from mstar.mesh import Domain, Ranks, name_ranks, resolve_strategy
 from mstar.mesh.steps import member_steps
 from mstar.protocol import ranks as messages
@@ -36,7 +35,6 @@ class Generation:
         self,
         number: int,
         domain: Domain,
-        config: DeploymentConfig,
         cluster: Cluster,
         events: asyncio.Queue[SupervisorEvent],
     ) -> None:
@@ -45,8 +43,8 @@ class Generation:
         self.hosts = dict(cluster.present)
         self.is_ready = False
         self.has_failed = False
+        self.is_retired = False  # its ranks are being ended with no fault
         self.fault: Fault | None = None  # once `diagnose` has found it
-        self._config = config
         self._cluster = cluster
         self._clock = cluster.clock
         self._events = events
@@ -59,12 +57,12 @@ class Generation:
         self.ranks = {rank: RankState(rank, cluster.placement.host_of(rank), began) for rank in domain.ranks}
         for state in self.ranks.values():
             state.progressed_at = now
-        strategy = resolve_strategy(config.group_strategy, self.hosts[0].device_type)
+        strategy = resolve_strategy(cluster.config.group_strategy, self.hosts[0].device_type)
         self._creation_steps = member_steps(domain.layout.groups, strategy)
 
     @property
     def groups_ready(self) -> bool:
-        is_sound = not self.has_failed and not self.has_paused_ranks()
+        is_sound = not self.has_failed and not self.is_retired and not self.has_paused_ranks()
         return is_sound and all(state.groups is not None for state in self.ranks.values())
 
     def has_paused_ranks(self, for_s: float = LONG_PAUSE_S) -> bool:
@@ -96,8 +94,11 @@ class Generation:
             working.cancel()
 
     async def start_groups(self) -> None:
-        self._cluster.launch(self.number, self.domain.ranks)
+        launched_with = self._cluster.config
+        self._cluster.launch(self.number, self.domain)
         await self.all_ranks(lambda state: state.hello)
+        if self._cluster.config is not launched_with:
+            self.reconfigure()
         hello = self.ranks[self.domain.ranks[0]].hello
         assert hello
         self.deliver(self.domain.ranks, messages.Rendezvous(hello.store))
@@ -119,8 +120,12 @@ class Generation:
         await self._clock.until(lambda: all(map(condition, self.ranks.values())) and not self.has_failed)
 
     def deliver(self, ranks: Iterable[int], order: messages.Order) -> None:
-        if not self.has_failed:
+        if not self.has_failed and not self.is_retired:
             self._cluster.deliver(self.number, ranks, order)
+
+    def reconfigure(self) -> None:
+        """Pass an edit of the config on. Ranks that are still launching get it before the rendezvous."""
+        self.deliver(self.domain.ranks, messages.Reconfigure(self._cluster.config.model_dump_json()))
 
     def start_step(self, ranks: Ranks, order: messages.RunStep) -> None:
         if not self.has_failed:
@@ -129,7 +134,8 @@ class Generation:
 
     def handle(self, message: messages.FromRank) -> None:
         state, report = self.ranks[message.rank], message.report
-        if message.generation != self.number or (self.fault and not isinstance(report, messages.Stack)):
+        is_over = self.is_retired or (self.fault and not isinstance(report, messages.Stack))
+        if message.generation != self.number or is_over:
             return  # after a fault, the ranks stay on show as it found them
         before, now = state.phase, self._clock.now()
         state.apply(report, now)
@@ -143,6 +149,9 @@ class Generation:
                 if self.is_ready:  # until then, the steps are warm-ups of our own
                     self._publish(step_events)
                     return
+            case messages.Stored() if self.is_ready:
+                self._events.put_nowait(report)
+                return
             case messages.Loaded():
                 self._events.put_nowait(NodesLoaded(frozenset(report.batched)))
             case messages.Failed() | messages.Exited():
@@ -152,12 +161,12 @@ class Generation:
 
     def lose_host(self, lost: HostLost) -> None:
         ranks = [rank for rank, state in self.ranks.items() if state.host == lost.host]
-        if not ranks:
+        if not ranks or self.is_retired:
             return
         fault = self._snapshot().loss_of(
             ranks, f"host {lost.host}, which runs {name_ranks(ranks)}, {lost.how}"
         )
-        if (pause_s := self._clock.recent_pause_s()) > self._config.heartbeat_timeout_s - BEAT_S:
+        if (pause_s := self._clock.recent_pause_s()) > self._cluster.config.heartbeat_timeout_s - BEAT_S:
             reason = (
                 f"host 0 was paused for {pause_s:.0f} s, so host {lost.host} gave it up and ended its ranks"
             )
@@ -209,20 +218,20 @@ class Generation:
         if not self.is_ready and now - self._reminded_at > REMINDER_S:
             self._reminded_at = now
             log.warning("still starting: %s", self.why_not_serving())
-        self._publish(self._steps.expire_background(now, self._config.step_deadline_s))
+        self._publish(self._steps.expire_background(now, self._cluster.config.step_deadline_s))
         self._overdue = self._find_overdue(dataclasses.replace(self._snapshot(), now=now))
         self.has_failed = self._overdue is not None
 
     def _find_overdue(self, snapshot: RankSnapshot) -> Fault | None:
-        now, silence_s = snapshot.now, self._config.heartbeat_timeout_s
+        now, silence_s = snapshot.now, self._cluster.config.heartbeat_timeout_s
         if self.has_paused_ranks(for_s=silence_s):
             return snapshot.pause()
         if not self.is_ready:
             progressed_at = max(state.progressed_at for state in self.ranks.values())
-            is_stalled = now - progressed_at > self._config.startup_timeout_s
+            is_stalled = now - progressed_at > self._cluster.config.startup_timeout_s
             return snapshot.pause() or snapshot.startup_delay() if is_stalled else None
         for step in snapshot.running:
-            if step.is_disputed or now - step.waited_since > self._config.step_deadline_s:
+            if step.is_disputed or now - step.waited_since > self._cluster.config.step_deadline_s:
                 return snapshot.pause() or snapshot.stall_in(step)
         # A busy rank may hold the GIL for long, and a quiet host's ranks are not to blame for it.
         busy = {rank for step in snapshot.running for rank in step.awaited}

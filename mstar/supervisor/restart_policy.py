@@ -51,7 +51,7 @@ class _Record:
 
 class RestartPolicy:
     def __init__(self, max_restarts: int) -> None:
-        self._max_restarts = max_restarts
+        self.max_restarts = max_restarts
         self._records: list[_Record] = []
         self._doubted: frozenset[int] = frozenset()  # ranks
         self._has_canary = False
@@ -101,7 +101,7 @@ class RestartPolicy:
             record.is_charged |= self._failed_starts > 0
         if len(open_records) >= OPEN_FAULTS_TO_DOUBT:
             self._doubted = frozenset(open_records[-1].fault.ranks)
-        if self.is_spent or self.charged(now) > self._max_restarts:
+        if self.is_spent or self.charged(now) > self.max_restarts:
             return self.give_up()
         setbacks = self._failed_starts + max(0, len(open_records) - 1)
         return Decision(False, _doubling(setbacks, *BACKOFF_S) if setbacks else 0.0)

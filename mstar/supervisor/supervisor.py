@@ -1,29 +1,33 @@
-"""All failure domains together: the server's health, and when it has failed for good."""
+"""All failure domains together: which of them run, and when the server has failed for good."""
 
 import asyncio
+import bisect
+import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from mstar.cluster.cluster import Cluster
 from mstar.cluster.errors import Fatal
 from mstar.cluster.leader_link import HostLost
 from mstar.config import DeploymentConfig
-from mstar.mesh import Domain, Ranks, name_ranks
-from mstar.protocol.hosts import Health, Status
+from mstar.mesh import Domain, Instance, Ranks, name_ranks
+from mstar.protocol.hosts import Health
 from mstar.protocol.ranks import FromRank, Release, RunStep
-from mstar.supervisor.domain import DomainSupervisor
-from mstar.supervisor.events import DomainFailed, StateChanged, SupervisorEvent
-from mstar.supervisor.fault import Fault
+from mstar.supervisor.domain import DomainContext, DomainSupervisor
+from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged, SupervisorEvent
+from mstar.supervisor.fault import Fault, FaultKind
+from mstar.supervisor.generation import Generation
+from mstar.supervisor.health import health_of
+from mstar.supervisor.inventory import Inventory
 from mstar.supervisor.rank_state import RankState
-from mstar.supervisor.restart_policy import Evidence
+from mstar.supervisor.restart_policy import Evidence, RestartPolicy
 from mstar.supervisor.states import State
+from mstar.supervisor.transition import next_moves
 
 log = logging.getLogger("mstar.conductor")
-
-MOST_REASONS = 3
 
 
 @dataclass(frozen=True)
@@ -34,77 +38,96 @@ class PastFault:
 
 
 class Supervisor:
-    def __init__(self, config: DeploymentConfig, cluster: Cluster, needed_nodes: Set[str]) -> None:
-        self.placement = cluster.placement
+    def __init__(self, cluster: Cluster, nodes: Sequence[str], needed_nodes: Set[str]) -> None:
+        self.domains: list[DomainSupervisor] = []  # by their lowest rank. No rank is in two
         self.last_fault: PastFault | None = None
         self.has_served = False  # every rank has been warm at once
-        self._config = config
+        self.is_draining = False  # then no domain that serves makes way for another
+        self.generation = 0
         self._cluster = cluster
         self._needed_nodes = needed_nodes
         self._events: asyncio.Queue[SupervisorEvent] = asyncio.Queue()
-        self._may_load = asyncio.Event()
-        numbers = itertools.count(1)  # shared, so that the highest counts the restarts of all domains
-        self.domains = [
-            DomainSupervisor(domain, config, cluster, self._events, numbers)
-            for domain in self.placement.domains
-        ]
+        self._context = DomainContext(
+            cluster, nodes, self._events, asyncio.Event(), self._count_generations()
+        )
+        self._inventory = Inventory(cluster)
+        self._by_rank: dict[int, DomainSupervisor] = {}
+        self._policies: dict[Domain, RestartPolicy] = {}  # a domain that grows back finds its record again
+        self._fallback: DeploymentConfig | None = None  # while an edited config's mesh is on trial
+        self._proven: set[Domain] = set()  # those that did not come with that edit, or have served since
+        for domain in cluster.placement.domains:
+            self._add(domain)
 
     @property
-    def generation(self) -> int:
-        return max(each.generation.number if each.generation else 0 for each in self.domains)
+    def is_changing_mesh(self) -> bool:
+        """Whether domains are being replaced by others, which takes one start and no more."""
+        is_replacing = any(
+            each.is_unwanted or each.is_coming_up for each in self.domains if each.domain.instances
+        )
+        return self.has_served and (is_replacing or not set(self._wanted()) <= self._states().keys())
 
     def health(self) -> Health:
-        size = self.placement.layout.world_size
-        down = [each for each in self.domains if each.state is not State.SERVING]
-        if not down:
-            return Health("healthy", True, size, size, self.generation, "every rank is ready")
-        missing = [rank for each in down for rank in each.domain.ranks]
-        reasons = list(dict.fromkeys(each.why_not_serving() for each in down))
-        if more := len(reasons[MOST_REASONS:]):
-            reasons[MOST_REASONS:] = [f"and {more} more in /status"]
-        status: Status = "recovering" if self.has_served else "starting"
-        if self.has_served and not self._needed_nodes_only_on(down):
-            status = "degraded"
-            reasons.append(f"serving without {name_ranks(missing)}")
-        groups_ready = all(each.generation and each.generation.groups_ready for each in self.domains)
-        ranks_ready = size - len(missing) if self.has_served else 0
-        return Health(status, groups_ready, ranks_ready, size, self.generation, "; ".join(reasons))
+        return health_of(
+            self.domains, self._cluster, self._needed_nodes, self.generation, has_served=self.has_served
+        )
 
-    def supervisor_of(self, rank: int) -> DomainSupervisor:
-        return self.domains[self.placement.domain_of(rank).index]
+    def supervisor_of(self, rank: int) -> DomainSupervisor | None:
+        return self._by_rank.get(rank)
 
     def rank_states(self) -> list[RankState]:
-        states: dict[int, RankState] = {}
-        for each in self.domains:
-            unlaunched = {
-                rank: RankState(rank, self.placement.host_of(rank), 0.0) for rank in each.domain.ranks
-            }
-            states |= each.generation.ranks if each.generation else unlaunched
-        return [states[rank] for rank in sorted(states)]
+        placement, states = self._cluster.placement, []
+        for rank in sorted({*range(placement.layout.world_size), *self._by_rank}):
+            if generation := self._generation_of(rank):
+                states.append(generation.ranks[rank])
+            else:
+                phase = "down" if self.has_served else "launching"
+                states.append(RankState(rank, placement.host_of(rank), 0.0, phase=phase))
+        return states
 
     def describe_awaited_hosts(self) -> str:
         """The hosts without which no request can finish, or "" if there are none."""
-        stuck = [each for each in self.domains if each.state in (State.WAITING_FOR_HOSTS, State.SPENT)]
-        ranks = (rank for each in stuck for rank in each.domain.ranks)
-        return self._cluster.describe_absent(ranks) if self._needed_nodes_only_on(stuck) else ""
+        absent = self._cluster.absent_ranks()
+        stuck = [domain for domain in self._wanted() if not absent.isdisjoint(domain.ranks)]
+        return (
+            self._cluster.describe_absent(absent) if self._needed_nodes - self._nodes_without(stuck) else ""
+        )
 
-    async def run(self, nodes: Sequence[str]) -> None:
-        """Start every domain, with its share of `nodes`, and keep it running."""
+    def has_given_up(self, node: str) -> bool:
+        """Whether a call to `node` would have to wait for a slow retry."""
+        return node not in self._nodes_without(
+            each.domain for each in self.domains if each.state is State.SPENT
+        )
+
+    async def run(self) -> None:
+        """Start the domains that are wanted, and retire those that no longer are."""
         await self._cluster.wait_for_all_hosts()
         async with asyncio.TaskGroup() as tasks:
-            for each in self.domains:
-                tasks.create_task(each.run(nodes, self._may_load))
+            starting = self.domains
+            while True:
+                for each in starting:
+                    tasks.create_task(each.run())
+                await self._cluster.clock.tick()
+                starting = self._move() if self.has_served else []
 
     def allow_loading(self) -> None:
         """The model has accepted the checkpoint and the mesh, so the weights are worth reading."""
-        self._may_load.set()
+        self._context.may_load.set()
+
+    def reconfigure(self, config: DeploymentConfig) -> None:
+        """`MeshSettled` follows, unless another edit comes first."""
+        if not self._fallback:
+            self._fallback, self._proven = (
+                self._cluster.config,
+                {*self._wanted(), *self._cluster.placement.domains},
+            )
+        self._apply(config)
 
     def handle(self, event: FromRank | HostLost) -> None:
         if isinstance(event, HostLost):
             for each in self.domains:
                 if each.generation:
                     each.generation.lose_host(event)
-        elif generation := self.supervisor_of(event.rank).generation:
+        elif generation := self._generation_of(event.rank):
             generation.handle(event)
 
     async def next_event(self) -> SupervisorEvent:
@@ -112,43 +135,136 @@ class Supervisor:
         match event := await self._events.get():
             case StateChanged(state=State.SERVING):
                 self.has_served |= all(each.state is State.SERVING for each in self.domains)
-            case StateChanged(state=State.SPENT):
-                self._go_on_without(self.domains[event.domain.index])
+                self._proven.add(event.domain)
+                for rank in event.domain.ranks:
+                    self._inventory.failed_devices.pop(rank, None)
+                self._cluster.clock.notify()
+            case StateChanged(state=State.SPENT) if spent := self.supervisor_of(event.domain.ranks[0]):
+                self._go_on_without(spent)
             case DomainFailed():
                 self.last_fault = PastFault(event.fault, self.generation, time.time())
         return event
 
     def start_step(self, ranks: Ranks, order: RunStep) -> None:
-        """`StepFinished` follows, or else `DomainFailed`."""
-        if generation := self.supervisor_of(ranks[0]).generation:
+        """`StepFinished` follows, or else the domain's end."""
+        if generation := self._generation_of(ranks[0]):
             generation.start_step(ranks, order)
 
     def release(self, ranks: Ranks, request: int) -> None:
         """Free a request's state. A rank reads this after any step that it is still running."""
-        if generation := self.supervisor_of(ranks[0]).generation:
+        if generation := self._generation_of(ranks[0]):
             generation.deliver(ranks, Release(request))
 
     def recover(self, failed: DomainFailed, evidence: Evidence) -> None:
         """Raises `Fatal` where there is to be no recovery."""
-        if not self.has_served or not self._config.max_restarts:
-            raise Fatal(failed.fault.reason, str(failed.fault))
-        self.domains[failed.domain.index].recover(evidence)
+        fault = failed.fault
+        if self._is_on_trial(failed.domain) and fault.kind in (
+            FaultKind.RAISED,
+            FaultKind.CRASHED,
+            FaultKind.STALLED,
+        ):
+            self._roll_back(str(fault))
+        elif not self.has_served or not self._cluster.config.max_restarts:
+            raise Fatal(fault.reason, str(fault))
+        self._by_rank[failed.domain.ranks[0]].recover(evidence)
 
     def record_success(self, request: int, ranks: Set[int]) -> None:
         for each in self.domains:
             each.policy.record_success(request, ranks)
 
     def end_probe(self, domain: Domain) -> None:
-        self.domains[domain.index].end_probe()
+        if each := self.supervisor_of(domain.ranks[0]):
+            each.end_probe()
 
-    def _needed_nodes_only_on(self, domains: Iterable[DomainSupervisor]) -> Set[str]:
-        """The nodes that the server would be without, if it were without `domains`."""
-        rest = set(self.domains) - set(domains)
-        return self._needed_nodes - {node for each in rest for node in each.domain.layout.nodes}
+    def confirm_vacated(self, domain: Domain) -> None:
+        if (each := self.supervisor_of(domain.ranks[0])) and each.domain is domain:
+            each.confirm_vacated()
 
-    def _go_on_without(self, spent: DomainSupervisor) -> None:
-        reason = spent.why_spent
-        if self._needed_nodes_only_on(each for each in self.domains if each.policy.is_spent):
-            error = spent.fault and " ".join(spent.fault.error.split())
-            raise Fatal(reason, f"{reason}. The last error was: {error}" if error else reason)
-        log.error("%s; going on without %s, and trying again slowly", reason, name_ranks(spent.domain.ranks))
+    def _count_generations(self) -> Iterator[int]:
+        while True:
+            self.generation += 1
+            yield self.generation
+
+    def _generation_of(self, rank: int) -> Generation | None:
+        return self._by_rank[rank].generation if rank in self._by_rank else None
+
+    def _wanted(self) -> Sequence[Domain]:
+        return self._inventory.wanted() if self.has_served else self._cluster.placement.domains
+
+    def _states(self) -> dict[Domain, State]:
+        return {each.domain: each.state for each in self.domains}
+
+    def _nodes_without(self, domains: Iterable[Domain]) -> set[str]:
+        return {node for each in set(self._wanted()).difference(domains) for node in each.layout.nodes}
+
+    def _move(self) -> list[DomainSupervisor]:
+        """Take the next step towards the wanted domains. Returns those that are to start."""
+        self.domains = [each for each in self.domains if each.state is not State.RETIRED]
+        self._by_rank = {
+            rank: each for rank, each in self._by_rank.items() if each.state is not State.RETIRED
+        }
+        wanted, states = self._wanted(), self._states()
+        if self._fallback and states.keys() == set(wanted) and not any(map(self._is_on_trial, wanted)):
+            self._fallback = None
+            self._events.put_nowait(MeshSettled(None))
+        moves = next_moves(states, wanted, self._cluster.absent_ranks())
+        for domain in moves.retire:
+            if not (self.is_draining and states[domain] is State.SERVING):
+                self._by_rank[domain.ranks[0]].retire()
+        return list(map(self._add, moves.start))
+
+    def _add(self, domain: Domain) -> DomainSupervisor:
+        numbers = {each.domain.index for each in self.domains}
+        domain = dataclasses.replace(domain, index=next(n for n in itertools.count() if n not in numbers))
+        budget = self._cluster.config.max_restarts if domain.instances else 0
+        policy = self._policies.setdefault(domain, RestartPolicy(budget))
+        added = DomainSupervisor(domain, policy, self._context, is_first=not self.has_served)
+        if not domain.instances:
+            added.spent = self._inventory.failed_devices[domain.ranks[0]]
+        elif self.has_served:
+            log.info("the mesh changes: %s", "; ".join(map(describe_instance, domain.instances)))
+        bisect.insort(self.domains, added, key=lambda each: each.domain.ranks)
+        self._by_rank |= dict.fromkeys(domain.ranks, added)
+        return added
+
+    def _apply(self, config: DeploymentConfig) -> None:
+        self._cluster.reconfigure(config)
+        for domain, policy in self._policies.items():
+            policy.max_restarts = config.max_restarts if domain.instances else 0
+        for each in self.domains:
+            if each.generation:
+                each.generation.reconfigure()
+        self._cluster.clock.notify()
+
+    def _is_on_trial(self, domain: Domain) -> bool:
+        return bool(self._fallback and domain.instances) and domain not in self._proven
+
+    def _roll_back(self, failure: str) -> None:
+        assert self._fallback
+        for domain in list(filter(self._is_on_trial, self._policies)):  # the next try starts with no record
+            del self._policies[domain]
+        fallback, self._fallback = self._fallback, None
+        self._apply(fallback)
+        self._events.put_nowait(MeshSettled(failure))
+
+    def _go_on_without(self, domain: DomainSupervisor) -> None:
+        spent = domain.spent
+        if not spent or not domain.domain.instances or domain.domain not in self._wanted():
+            return
+        if self._is_on_trial(domain.domain):
+            self._roll_back(spent.reason)
+            return
+        self._inventory.failed_devices |= dict.fromkeys(spent.devices, spent)
+        self._cluster.clock.notify()
+        hopeless = (each for each, policy in self._policies.items() if policy.is_spent)
+        if self._needed_nodes - self._nodes_without(hopeless):
+            error = domain.fault and " ".join(domain.fault.error.split())
+            raise Fatal(
+                spent.reason, f"{spent.reason}. The last error was: {error}" if error else spent.reason
+            )
+        log.error("%s; going on without those ranks, and trying again slowly", spent.reason)
+
+
+def describe_instance(instance: Instance) -> str:
+    shape = " x ".join(f"{axis.upper()} {size}" for axis, size in instance.shape.items())
+    return f"{', '.join(instance.nodes)} as {shape} on {name_ranks(instance.ranks)}"

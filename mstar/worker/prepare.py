@@ -37,6 +37,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         facts = {field: json.dumps(value, sort_keys=True) for field, value in fields.items()} | {
             "command": "serve" if setup.with_model else "check",
             "--nnodes": str(setup.hosts),
+            "the number of ranks": str(config.world_size),
             "checkpoint": checkpoint.fingerprint() if checkpoint and setup.hosts > 1 else "",
             "device": device_type,
             "torch version": str(torch.__version__),
@@ -47,7 +48,9 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
     except Exception as error:
         log.exception("preparing this host failed")
         return HostFailed(f"preparing the host failed: {type(error).__name__}: {error}")
-    return Prepared(socket.gethostname(), device_type, checkpoint, facts)
+    has_limit = device_type != "cpu" and not setup.share_devices
+    most_ranks = getattr(torch, device_type).device_count() if has_limit else None
+    return Prepared(socket.gethostname(), device_type, checkpoint, facts, most_ranks)
 
 
 def check_devices(device_type: str, local_ranks: int, *, share: bool = False) -> None:

@@ -15,15 +15,19 @@ from filelock import FileLock
 from msgspec import json
 
 from mstar.config import ConfigError, DeploymentConfig
+from mstar.config.live import LIVE_FIELDS, with_live_fields
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.logs import configure_logging
-from mstar.mesh import Placement
+from mstar.mesh import Instance
+from mstar.mesh.placement import find_domains
 from mstar.models import Checkpoint, Node, NodeContext
 from mstar.models.checkpoint import download
 from mstar.models.registry import import_class, model_class
 from mstar.protocol import ranks as messages
 from mstar.protocol.template import RankSetup, RunPaths
+from mstar.storage.object_server import RemoteObjects
+from mstar.storage.objects import ObjectFolder, Objects
 from mstar.worker.link import Link
 from mstar.worker.measure import measure_groups
 from mstar.worker.processes import name_process
@@ -33,27 +37,30 @@ from mstar.worker.steps import StepRunner
 LINGER_S = 120
 
 
-def node_classes(config: DeploymentConfig, ranks: Iterable[int]) -> dict[str, type[Node]]:
+def node_classes(model: str, instances: Iterable[Instance], ranks: Iterable[int]) -> dict[str, type[Node]]:
     """Import the nodes that run on any of `ranks`. All ranks load theirs in this one order."""
-    family, ranks = model_class(config.model), set(ranks)
-    placed = {node for entry in config.node_groups if ranks & set(entry.ranks) for node in entry.node_names}
+    family, ranks = model_class(model), set(ranks)
+    placed = {node for each in instances if not ranks.isdisjoint(each.ranks) for node in each.nodes}
     return {node: import_class(path, Node) for node, path in family.nodes.items() if node in placed}
 
 
 class Rank:
     def __init__(self, setup: RankSetup) -> None:
         self.setup = setup
-        self.config = config = DeploymentConfig.model_validate_json(setup.host.config)
+        self.launch = launch = setup.fork.launch
+        own, leaders = map(DeploymentConfig.model_validate_json, (setup.host.config, launch.config))
+        self.config = config = with_live_fields(own, leaders)
         self.paths = RunPaths(setup.host.folder)
         self.device = _device_of(setup)
         # The domain is this process's torch world. Whatever leaves the view is put in the config's numbers.
-        self.domain = domain = Placement.of(config).domain_of(setup.rank)
+        (domain,) = find_domains(launch.instances or [Instance(("none",), (setup.rank,), 1, 1)])
+        self.domain = domain
         views = GlobalParallelConfig(domain.torch_config(config)).per_worker_config
         self.view = views[f"worker-{domain.ranks.index(setup.rank)}"]
         self.transports = {domain.config_ranks(ranks): each for ranks, each in self.view.transports.items()}
         # Often enough that the counts are fresh when either deadline passes.
         beat_s = max(0.02, min(1.0, config.heartbeat_timeout_s / 5, config.step_deadline_s / 5))
-        self.link = Link(self.paths, setup.fork.generation, setup.rank, beat_s)
+        self.link = Link(self.paths, launch.generation, setup.rank, beat_s)
         self.runner: StepRunner | None = None
         self.store: torch.distributed.Store | None = None
         self.step: int | None = None
@@ -98,6 +105,10 @@ class Rank:
                 self.step = None
             case messages.Release() if self.runner:
                 self.runner.release(order.request)
+            case messages.Reconfigure():  # in place, since the nodes hold this object
+                edited = DeploymentConfig.model_validate_json(order.config)
+                for name in LIVE_FIELDS:
+                    setattr(self.config, name, getattr(edited, name))
             case messages.Rendezvous():
                 self.join_mesh(order.store)
             case messages.Load():
@@ -112,7 +123,7 @@ class Rank:
         if address and self.store is None:
             self.store = connect_store(*address, self.config.dist_timeout_s, self.config.dist_timeout_s)
         for ranks, transport in self.transports.items():
-            transport.may_share_memory = set(ranks) <= set(self.setup.host.ranks)
+            transport.may_share_memory = set(ranks) <= set(self.launch.host_ranks)
         self.view.init_dist(device=self.device, store=self.store, on_progress=self.enter)
         groups = [
             messages.GroupFacts(
@@ -125,7 +136,7 @@ class Rank:
         self.link.report(messages.GroupsReady(groups))
 
     def load(self) -> None:
-        classes = node_classes(self.config, [self.setup.rank])
+        classes = node_classes(self.config.model, self.launch.instances, [self.setup.rank])
         located = self.setup.fork.prepared.checkpoint
         checkpoint = Checkpoint(*located) if located else None
         if checkpoint and checkpoint.repo:
@@ -149,10 +160,17 @@ class Rank:
             )
             nodes[name] = node(context)
             self.advance()
-        self.runner = StepRunner(
-            nodes, self.setup.rank, self.paths.files_of(self.setup.rank), self.link.report
-        )
+        if not self.launch.instances:
+            torch.ones(2, device=self.device).sum().item()
+        folder = self.paths.files_of(self.setup.rank)
+        self.runner = StepRunner(nodes, self.setup.rank, folder, self.open_objects(), self.link.report)
         self.link.report(messages.Loaded(self.runner.batched_methods()))
+
+    def open_objects(self) -> Objects:
+        if not self.launch.objects:
+            return ObjectFolder(self.paths.objects)
+        # Longer than a host may be silent, so that a cut link counts as a lost host and not as an error here.
+        return RemoteObjects(self.launch.objects, 2 * self.config.heartbeat_timeout_s + 5)
 
     def enter(self, phase: str, creation_steps_done: int = 0) -> None:
         self.link.report(messages.Progress(phase, creation_steps_done))
@@ -186,7 +204,7 @@ class Rank:
 
 
 def _device_of(setup: RankSetup) -> torch.device:
-    kind, local_rank = setup.fork.prepared.device_type, setup.host.ranks.index(setup.rank)
+    kind, local_rank = setup.fork.prepared.device_type, setup.fork.launch.host_ranks.index(setup.rank)
     if kind == "cpu":
         return torch.device("cpu")
     if setup.host.share_devices:
@@ -203,6 +221,8 @@ def _is_secondary(error: BaseException) -> bool:
 def run_rank(setup: RankSetup) -> None:
     name_process(f"mstar-rank-{setup.rank}")
     configure_logging(setup.host.log_level, f"rank {setup.rank}")
+    if setup.fork.threads and setup.fork.threads != torch.get_num_threads():  # the number of ranks was edited
+        torch.set_num_threads(setup.fork.threads)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", setup.fork.interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={setup.fork.interface}")  # without "=", eth1 matches eth10
     if setup.host.share_devices:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts

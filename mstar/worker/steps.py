@@ -8,13 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from mstar.models import Call, Node, Refused, RequestState
 from mstar.models.model import status_of_failure
 from mstar.models.node import STEP_MARK
-from mstar.protocol import values
 from mstar.protocol.ranks import (
     WARM_UP,
     BackgroundDone,
@@ -26,16 +24,24 @@ from mstar.protocol.ranks import (
     RunStep,
     Value,
 )
+from mstar.storage.objects import Objects
+from mstar.worker.tensors import TensorCodec
 
 log = logging.getLogger("mstar.steps")
 
 
 class StepRunner:
     def __init__(
-        self, nodes: Mapping[str, Node], rank: int, folder: Path, report: Callable[[Report], None]
+        self,
+        nodes: Mapping[str, Node],
+        rank: int,
+        folder: Path,
+        objects: Objects,
+        report: Callable[[Report], None],
     ) -> None:
         self._nodes = nodes
         self._report = report
+        self._codec = TensorCodec(rank, objects, report)
         self._states: dict[int, dict[str, RequestState]] = defaultdict(
             lambda: defaultdict(lambda: RequestState(rank, folder))
         )
@@ -59,7 +65,7 @@ class StepRunner:
         results = self._call(node, step)
         if node.context.device.type != "cpu":  # the reply means that the device has finished
             torch.accelerator.synchronize(node.context.device)
-        outcomes = [_outcome(result, node.context.is_first) for result in results]
+        outcomes = [self._outcome(result, node.context.is_first) for result in results]
         self._report(
             Done(step.id, outcomes, [self._holds_state(request, step.node) for request, _ in step.calls])
         )
@@ -96,8 +102,7 @@ class StepRunner:
         if method is None or is_batched is None:
             return [Refused(f"the node {step.node} has no method {step.method} marked as a step", status=500)]
         calls = [
-            Call(self._states[request][step.node], values.unpack(args, _load_tensor))
-            for request, args in step.calls
+            Call(self._states[request][step.node], self._codec.unpack(args)) for request, args in step.calls
         ]
         try:
             results = list(method(calls)) if is_batched else [method(calls[0].state, **calls[0].args)]
@@ -110,7 +115,7 @@ class StepRunner:
     def _report_background(self, step: int, index: int, future: Future[Any]) -> None:
         outcome: Value | Refusal
         try:
-            outcome = Value(values.pack(future.result(), _save_tensor))
+            outcome = Value(self._codec.pack(future.result()))
         except Refused as refusal:
             outcome = _refusal(refusal)
         except CancelledError:
@@ -120,24 +125,13 @@ class StepRunner:
             outcome = _refusal(Refused(f"{type(error).__name__}: {error}", status=status_of_failure(error)))
         self._report(BackgroundDone(step, index, outcome))
 
-
-def _outcome(result: object, is_first: bool) -> Outcome:
-    if isinstance(result, Refused):
-        return _refusal(result)
-    if not is_first:
-        return Value(b"")
-    return Deferred() if isinstance(result, Future) else Value(values.pack(result, _save_tensor))
+    def _outcome(self, result: object, is_first: bool) -> Outcome:
+        if isinstance(result, Refused):
+            return _refusal(result)
+        if not is_first:
+            return Value(b"")
+        return Deferred() if isinstance(result, Future) else Value(self._codec.pack(result))
 
 
 def _refusal(refused: Refused) -> Refusal:
     return Refusal(refused.message, refused.param, refused.status, refused.code)
-
-
-def _save_tensor(tensor: object) -> bytes:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"a step cannot return a {type(tensor).__name__}: use plain values, tensors or files")
-    return safetensors.torch.save({"value": tensor.detach().cpu().contiguous()})
-
-
-def _load_tensor(data: bytes) -> torch.Tensor:
-    return safetensors.torch.load(data)["value"]

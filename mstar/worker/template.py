@@ -21,6 +21,7 @@ from msgspec import json
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.logs import configure_logging
+from mstar.mesh import Layout
 from mstar.protocol.hosts import HostFailed
 from mstar.protocol.ranks import Exited, FromRank, Paused, Report, Spawned
 from mstar.protocol.template import (
@@ -95,7 +96,7 @@ class Template:
         from mstar.worker.rank import node_classes
 
         if self._setup.with_model:
-            node_classes(self._config, self._setup.ranks)
+            node_classes(self._config.model, Layout.of(self._config).instances, self._setup.ranks)
         gc.freeze()
 
     def _fork_ranks(self, fork: Fork) -> None:
@@ -107,9 +108,9 @@ class Template:
             self._must_spawn = device_type == "xpu" or not forked_child_can_use(device_type)
             if self._must_spawn:
                 log.warning("a forked process cannot use %s here, so each rank starts afresh", device_type)
-        for rank in fork.ranks:
+        for rank in fork.launch.ranks:
             pid = processes.fork(partial(self._become_rank, RankSetup(self._setup, fork, rank)))
-            self._ranks[pid] = fork.generation, rank
+            self._ranks[pid] = fork.launch.generation, rank
             self._report(pid, Spawned(pid))
 
     def _become_rank(self, setup: RankSetup) -> None:

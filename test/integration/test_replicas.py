@@ -5,7 +5,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from test.support import llama
@@ -16,7 +15,7 @@ from test.support.server import Server
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
-def test_smollm2_streams_on_while_the_other_replica_restarts(tmp_path):
+def test_both_smollm2_streams_go_on_while_one_replica_restarts(tmp_path):
     model, tokenizer = llama.smollm2_reference()
     prompt, count = "Once upon a time", 80
     tokens = llama.generate(model, tokenizer.encode(prompt), count, eos_token_id=None)
@@ -27,18 +26,16 @@ def test_smollm2_streams_on_while_the_other_replica_restarts(tmp_path):
             return client.completions.create(model="any", prompt=prompt, max_tokens=max_tokens, **fields)
 
         pids = server.pids()
-        unbroken, broken = complete(count, stream=True), complete(1000, stream=True)
-        text = next(unbroken).choices[0].text
-        next(broken)
+        streams = [complete(count, stream=True) for _ in range(2)]
+        texts = [next(stream).choices[0].text for stream in streams]
         os.kill(pids[3], signal.SIGKILL)
 
         assert server.wait_for_health("degraded", "rank 3 was killed by SIGKILL").status_code == 200
-        assert server.status()["requests"]["running"] == 1
+        assert server.status()["requests"]["running"] == 2
         assert complete(4).choices[0].text == tokenizer.decode(tokens[:4])
-        with pytest.raises(openai.APIError, match="rank 3 was killed"):
-            list(broken)
-        text += "".join(chunk.choices[0].text for chunk in unbroken)
-        assert text == tokenizer.decode(tokens, skip_special_tokens=True)
+        for text, stream in zip(texts, streams, strict=True):
+            text += "".join(chunk.choices[0].text for chunk in stream)
+            assert text == tokenizer.decode(tokens, skip_special_tokens=True)
         server.wait_healthy(1)
         assert [new == old for new, old in zip(server.pids(), pids, strict=True)] == [
             True,

@@ -12,7 +12,7 @@ from mstar.server.parsing import LARGEST_URL_ENCODED, read_form_or_json
 
 def post(content, content_type):
     app = fastapi.FastAPI()
-    app.add_middleware(middleware.RequestGuard, api_key=None, max_body_bytes=2**25)
+    app.add_middleware(middleware.RequestGuard, api_key=None, max_body_bytes=lambda: 2**25)
     handle_errors(app)
 
     @app.post("/echo")
@@ -43,7 +43,9 @@ def test_a_client_that_stops_reading_is_cut_off(monkeypatch, caplog):
     monkeypatch.setattr(middleware, "BODY_SILENCE_S", 0.05)
     scope = {"type": "http", "path": "/health", "headers": []}
     with caplog.at_level("WARNING", "mstar"):
-        asyncio.run(middleware.RequestGuard(app, None, 1)(scope, None, lambda _: asyncio.Event().wait()))
+        asyncio.run(
+            middleware.RequestGuard(app, None, lambda: 1)(scope, None, lambda _: asyncio.Event().wait())
+        )
     assert "cut off" in caplog.text
 
 

@@ -15,6 +15,7 @@ from mstar.models import NodeContext, Request, RequestState
 from mstar.models.registry import load_model
 from test.support.cosmos3 import frames_of
 from test.support.ranks import preload, run_ranks
+from test.support.sessions import KeepsSnapshots
 from test.support.transports import expect_transport
 
 # Importing diffusers takes seconds, which each rank would otherwise spend again.
@@ -46,7 +47,7 @@ def load_nodes(config, view, device="cpu"):
     }
 
 
-class LocalSession:
+class LocalSession(KeepsSnapshots):
     """A `Session` on rank 0, which must be the first rank of every node."""
 
     def __init__(self, nodes, folder, announce=lambda call: None):

@@ -1,6 +1,7 @@
 """The real conductor on simulated ranks and in virtual time: no process, no socket and no waiting.
 
 A request's `deed` is what its first rank does at the last `core` step: "exit", "oom_kill", "raise" or "hang".
+With `saves` it saves a snapshot after each step: "inline", or "by_handle" with a large tensor.
 """
 
 import asyncio
@@ -12,14 +13,18 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from mstar.cluster.clock import Clock
+from mstar.cluster.leader_link import FollowerJoined, HostLost
 from mstar.conductor.conductor import Conductor
+from mstar.conductor.config_watcher import ConfigWatcher
 from mstar.config import DeploymentConfig
-from mstar.mesh import Placement
 from mstar.models import Model, Output, Refused, Request
 from mstar.protocol import hosts, values
 from mstar.protocol import ranks as messages
+from mstar.protocol.template import RunPaths
+from mstar.storage.objects import new_name
 
 STEP_S = 0.1
+STORE_S = 0.15
 LOAD_S = 1.0
 STEP_TIMEOUT_S = 3
 LAYOUTS = {
@@ -29,7 +34,15 @@ LAYOUTS = {
     "tail_apart": [("core", [0, 1, 2, 3], 2), ("tail", [4], 1)],
     "tail_shared": [("core", [0, 1, 2, 3], 2), ("tail", [0], 1)],
     "joined": [("core", [0, 1, 2, 3], 2), ("tail", [1, 2], 2)],
+    "elastic": [("core", [0, 1, 2, 3], 2, 2, 1), ("tail", [3], 1)],
+    "rows": [("core", [0, 1, 2, 3], 1, 4, 2), ("tail", [0], 1)],
 }
+
+
+def node_groups(layout):
+    """Each entry of a layout has its node, ranks and `tp_size`, and may have `sp_size` and `min_sp_size`."""
+    keys = "node_names", "ranks", "tp_size", "sp_size", "min_sp_size"
+    return [dict(zip(keys, entry, strict=False)) for entry in LAYOUTS[layout]]
 
 
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
@@ -69,10 +82,14 @@ class Counting(Model):
 
     async def run(self, session, job):
         steps = job.params.get("steps", 1)
-        for index in range(steps):
+        start = (session.load_snapshot() or [0])[0]
+        for index in range(start, steps):
             deed = job.params.get("deed") if index == steps - 1 else None
-            count = await session.call("core", job.params.get("method", "count"), deed=deed)
+            method, saves = job.params.get("method", "count"), job.params.get("saves")
+            count, tensor = await session.call("core", method, deed=deed, start=start, saves=saves)
             session.emit(Output("text", str(count).encode()))
+            if saves:
+                await session.save_snapshot([count, tensor], count / steps)
             if job.params.get("idles_s"):
                 await asyncio.sleep(job.params["idles_s"])
         await session.call("tail", "encode", deed=job.params.get("in_background"))
@@ -87,6 +104,7 @@ class CountingWithCanary(Counting):
 class Rank:
     number: int
     generation: int
+    instances: tuple
     step: int | None = None
     is_paused: bool = False
     states: Counter = field(default_factory=Counter)  # steps counted, by session
@@ -96,10 +114,12 @@ class Rank:
 class SimulatedHost:
     """Takes the place of `LocalHost`. The ranks in `broken` warm up, and then do that deed in every step."""
 
-    index, host_count, address = 0, 1, "127.0.0.1"
+    index, address, paths = 0, "127.0.0.1", RunPaths("/nonexistent")
 
-    def __init__(self, config, loop):
-        self.placement = Placement.of(config)
+    def __init__(self, config, host_count, loop):
+        self.host_count = host_count
+        self.unloadable = set()  # ranks, and sizes of TP as "tp2", whose load raises
+        self.steps_run = Counter()  # by node, whether or not they finished
         self.ranks = list(range(config.world_size))
         self.clock = Clock(loop.time)
         self.events = asyncio.Queue()
@@ -108,6 +128,7 @@ class SimulatedHost:
         self.broken = {}
         self.launches = Counter()  # by rank
         self._loop = loop
+        self._last_step = None
 
     async def run(self):
         self.events.put_nowait(self.prepared)
@@ -124,7 +145,7 @@ class SimulatedHost:
             case hosts.Launch():
                 for number in command.ranks:
                     assert number not in self.living, f"rank {number} was launched beside its predecessor"
-                    self.living[number] = rank = Rank(number, command.generation)
+                    self.living[number] = rank = Rank(number, command.generation, command.instances)
                     self.launches[number] += 1
                     self._report(rank, messages.Spawned(number), messages.Hello("cpu", None))
             case hosts.Deliver():
@@ -154,9 +175,15 @@ class SimulatedHost:
 
     def _deliver(self, ranks, order):
         if isinstance(order, messages.RunStep):
+            if order is self._last_step or not any(ranks):  # it is sent to each host of its instance
+                return
+            self._last_step, some = order, next(filter(None, ranks))
+            (instance,) = (e for e in some.instances if order.node in e.nodes and some.number in e.ranks)
+            ranks = [self.living.get(number) for number in instance.ranks]
             for rank in filter(None, ranks):
                 assert rank.step is None, f"rank {rank.number} has the steps {rank.step} and {order.id}"
                 rank.step = order.id
+            self.steps_run[order.node] += order.method != messages.WARM_UP
             self._later(STEP_S, ranks, lambda: self._run_step(ranks, order))
             return
         for rank in filter(None, ranks):
@@ -165,6 +192,8 @@ class SimulatedHost:
                     self._later(0.01, ranks, lambda rank=rank: self._report(rank, messages.GroupsReady([])))
                 case messages.Load():
                     loaded = messages.Loaded([("core", "count_batch")])
+                    if self.unloadable & {rank.number, *(f"tp{each.tp_size}" for each in rank.instances)}:
+                        loaded = messages.Failed("MemoryError", "out of memory", "a stack")
                     self._later(LOAD_S, [rank], lambda rank=rank, loaded=loaded: self._report(rank, loaded))
                 case messages.Release():
                     rank.releases.append(order.request)
@@ -194,14 +223,13 @@ class SimulatedHost:
                 return
         for rank in ranks:
             outcomes = [messages.Value(b"")] if is_warm_up else []
-            for (session, _), deed in zip(order.calls, deeds, strict=False):
+            for (session, args), deed in zip(order.calls, deeds, strict=False):
                 if deed == "refuse":
                     outcomes.append(messages.Refusal("no", None, 400, None))
                 elif order.node == "tail":
                     outcomes.append(messages.Deferred() if rank is first else messages.Value(b""))
                 else:
-                    rank.states[session] += 1
-                    outcomes.append(messages.Value(values.pack(rank.states[session])))
+                    outcomes.append(self._count(rank, session, rank is first, **values.unpack(args)))
             holds_state = [order.node == "core" and session in rank.states for session, _ in order.calls]
             self._report(rank, messages.Done(order.id, outcomes, holds_state))
             rank.step = None
@@ -209,6 +237,14 @@ class SimulatedHost:
         if order.node == "tail" and deeds == [None]:
             done = messages.BackgroundDone(order.id, 0, messages.Value(values.pack(None)))
             self._later(STEP_S, [first], lambda: self._report(first, done))
+
+    def _count(self, rank, session, is_first, deed, start, saves):
+        rank.states[session] += 1
+        tensor = None
+        if saves == "by_handle" and is_first:
+            tensor = values.Handle(new_name(rank.number), "float32", [2**20])
+            self._later(STORE_S, [rank], lambda name=tensor.name: self._report(rank, messages.Stored(name)))
+        return messages.Value(values.pack([start + rank.states[session], tensor]))
 
     def _misbehave(self, rank, deed, step):
         if deed == "raise":
@@ -225,24 +261,72 @@ class SimulatedHost:
             self.events.put_nowait(messages.FromRank(rank.generation, rank.number, report))
 
 
+class SimulatedLink:
+    """Takes the place of `LeaderLink`. The one `SimulatedHost` runs the follower's ranks too."""
+
+    object_access = None
+
+    def __init__(self, host):
+        self.events = asyncio.Queue()
+        self.is_connected = False
+        self._host = host
+        self.connect()
+
+    def connect(self):
+        if not self.is_connected:
+            self.is_connected = True
+            self.events.put_nowait(FollowerJoined(hosts.Join(1, "", "127.0.0.1", self._host.prepared)))
+
+    def disconnect(self):
+        if self.is_connected:
+            self.is_connected = False
+            for rank in self._host.ranks[len(self._host.ranks) // 2 :]:
+                self._host.living.pop(rank, None)
+            self.events.put_nowait(HostLost(1, "has closed its connection"))
+
+    def send(self, host, command):
+        if self.is_connected:
+            self._host.send(command)
+
+    async def run(self, health):
+        pass
+
+    def silent_for(self, host):
+        return 0
+
+    def dismiss_all(self, shutdown):
+        pass
+
+    def close(self):
+        pass
+
+
 class Simulation(contextlib.AbstractContextManager):
     """A healthy server on one of `LAYOUTS`. Time passes only in `wait` and `wait_until`."""
 
-    def __init__(self, layout, *, has_canary=True, timeout_s=None, **fields):
-        entries = [
-            {"node_names": [node], "ranks": ranks, "tp_size": tp} for node, ranks, tp in LAYOUTS[layout]
-        ]
+    def __init__(self, layout, *, has_canary=True, timeout_s=None, hosts=1, **fields):
         defaults = {"step_timeout_s": STEP_TIMEOUT_S, "heartbeat_timeout_s": 10, "max_restarts": 3}
-        config = DeploymentConfig(model="any", node_groups=entries, **defaults | fields)
+        self._file = {"model": "any", "node_groups": node_groups(layout), **defaults, **fields}
+
+        def load():
+            return (CountingWithCanary if has_canary else Counting)(DeploymentConfig(**self._file))
+
         self.loop = VirtualTimeLoop()
         self._errors = []
         self.loop.set_exception_handler(lambda _, context: self._errors.append(context))
-        self.host = SimulatedHost(config, self.loop)
-        model = (CountingWithCanary if has_canary else Counting)(config)
-        self.conductor = Conductor(config, model, self.host, request_timeout_s=timeout_s)
-        with mock.patch("mstar.conductor.conductor.on_daemon_thread", asyncio.to_thread):
-            self._running = self.loop.create_task(self.conductor.run())
-            self.wait_until(lambda: self.status == "healthy")
+        model, watcher = load(), ConfigWatcher("a file", str(self._file), load)
+        self.host = SimulatedHost(model.config, hosts, self.loop)
+        self.link = SimulatedLink(self.host) if hosts > 1 else None
+        self._patches = contextlib.ExitStack()
+        for name, double in {
+            "conductor.on_daemon_thread": asyncio.to_thread,
+            "config_watcher.read_file": lambda _: str(self._file),
+            "leader.LeaderLink": lambda *_: self.link,
+        }.items():
+            self._patches.enter_context(mock.patch(f"mstar.conductor.{name}", double))
+        self.conductor = Conductor(model.config, model, self.host, self.link, timeout_s, watcher)
+        self._running = self.loop.create_task(self.conductor.run())
+        self.wait_until(lambda: self.status == "healthy")
 
     def __exit__(self, *_):
         try:
@@ -252,6 +336,7 @@ class Simulation(contextlib.AbstractContextManager):
             assert not asyncio.all_tasks(self.loop)
         finally:
             self.loop.close()
+            self._patches.close()
 
     @property
     def status(self):
@@ -264,6 +349,27 @@ class Simulation(contextlib.AbstractContextManager):
     @property
     def has_exited(self):
         return self._running.done()
+
+    @property
+    def meshes(self):
+        """The ranks of each replica that serves, by node."""
+        meshes = {"core": [], "tail": []}
+        for each in self.conductor.supervisor.domains:
+            for instance in each.domain.instances if each.state == "serving" else ():
+                meshes[instance.nodes[0]].append(instance.ranks)
+        return meshes
+
+    @property
+    def edit_status(self):
+        return self.conductor.watcher.status
+
+    def edit(self, layout=None, **fields):
+        """Change the deployment file, and wait until the server has noticed."""
+        before, old = self.edit_status, self._file
+        self._file = old | fields | ({"node_groups": node_groups(layout)} if layout else {})
+        self.wait_until(
+            lambda: self.edit_status is not before or self._file == old or self.conductor.draining
+        )
 
     def submit(self, prompt="hello", *, stream=False, **params):
         """The ticket, or the refusal."""

@@ -7,5 +7,5 @@ from mstar.scheduler.ticket import Job, Ticket
 
 
 def ticket_of(number, cost=1):
-    job = Job(Request("text", str(number)), None, cost, str(number))
+    job = Job(None, Request("text", str(number)), None, cost, str(number))
     return Ticket(number, job, False, 0.0, asyncio.Queue(), position=number)

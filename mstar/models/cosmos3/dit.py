@@ -1,4 +1,4 @@
-"""The node `dit`: the denoising loop. Latents stay sharded across SP ranks until `finish` gathers them."""
+"""The node `dit`: the denoising loop. Each SP rank denoises its own slice of the tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +43,21 @@ class Trajectory:
     times: Tensor  # their embeddings
     patches: Tensor  # float32
     done: int = 0
+
+    def history(self) -> Tensor:
+        """All that UniPC carries to the next timestep, as [tokens, tensors, features]."""
+        outputs = [each[0] for each in self.scheduler.model_outputs if each is not None]
+        return torch.stack([self.patches, self.scheduler.last_sample[0], *outputs], 1)
+
+    def restore(self, done: int, history: Tensor) -> None:
+        scheduler, empty = self.scheduler, torch.zeros(1, 1, device=history.device)
+        # diffusers cannot save a scheduler, so its counters are advanced by stepping it on one number.
+        for timestep in self.timesteps[:done]:
+            scheduler.step(empty, timestep, empty)
+        self.patches, last_sample, *outputs = (each.contiguous() for each in history.unbind(1))
+        scheduler.last_sample = last_sample[None]
+        scheduler.model_outputs[-len(outputs) :] = [each[None] for each in outputs]
+        self.done = done
 
 
 class Dit(Node):
@@ -110,23 +125,33 @@ class Dit(Node):
         num_inference_steps: int,
         flow_shift: float | None = None,
         karras: bool | None = None,
+        done: int = 0,
+        history: Tensor | None = None,
     ) -> None:
+        """Begin an output, or go on with one from what its `done`-th `denoise` returned on any mesh."""
         inputs: DenoiseInputs = state["inputs"]
         # Drawn whole and on the CPU, so that a seed gives one picture on any mesh and any device.
         latents = torch.randn(inputs.grid.latent_shape, generator=torch.Generator().manual_seed(seed))
         if inputs.first_frame is not None:
             latents[:, :1] = inputs.first_frame
         scheduler = self._schedule(num_inference_steps, flow_shift, karras)
-        state["trajectory"] = Trajectory(
+        state["trajectory"] = trajectory = Trajectory(
             scheduler,
             scheduler.timesteps.tolist(),
             self.transformer.embed_timesteps(scheduler.timesteps),
             inputs.grid.to_tokens(latents)[inputs.own].to(self.context.device, copy=True),
         )
+        if history is not None:
+            trajectory.restore(done, history[inputs.own].to(self.context.device))
 
     @step
-    def denoise(self, state: RequestState, scale: float, interval: Sequence[float] | None = None) -> None:
-        """Denoise for one timestep, with classifier-free guidance if the timestep lies in `interval`."""
+    def denoise(
+        self, state: RequestState, scale: float, interval: Sequence[float] | None = None
+    ) -> Tensor | None:
+        """Denoise for one timestep, with classifier-free guidance if the timestep lies in `interval`.
+
+        Returns the history of all tokens for a snapshot, except after the last timestep.
+        """
         inputs: DenoiseInputs = state["inputs"]
         trajectory: Trajectory = state["trajectory"]
         timestep = trajectory.timesteps[trajectory.done]
@@ -142,6 +167,9 @@ class Dit(Node):
             velocity[None], timestep, trajectory.patches[None]
         ).prev_sample[0]
         trajectory.done += 1
+        if self.context.tp.rank > 0 or trajectory.done == len(trajectory.timesteps):
+            return None
+        return self.context.sp.all_gather(trajectory.history(), 0, inputs.tokens)
 
     @step
     def finish(self, state: RequestState) -> Tensor | None:

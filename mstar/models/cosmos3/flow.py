@@ -1,8 +1,7 @@
-"""The Cosmos3 flow, in the HTTP process: validates a request, then drives denoising and VAE decoding."""
+"""The Cosmos3 model, in the HTTP process: validates a request and makes a job of it."""
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,24 +19,12 @@ from mstar.models.cosmos3.architecture import (
     read_vae,
 )
 from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transformer_bytes
+from mstar.models.cosmos3.generate import Generator, Job
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
 from mstar.models.cosmos3.settings import Settings, default_settings, resolve
 from mstar.models.heads import check_meshes
-from mstar.models.model import Model, Output, Refused, Request, Session
-
-DENOISING_SHARE = 0.9  # of a job's progress; decoding is the rest
-
-
-@dataclass(frozen=True)
-class Job:
-    modality: str
-    settings: Settings
-    seed: int
-    prompt: str
-    prompt_ids: list[int]
-    negative_ids: list[int] | None  # None where there is no guidance
-    picture: bytes | None
+from mstar.models.model import Model, Refused, Request, Session
 
 
 class Cosmos3(Model[Job]):
@@ -150,73 +137,8 @@ class Cosmos3(Model[Job]):
         return {"size": settings.size, "seconds": f"{seconds:g}", "output_format": settings.output_format}
 
     async def run(self, session: Session, job: Job) -> None:
-        settings = job.settings
-        if self._checker:
-            await self._check_prompts(session, job)
-        first_frame = None
-        if job.picture is not None:
-            first_frame = await session.call(
-                "vae_encoder", "encode", picture=job.picture, width=settings.width, height=settings.height
-            )
-        await session.call(
-            "dit",
-            "prepare",
-            prompt_ids=job.prompt_ids,
-            negative_ids=job.negative_ids,
-            size=(settings.latent_frames, settings.height, settings.width),
-            fps=settings.fps,
-            first_frame=first_frame,
-        )
-        for index in range(settings.n):
-            await self._generate(session, job, index)
-
-    async def _generate(self, session: Session, job: Job, index: int) -> None:
-        settings, seed = job.settings, job.seed + index
-        iterations = settings.num_inference_steps
-        await session.call(
-            "dit",
-            "start",
-            seed=seed,
-            num_inference_steps=iterations,
-            flow_shift=settings.flow_shift,
-            karras=settings.use_karras_sigmas,
-        )
-        for done in range(1, iterations + 1):
-            await session.call(
-                "dit", "denoise", scale=settings.guidance_scale, interval=settings.guidance_interval
-            )
-            session.report_progress((index + DENOISING_SHARE * done / iterations) / settings.n)
-        latents = await session.call("dit", "finish")
-        if latents is None:
-            raise Refused(
-                "the latents overflowed; lower guidance_scale, or serve in bfloat16 or float32", status=422
-            )
-
-        await session.call("vae_decoder", "start", latents=latents)
-        for done in range(1, settings.latent_frames + 1):
-            await session.call("vae_decoder", "decode")
-            decoded = done / (settings.latent_frames + 1)  # the file is still to be written
-            session.report_progress((index + DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded) / settings.n)
-        if self._checker and not await session.call("vae_decoder", "check_frames"):
-            raise Refused(
-                f"the guardrail blocked the generated {job.modality}", code="content_policy_violation"
-            )
-        file = await session.call(
-            "vae_decoder",
-            "write",
-            output_format=settings.output_format,
-            fps=settings.fps,
-            quality=settings.output_compression,
-        )
-        session.emit(Output(job.modality, await session.fetch(file), self._metadata(job, seed)))
-
-    async def _check_prompts(self, session: Session, job: Job) -> None:
-        prompts = {"prompt": job.prompt}
-        if job.settings.guidance_scale < 1:  # the negative prompt is then followed, not avoided
-            prompts["negative_prompt"] = job.settings.negative_prompt
-        for name, prompt in prompts.items():
-            if not await session.call("vae_decoder", "check_prompt", prompt=prompt):
-                raise Refused(f"{name}: the guardrail blocked it", name, code="content_policy_violation")
+        generator = Generator(session, job, has_guardrail=bool(self._checker))
+        await generator.run(lambda seed: self._metadata(job, seed))
 
     def _metadata(self, job: Job, seed: int) -> dict[str, Any]:
         settings = job.settings

@@ -1,10 +1,11 @@
 """The Llama flow, in the HTTP process: validates a request, then drives chunked prefill and decode."""
 
+import asyncio
 import random
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh.shards import check_heads
@@ -21,6 +22,8 @@ from mstar.models.llama.tokenizer import Tokenizer
 # Default max_tokens. Not the rest of the context, since a request reserves KV cache for all of it.
 CHAT_REPLY_TOKENS = 2048
 RAW_REPLY_TOKENS = 16  # OpenAI's default
+
+REPLAYED_AT_ONCE = 256  # tokens of a resumed reply, between which the event loop gets a turn
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class Llama(Model[TextJob]):
         check_meshes(self.config, "LLM", self.architecture.num_attention_heads)
         self.tokenizer = Tokenizer(folder, self.architecture.model_type)
 
+    def inherit(self, previous: Self) -> None:
+        self.budgets = previous.budgets
+
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         try:
             checkpoint = locate(
@@ -102,9 +108,16 @@ class Llama(Model[TextJob]):
         sampling_params = params.model_dump(include={"temperature", "top_p", "top_k"})
         ends = frozenset() if params.ignore_eos else self.architecture.end_tokens
         detokenizer = Detokenizer(self.tokenizer.decode, params.stop, () if job.is_chat else job.prompt)
+        reply: list[int] = session.load_snapshot() or []
+        for count, earlier in enumerate(reply, start=1):  # their text has been sent
+            detokenizer.add(earlier)
+            draws.random()
+            if count % REPLAYED_AT_ONCE == 0:
+                await asyncio.sleep(0)
         async with self.budgets[session.replica("LLM")].reserve(job.capacity):
-            token = await self._prefill(session, job, {**sampling_params, "draw": draws.random()})
-            for count in range(1, job.max_tokens + 1):
+            sampling = {**sampling_params, "draw": draws.random()}
+            token = await self._prefill(session, job.prompt + reply, job.capacity, sampling)
+            for count in range(len(reply) + 1, job.max_tokens + 1):
                 if token is None:
                     raise Refused("the model's output is not finite; serve it in a wider dtype", status=500)
                 if token in ends:
@@ -113,6 +126,8 @@ class Llama(Model[TextJob]):
                     session.emit(Output("text", text.encode()))
                 if detokenizer.stopped or count == job.max_tokens:
                     break
+                reply.append(token)
+                await session.save_snapshot(reply, count / job.max_tokens)
                 sampling = {**sampling_params, "draw": draws.random()}
                 token = await session.call("LLM", "decode", token=token, sampling=sampling)
         rest = detokenizer.finish()
@@ -124,15 +139,17 @@ class Llama(Model[TextJob]):
         }
         session.emit(Output("text", rest.encode(), summary))
 
-    async def _prefill(self, session: Session, job: TextJob, sampling: dict[str, float]) -> int | None:
+    async def _prefill(
+        self, session: Session, tokens: list[int], capacity: int, sampling: dict[str, float]
+    ) -> int | None:
         size, token = self.options.prefill_tokens, None
-        for start in range(0, len(job.prompt), size):
+        for start in range(0, len(tokens), size):
             token = await session.call(
                 "LLM",
                 "prefill",
-                tokens=job.prompt[start : start + size],
-                capacity=job.capacity,
-                sampling=sampling if start + size >= len(job.prompt) else None,
+                tokens=tokens[start : start + size],
+                capacity=capacity,
+                sampling=sampling if start + size >= len(tokens) else None,
             )
         return token
 

@@ -8,6 +8,7 @@ import pytest
 from mstar.config import DeploymentConfig
 from mstar.models.llama.flow import Llama
 from test.support import llama
+from test.support.sessions import KeepsSnapshots
 
 DEFAULTS = {
     "messages": [{"role": "user", "content": "hi"}],
@@ -28,7 +29,7 @@ DEPLOYMENTS = {
 }
 
 
-class ConstantSession:
+class ConstantSession(KeepsSnapshots):
     """Its node always samples `token`."""
 
     def __init__(self, token):

@@ -14,6 +14,7 @@ from mstar.models import Refused, Request
 from mstar.models.llama.flow import Llama
 from mstar.models.llama.params import IGNORED, NEUTRAL, ROUTE_FIELDS, Params
 from test.support import llama
+from test.support.sessions import KeepsSnapshots
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -50,7 +51,7 @@ def refusal(model, prompt="", **params):
     return caught.value
 
 
-class Script:
+class Script(KeepsSnapshots):
     """A session whose node gives the tokens that it is told to."""
 
     def __init__(self, tokens=(), replica=0):

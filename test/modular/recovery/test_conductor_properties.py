@@ -15,10 +15,12 @@ SEEDED = settings(max_examples=60, stateful_step_count=30, derandomize=True, dea
 DEEDS = st.sampled_from(["exit", "oom_kill", "raise", "hang"])
 RANKS = st.integers(0, 3)
 CRASHES_PER_BAD_REQUEST = 3
+MOST_DOMAINS = 4
 
 
 class Clients(RuleBasedStateMachine):
     server = None
+    edits = 0
 
     @initialize(
         layout=st.sampled_from(list(LAYOUTS)),
@@ -26,12 +28,14 @@ class Clients(RuleBasedStateMachine):
         max_restarts=st.integers(1, 3),
         running=st.sampled_from([1, 2, 8]),
         timeout_s=st.sampled_from([None, None, 5]),
+        hosts=st.sampled_from([1, 2]),
     )
-    def start(self, layout, has_canary, max_restarts, running, timeout_s):
+    def start(self, layout, has_canary, max_restarts, running, timeout_s, hosts):
         self.server = Simulation(
             layout,
             has_canary=has_canary,
             timeout_s=timeout_s,
+            hosts=1 if layout == "tail_apart" else hosts,
             max_restarts=max_restarts,
             max_concurrent_requests=running,
             max_queued_requests=4,
@@ -40,6 +44,10 @@ class Clients(RuleBasedStateMachine):
         if not has_canary:  # then a request that has succeeded takes its place
             self.submit("known to be good")
             self.server.outcome(self.tickets[0])
+
+    @property
+    def domains(self):
+        return self.server.conductor.supervisor.domains
 
     def submit(self, prompt, **params):
         if not isinstance(ticket := self.server.submit(prompt, **params), Refused):
@@ -50,6 +58,7 @@ class Clients(RuleBasedStateMachine):
         steps=st.sampled_from([1, 3, 30]),
         stream=st.booleans(),
         method=st.sampled_from(["count", "count_batch"]),
+        saves=st.sampled_from([None, "inline", "by_handle"]),
         idles_s=st.sampled_from([0, 0, 0.05]),
         copies=st.integers(1, 3),
     )
@@ -61,6 +70,7 @@ class Clients(RuleBasedStateMachine):
         prompt=st.sampled_from("ab"),
         deed=DEEDS | st.just("refuse"),
         steps=st.sampled_from([1, 3]),
+        saves=st.sampled_from([None, "inline", "by_handle"]),
         stream=st.booleans(),
         method=st.sampled_from(["count", "count_batch"]),
         copies=st.integers(1, 3),
@@ -78,6 +88,11 @@ class Clients(RuleBasedStateMachine):
         if unfinished := [each for each in self.tickets if not each.is_finished]:
             unfinished[index % len(unfinished)].close()
 
+    @rule(layout=st.sampled_from(list(LAYOUTS)))
+    def edit(self, layout):
+        self.edits += 1
+        self.server.edit(layout)
+
     @precondition(lambda self: len(self.tickets) > 12)
     @rule()
     def drain(self):
@@ -91,27 +106,34 @@ class Clients(RuleBasedStateMachine):
     def health_does_not_lie(self):
         server = self.server
         server.wait(0)
-        alive = [
-            domain for domain in server.host.placement.domains if server.host.living.keys() >= {*domain.ranks}
+        living = server.host.living
+        whole = [
+            each for rank in living.values() for each in rank.instances if living.keys() >= {*each.ranks}
         ]
         if server.status == "healthy":
-            assert len(server.host.living) == len(server.host.ranks)
-        if server.status == "degraded":
-            assert {node for domain in alive for node in domain.layout.nodes} == {"core", "tail"}
+            assert living.keys() >= set(range(server.conductor.config.world_size))
+        if server.status in ("healthy", "degraded"):
+            assert {node for each in whole for node in each.nodes} == {"core", "tail"}
 
     def teardown(self):
         if not self.server:
             return
         with self.server as server:
+            if server.link:
+                server.link.connect()
             statuses = [server.outcome(ticket) for ticket in self.tickets]
-            settled = State.SERVING, State.SPENT
-            domains, living = server.conductor.supervisor.domains, server.host.living.values()
-            server.wait_until(
-                lambda: (
-                    server.has_exited
-                    or (all(d.state in settled for d in domains) and all(r.step is None for r in living))
+            living = server.host.living.values()
+
+            def is_at_rest():
+                states = {each.state for each in self.domains if each.domain.instances}
+                is_changing = server.conductor.supervisor.is_changing_mesh
+                return (
+                    states <= {State.SERVING, State.SPENT}
+                    and not is_changing
+                    and all(r.step is None for r in living)
                 )
-            )
+
+            server.wait_until(lambda: server.has_exited or is_at_rest())
             assert not any(rank.states for rank in living)
             counts = server.conductor.registry.collect()
             ended = [
@@ -129,14 +151,16 @@ class SoundDevices(Clients):
             t.job.fingerprint for t in self.tickets if t.request.params.get("deed") not in (None, "refuse")
         }
         # Copies that were sent to several domains at once crash them all.
-        assert self.server.restarts <= len(bad) * (CRASHES_PER_BAD_REQUEST + len(self.domains) - 1)
+        most = len(bad) * (CRASHES_PER_BAD_REQUEST + MOST_DOMAINS - 1) + self.edits * MOST_DOMAINS
+        assert self.server.restarts <= most
+        self.server.wait_until(
+            lambda: self.server.has_exited or self.server.edit_status.state != "applying", 1
+        )
         for ticket, status in zip(self.tickets, statuses, strict=True):
             if not ticket.request.params.get("deed") and status != 200:
                 assert ticket.error.retry or status in (499, 504), ticket.error.message
-
-    @property
-    def domains(self):
-        return self.server.conductor.supervisor.domains
+                assert bad or ticket.error.code in ("cancelled", "timeout", "draining")
+                assert ticket.request.params.get("saves") != "inline" or ticket.error.code != "interrupted"
 
 
 class FaultyDevices(Clients):
@@ -159,14 +183,27 @@ class FaultyDevices(Clients):
         self.touched.add(rank)
         self.server.host.broken[rank] = deed
 
+    @rule(what=RANKS | st.sampled_from(["tp1", "tp2"]))
+    def toggle_failing_load(self, what):
+        self.touched |= {what} if isinstance(what, int) else set(range(5))
+        self.server.host.unloadable ^= {what}
+
+    @precondition(lambda self: self.server and self.server.link)
+    @rule(is_there=st.booleans())
+    def lose_or_regain_host(self, is_there):
+        self.touched |= {1, 2, 3}
+        self.server.link.connect() if is_there else self.server.link.disconnect()
+
     @rule()
     def stall_background_work(self):
         self.submit("stalls", in_background="hang")
 
     def check(self, statuses):
         server = self.server
-        for each in server.conductor.supervisor.domains:
-            is_spared = self.touched.isdisjoint(each.domain.ranks)
+        for each in self.domains if not self.edits else ():
+            is_spared = each.domain in server.conductor.cluster.placement.domains and self.touched.isdisjoint(
+                each.domain.ranks
+            )
             if is_spared and not any({"deed", "in_background"} & {*t.request.params} for t in self.tickets):
                 assert server.host.launches[each.domain.ranks[0]] == 1
             if is_spared and not any("in_background" in t.request.params for t in self.tickets):
@@ -174,7 +211,7 @@ class FaultyDevices(Clients):
         # With no more requests, restarts die down to the slow retries.
         before = server.restarts
         server.wait(30)
-        assert server.restarts - before <= len(server.host.placement.domains) * 5
+        assert server.restarts - before <= MOST_DOMAINS * 5
 
 
 TestSoundDevices = SoundDevices.TestCase

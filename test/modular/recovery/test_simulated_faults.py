@@ -39,14 +39,14 @@ class TestOneOfTwoReplicasFails:
         with Simulation("two") as server:
             ticket = server.submit(steps=2, idles_s=5)
             server.host.kill(rank_with_state(server))
-            assert (server.outcome(ticket), ticket.sessions_lost) == (200, 1)
+            assert (server.outcome(ticket), ticket.restarts) == (200, 1)
 
     def test_a_request_that_no_longer_needs_it_is_not_touched(self):
         with Simulation("tail_apart") as server:
             ticket = server.submit(steps=2, stream=True)
             server.wait_until(lambda: server.host.living[4].step is not None)
             server.host.kill(0)
-            assert (server.outcome(ticket), ticket.sessions_lost) == (200, 0)
+            assert (server.outcome(ticket), ticket.restarts) == (200, 0)
 
     def test_queued_requests_spread_over_it_again_once_it_is_back(self):
         with Simulation("two") as server:
@@ -167,7 +167,7 @@ class TestAKillFromOutside:
             for _ in range(2):
                 server.host.kill(rank_with_state(server))
                 server.wait(STEP_S)
-            assert (server.outcome(ticket), ticket.sessions_lost) == (200, 2)
+            assert (server.outcome(ticket), ticket.restarts) == (200, 2)
 
     def test_has_its_suspect_run_alone_on_one_replica_only(self):
         with Simulation("four", max_concurrent_requests=8) as server:

@@ -1,0 +1,47 @@
+"""Shrinking: the instances that a deployment goes on with while some ranks are lost."""
+
+import dataclasses
+from collections.abc import Sequence, Set
+
+from mstar.mesh.layout import Instance, Layout
+from mstar.mesh.placement import Domain, find_domains
+
+
+def is_elastic(layout: Layout) -> bool:
+    """Whether some instance may lose SP rows. If none may, no rank is ever given up."""
+    return any(each.fewest_rows < each.sp_size for each in layout.instances)
+
+
+def domains_without(domains: Sequence[Domain], lost: Set[int]) -> tuple[Domain, ...]:
+    """A domain that cannot do without its lost ranks stays as it is, and so stays down."""
+    working: list[Instance] = []
+    down: list[Instance] = []
+    homeless: list[tuple[Instance, Domain]] = []
+    for domain in domains:
+        alone = [each for each in domain.instances if len(each.ranks) == 1 and each.ranks[0] in lost]
+        rest = [_without(each, lost) for each in domain.instances if each not in alone]
+        if all(rest):
+            working += filter(None, rest)
+            homeless += [(each, domain) for each in alone]
+        else:
+            down += domain.instances
+    for instance, origin in homeless:
+        # It stays with its own replica. If that has gone, it moves only where it is the last of its kind.
+        ranks = {rank for each in working for rank in each.ranks}
+        homes = ranks & set(origin.ranks)
+        near = [each for each in working if not homes or not homes.isdisjoint(each.ranks)]
+        nodes = tuple(node for node in instance.nodes if not any(node in each.nodes for each in near))
+        if nodes and ranks:
+            rank = min(homes or ranks, key=lambda rank: (sum(rank in each.ranks for each in working), rank))
+            working.append(dataclasses.replace(instance, nodes=nodes, ranks=(rank,)))
+        elif not homes:
+            down.append(instance)
+    return find_domains([*working, *down])
+
+
+def _without(instance: Instance, lost: Set[int]) -> Instance | None:
+    """An SP row holds one whole copy of the weights, so it goes or stays whole."""
+    rows = [row for row in instance.tp_groups if lost.isdisjoint(row)]
+    if len(rows) < instance.fewest_rows:
+        return None
+    return dataclasses.replace(instance, ranks=sum(rows, ()), sp_size=len(rows))

@@ -1,0 +1,66 @@
+"""A session's snapshots. Each counts from the moment that all of its tensors are in the object store."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mstar.protocol import values
+from mstar.protocol.ranks import Refusal
+from mstar.protocol.values import Handle
+from mstar.scheduler.handles import Handles
+from mstar.scheduler.ticket import Snapshot, Ticket
+
+log = logging.getLogger("mstar.requests")
+
+
+@dataclass(eq=False)
+class SnapshotWriter:
+    ticket: Ticket
+    handles: Handles
+    on_commit: Callable[[], None]
+    _pending: Snapshot | None = None
+    _has_warned: bool = False
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the client would notice no more than a pause if the request went on from a snapshot."""
+        latest = self._pending or self.ticket.snapshot
+        return latest is not None and not (
+            self.ticket.is_streamed and len(self.ticket.outputs) > latest.outputs
+        )
+
+    async def save(self, value: object, progress: float, timeout_s: float) -> None:
+        """One may be under way. Waiting for the one before bounds what a fault can cost."""
+        handles: list[Handle] = []
+        packed = values.pack(value, handles=handles)
+        snapshot = Snapshot(packed, handles, progress, len(self.ticket.outputs), len(self.ticket.files))
+        if unfinished := [write for write in map(self.handles.write_of, handles) if not write.done()]:
+            await self.flush(timeout_s)
+            for write in unfinished:
+                write.add_done_callback(lambda _: self.commit())
+        self._pending = snapshot
+        self.commit()
+
+    async def flush(self, timeout_s: float) -> None:
+        if self._pending:
+            await asyncio.wait(set(map(self.handles.write_of, self._pending.handles)), timeout=timeout_s)
+            self.commit()
+
+    def commit(self) -> None:
+        """Make the pending snapshot the request's own, if it is whole."""
+        writes = [self.handles.write_of(each) for each in self._pending.handles] if self._pending else []
+        if not self._pending or not all(write.done() for write in writes):
+            return
+        snapshot, self._pending = self._pending, None
+        failure = next(filter(None, (write.result() for write in writes)), None)
+        if not failure:
+            self.ticket.keep(snapshot)
+            self.on_commit()
+        elif isinstance(failure, Refusal) and not self._has_warned:
+            self._has_warned = True
+            log.warning("request %d goes on without a snapshot: %s", self.ticket.number, failure.message)
+
+    def close(self) -> None:
+        self.commit()
+        self._pending = None

@@ -1,0 +1,1 @@
+"""What outlives a rank: large tensors that flows pass by handle, and kept weights."""
