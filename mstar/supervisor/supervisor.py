@@ -76,7 +76,7 @@ class Supervisor:
 
     def rank_states(self) -> list[RankState]:
         placement, states = self._cluster.placement, []
-        for rank in sorted({*range(placement.layout.world_size), *self._by_rank}):
+        for rank in range(max(placement.layout.world_size, 1 + max(self._by_rank, default=0))):
             if generation := self._generation_of(rank):
                 states.append(generation.ranks[rank])
             else:

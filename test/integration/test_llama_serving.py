@@ -145,18 +145,19 @@ def test_a_hang_up_stops_the_work_and_frees_every_rank(server, complete, expecte
     assert steps(server, "decode") - before == 3
 
 
-def test_a_killed_rank_breaks_a_stream_and_only_delays_the_others(server, complete, threads):
-    sampled = complete("again", 40, temperature=1).choices[0].text
+def test_a_killed_rank_only_delays_a_sampled_stream_and_its_batch(server, complete, threads):
+    sampled = complete("stream", 150, temperature=1).choices[0].text
+    other = complete("again", 40, temperature=1).choices[0].text
     generation, victim = server.health()["generation"], server.pids()[2]
-    with complete("stream", ENDLESS, stream=True) as stream:
+    with complete("stream", 150, stream=True, temperature=1) as stream:
         with paused(victim):
             again = threads.submit(complete, "again", 40, temperature=1)
             wait_for_requests(server, 2)
         wait_for_steps(server, 3)
         os.kill(victim, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="rank 2"):
-            list(stream)
-    assert again.result().choices[0].text == sampled
+        assert "".join(chunk.choices[0].text for chunk in stream) == sampled
+    assert again.result().choices[0].text == other
+    assert "in LLM." in server.status()["last_fault"]["reason"]
     server.wait_healthy(generation + 1)
     with complete("all of the budget is back", BUDGET - 25, stream=True) as stream:
         assert next(stream).choices[0].text

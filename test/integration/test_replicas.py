@@ -1,15 +1,17 @@
 """Two replicas, of which one fails: the other never notices."""
 
 import base64
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from test.support import llama
-from test.support.probe import ask, assert_right, hold_request, last_fault, replicas
-from test.support.server import Server
+from test.support.probe import answer_of, ask, assert_right, deployment, hold_request, last_fault, replicas
+from test.support.server import Server, config_path
 
 # The openai package marks its completions call as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -60,6 +62,34 @@ def test_a_video_moves_to_the_other_replica_and_its_own_vae(tmp_path):
         assert last_fault(server, 0)["ranks"] == [0]
         assert moved.result() == video()
         assert server.pids()[2:] == pids[2:]
+
+
+def test_an_edit_whose_mesh_fails_to_start_is_rolled_back(tmp_path):
+    config = replicas(model_kwargs={"on_load": {"do": "raise", "rank": 4}})
+    file = Path(config_path(config, tmp_path))
+    with Server(file, tmp_path, "--watch-config") as server:
+        pids = server.pids()
+        core, tail = config["node_groups"]
+        groups = [core | {"ranks": [0, 1]}, core | {"ranks": [2, 3, 4], "tp_size": 3}, tail]
+        file.write_text(json.dumps(config | {"node_groups": groups}))
+        server.wait_for(lambda: server.status()["config"]["state"] == "rejected", "the edit to fail")
+        assert "rank 4 raised MemoryError while loading" in server.status()["config"]["error"]
+        server.wait_healthy(2)
+        assert (server.pids()[:2], len(server.pids())) == (pids[:2], 4)
+        assert {answer_of(ask(server, seed=1))["total"] for _ in range(2)} == {1 + 2, 3 + 4}
+
+
+def test_a_device_that_will_not_come_back_costs_its_row(tmp_path):
+    core = {"node_names": ["core"], "ranks": [0, 1, 2], "sp_size": 3, "min_sp_size": 2}
+    on_load = {"do": "raise", "rank": 1, "only_if": str(tmp_path / "dead")}
+    config = deployment(node_groups=[core], max_restarts=1, model_kwargs={"on_load": on_load})
+    with Server(config, tmp_path) as server:
+        running, _ = hold_request(server, tmp_path, rank=1)
+        (tmp_path / "dead").touch()
+        os.kill(server.pids()[1], signal.SIGKILL)
+        assert_right(running.result(), ranks=[0, 2])
+        reply = server.wait_for_health("degraded", "rank 1 raised MemoryError while loading")
+        assert (reply.status_code, reply.json()["ranks_ready"]) == (200, 2)
 
 
 @pytest.fixture(scope="module")

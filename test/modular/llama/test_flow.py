@@ -243,6 +243,23 @@ def test_a_second_run_of_a_job_draws_the_same_numbers(model):
     assert play(model, job, [1] * 3).calls != play(model, other, [1] * 3).calls
 
 
+@pytest.mark.parametrize("stop", [[], ["ñb"], ["ab?"]])
+def test_a_reply_resumes_at_any_token_with_the_same_text_and_numbers(model, stop):
+    tokens = model.tokenizer.encode("a€ab😀ñb")
+    job = accept(model, "hi", max_tokens=len(tokens), stop=stop)
+    whole = play(model, job, tokens)
+    for snapshot in whole.snapshots:
+        before = play(model, job, [*snapshot, llama.END]).outputs[:-1]  # what had been sent by then
+        session = Script(tokens[len(snapshot) :])
+        session.resumes_from = snapshot
+        asyncio.run(model.run(session, job))
+        assert before + session.outputs == whole.outputs
+        assert session.calls[0][1]["tokens"] == job.prompt + snapshot
+        draws = [[args["sampling"] for _, args in each.calls] for each in (session, whole)]
+        assert draws[0] == draws[1][len(snapshot) :]
+    assert len(whole.snapshots) == len(tokens) - 1
+
+
 def test_an_overflow_is_an_error_and_not_text(model):
     with pytest.raises(Refused, match="not finite") as caught:
         play(model, accept(model, "hi"), [1, None])

@@ -1,0 +1,190 @@
+"""Cosmos3 videos that outlive ranks, a host and edits of the mesh."""
+
+import json
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+
+from test.support import cosmos3
+from test.support.ranks import free_port
+from test.support.server import Server
+
+STEPS = 30
+CLIP = {"prompt": "a kite", "seed": 3, "size": "256x160", "num_frames": 33, "num_inference_steps": STEPS}
+
+
+class Video:
+    """A job whose progress is checked never to fall."""
+
+    def __init__(self, server, **fields):
+        self.server, self.progress, self.steps_before = server, 0, steps_done(server)
+        created = server.http.post("/v1/videos", json=CLIP | {"output_format": "npy"} | fields)
+        assert created.status_code == 200, created.text
+        self.route = f"/v1/videos/{created.json()['id']}"
+
+    def wait_for(self, progress):
+        def has_reached():
+            self.job = self.server.http.get(self.route).json()
+            assert self.job["progress"] >= self.progress and not self.job["error"], self.job
+            self.progress = self.job["progress"]
+            return self.progress >= progress
+
+        self.server.wait_for(has_reached, f"{progress}% of the video")
+
+    def frames(self):
+        self.wait_for(100)
+        self.steps = steps_done(self.server) - self.steps_before
+        return cosmos3.frames_of(self.server.http.get(f"{self.route}/content").content)
+
+
+def steps_done(server):
+    counted = re.search(r'step_seconds_count{step="dit.denoise"} (\S+)', server.http.get("/metrics").text)
+    return float(counted[1]) if counted else 0
+
+
+def meshes(server):
+    return [(each["nodes"][0], each["ranks"]) for each in server.status()["instances"]]
+
+
+def write(path, config):
+    """As Kubernetes updates a ConfigMap: a link is swapped."""
+    version = path.with_name(os.urandom(4).hex())
+    version.write_text(config if isinstance(config, str) else json.dumps(config))
+    path.with_name("next").symlink_to(version)
+    path.with_name("next").replace(path)
+
+
+def edit(server, path, config):
+    """The outcome, from `/status`."""
+    before = server.status()["config"]
+    write(path, config)
+    return server.wait_for(
+        lambda: (now := server.status()["config"]) != before and now["state"] != "applying" and now,
+        "the edit",
+    )
+
+
+@pytest.fixture(scope="module")
+def config():
+    return cosmos3.deployment(cosmos3.checkpoint(), 1, 2, max_restarts=100)
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory, config):
+    write(path := tmp_path_factory.mktemp("config") / "deployment.json", config)
+    return path
+
+
+@pytest.fixture(scope="module")
+def temp(tmp_path_factory):
+    return tmp_path_factory.mktemp("t")
+
+
+@pytest.fixture(scope="module")
+def server(file, temp):
+    with Server(file, file.parent, "--watch-config", env={"TMPDIR": str(temp)}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def undisturbed(server):
+    return Video(server).frames()
+
+
+def test_a_kill_at_80_percent_costs_at_most_two_steps(server, undisturbed):
+    video = Video(server)
+    video.wait_for(72)
+    os.kill(server.pids()[1], signal.SIGKILL)
+    assert np.array_equal(video.frames(), undisturbed)
+    assert (video.job["restarts"], video.steps <= STEPS + 1) == (1, True)  # the one in flight never finished
+
+
+def test_a_video_survives_many_faults_and_its_decoding_redoes_no_denoising(server, undisturbed):
+    video = Video(server)
+    for progress in (10, 20, 30, 40, 50, 60, 91):
+        video.wait_for(progress)
+        steps = steps_done(server)
+        os.kill(server.pids()[0], signal.SIGKILL)
+    assert np.array_equal(video.frames(), undisturbed)
+    assert (video.job["restarts"], steps_done(server)) == (7, steps)
+
+
+def test_no_snapshot_outlasts_its_request(server, temp):
+    server.wait_healthy()
+    video = Video(server)
+    video.wait_for(20)
+    assert 1 <= len(list(temp.glob("*/objects/*"))) <= 4
+    server.http.delete(video.route)
+    server.wait_for(lambda: not list(temp.glob("*/objects/*")), "the objects to go", 10)
+
+
+def test_limits_and_defaults_change_with_no_restart(server, file, config):
+    server.wait_healthy()
+    pids = server.pids()
+    edited = config | {
+        "limits": {"max_steps": 2},
+        "request_defaults": {"size": "48x32", "num_inference_steps": 2},
+    }
+    assert edit(server, file, edited)["state"] == "applied"
+    image = server.http.post("/v1/images/generations", json={"prompt": "a kite"})
+    assert image.json()["size"] == "48x32"
+    assert "max_steps" in server.http.post("/v1/videos", json=CLIP).json()["error"]["message"]
+    assert edit(server, file, config)["state"] == "applied"
+    assert server.pids() == pids
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("node_groups: [", "deployment.json:"),
+        ({"dtype": "bfloat16"}, "dtype: this cannot change while serving"),
+        ({"request_defaults": {"size": "large"}}, "request_defaults"),
+        (cosmos3.deployment("", 9, 1)["node_groups"], "heads"),
+    ],
+)
+def test_a_bad_edit_is_reported_and_changes_nothing(server, file, config, change, words):
+    pids = server.pids()
+    change = {"node_groups": change} if isinstance(change, list) else change
+    outcome = edit(server, file, change if isinstance(change, str) else config | change)
+    assert (outcome["state"], words in outcome["error"], words in server.log) == ("rejected", True, True)
+    assert (server.health()["status"], server.pids()) == ("healthy", pids)
+
+
+def test_a_video_is_carried_over_to_a_larger_mesh(server, file, config, undisturbed):
+    video = Video(server)
+    video.wait_for(5)
+    larger = config | {"node_groups": cosmos3.deployment("", 3, 1)["node_groups"]}
+    assert edit(server, file, larger)["state"] == "applied"
+    cosmos3.assert_same_pixels(video.frames(), undisturbed)
+    assert (video.job["restarts"], video.steps) == (1, STEPS)
+    assert (server.health()["world_size"], meshes(server)[0]) == (3, ("dit", [0, 1, 2]))
+
+
+def test_a_video_goes_on_without_the_host_that_made_its_snapshots_and_grows_back(undisturbed, tmp_path):
+    dit = {"node_names": ["dit"], "ranks": [2, 3, 0, 1], "tp_size": 2, "sp_size": 2, "min_sp_size": 1}
+    groups = [dit, {"node_names": ["vae_decoder"], "ranks": [3]}]
+    config, port = cosmos3.deployment(cosmos3.checkpoint(), node_groups=groups), free_port()
+
+    def host(index):
+        flags = "--nnodes", 2, "--node-rank", index, "--master-addr", "127.0.0.1", "--master-port", port
+        return Server(config, tmp_path, *flags, env={"MSTAR_CLUSTER_TOKEN": "a secret"}, healthy=False)
+
+    with host(0) as leader:
+        with host(1):
+            leader.wait_healthy()
+            video = Video(leader)
+            video.wait_for(30)
+        assert leader.wait_for_health("degraded", "host 1 (rank 2 and rank 3)").status_code == 200
+        assert meshes(leader) == [("dit", [0, 1]), ("vae_decoder", [0])]
+        cosmos3.assert_same_pixels(video.frames(), undisturbed)
+        assert video.steps <= STEPS + 1
+        with host(1):
+            videos = []
+            while leader.health()["status"] != "healthy":  # so that one is running when the mesh grows
+                videos.append(Video(leader))
+                cosmos3.assert_same_pixels(videos[-1].frames(), undisturbed)
+            assert meshes(leader) == [("dit", [2, 3, 0, 1]), ("vae_decoder", [3])]
+            assert {video.steps for video in videos} == {STEPS}
