@@ -15,6 +15,9 @@ class Embedder(Model[list[str]]):
             raise Refused("send one or more lines of 1 to 1000 characters", "prompt")
         return lines
 
+    def canary(self) -> Request:
+        return Request("text", "a")
+
     async def run(self, session: Session, job: list[str]) -> None:
         for line in job:
             vector = await session.call("encoder", "embed", data=line.encode(errors="replace"))

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class Cluster:
         self._link = link
         self._unchecked: dict[int, hosts.Join] = {}  # followers that came before host 0 knew its own facts
         self._is_first_start = True
+        self._joins: Counter[int] = Counter()  # by host
         self._ids = itertools.count()
         self._ends: dict[int, hosts.Ended | None] = {}
         self._chunks: dict[int, asyncio.Future[hosts.Chunk]] = {}
@@ -65,6 +67,10 @@ class Cluster:
     def absent_ranks(self) -> set[int]:
         blocks = enumerate(self.placement.ranks_by_host)
         return {rank for host, ranks in blocks if host not in self.present for rank in ranks}
+
+    def count_joins(self, ranks: Iterable[int]) -> int:
+        """How often the followers that run `ranks` have joined."""
+        return sum(self._joins[host] for host in self.placement.by_host(ranks))
 
     def silent_for(self, host: int) -> float:
         return self._link.silent_for(host) if self._link else 0.0
@@ -210,6 +216,7 @@ class Cluster:
             ]
             if not differences:
                 self.present[host] = join.prepared
+                self._joins[host] += 1
                 if self._is_first_start and host == 1:
                     self.local.address = address_towards(join.address)
                 continue

@@ -37,14 +37,14 @@ def pack(
     def extend(item: object) -> msgpack.Ext:
         if isinstance(item, ResultFile):
             return msgpack.Ext(_FILE, msgpack.encode([item.rank, item.name]))
-        if isinstance(item, Handle):
-            if handles is not None:
-                handles.append(item)
-            return msgpack.Ext(_HANDLE, msgpack.encode([item.name, item.dtype, item.shape]))
-        if not save_tensor:
-            raise TypeError(f"a {type(item).__name__} cannot be sent to a node")
-        saved = save_tensor(item)
-        return extend(saved) if isinstance(saved, Handle) else msgpack.Ext(_TENSOR, saved)
+        if not isinstance(item, Handle):
+            if not save_tensor:
+                raise TypeError(f"a {type(item).__name__} cannot be sent to a node")
+            if isinstance(item := save_tensor(item), bytes):
+                return msgpack.Ext(_TENSOR, item)
+        if handles is not None:
+            handles.append(item)
+        return msgpack.Ext(_HANDLE, msgpack.encode([item.name, item.dtype, item.shape]))
 
     return msgpack.encode(value, enc_hook=extend)
 

@@ -2,6 +2,9 @@
 
 A suspect, which is a request that has been in a crash, gets a domain to itself. If the fault comes again
 it is the cause, and no other request is hit. The other domains go on as usual.
+
+It moves at once to a domain that is idle. A busy one is emptied for it, unless that is the last one serving
+and another is restarting: then the suspect waits for that restart, and not everyone else for the suspect.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,7 +20,7 @@ from mstar.supervisor.states import State
 @dataclass
 class Admission:
     starts: dict[Ticket, Route] = field(default_factory=dict)
-    set_aside: set[int] = field(default_factory=set)  # domains that ordinary requests keep off
+    reserved: set[int] = field(default_factory=set)  # domains that are kept for suspects
 
 
 def admit(
@@ -26,13 +29,12 @@ def admit(
     limit: int,
     router: Router,
     tracker: CrashTracker,
-    now: float,
 ) -> Admission:
     planner = _Planner(running, limit, router)
     waiting = {
-        ticket: tracker.crashes_of(ticket.job.fingerprint, now)
+        ticket: tracker.crashes_of(ticket.job.fingerprint)
         for ticket in queue
-        if ticket not in running and not tracker.is_on_hold(ticket.job.fingerprint, now)
+        if ticket not in running and not tracker.awaits_canary(ticket.job.fingerprint)
     }
     suspects = [ticket for ticket, crashes in waiting.items() if crashes]
     # Of several copies, one that has not crashed yet goes first: its crash proves more.
@@ -48,9 +50,9 @@ class _Planner:
         self._running = dict(running)
         self._limit = limit
         self._router = router
-        self._is_one_waiting = False
+        self._is_emptying_a_domain = False
         isolated = {route.isolated_on for route in running.values() if route.isolated_on is not None}
-        self.admission = Admission(set_aside=isolated)
+        self.admission = Admission(reserved=isolated)
 
     def place_suspect(self, ticket: Ticket, crashes: list[Crash]) -> None:
         if any(each.job.fingerprint == ticket.job.fingerprint for each in self._running):
@@ -61,20 +63,22 @@ class _Planner:
             self.share(ticket)
 
     def share(self, ticket: Ticket) -> None:
-        if len(self._running) < self._limit and self._router.can_serve_on(self._open):
+        if len(self._running) < self._limit and self._router.can_serve_on(self._shared):
             self._start(ticket, Route())
 
     def _must_isolate(self, ticket: Ticket, crashes: list[Crash]) -> bool:
         """One kill from outside is too little to stall a request in mid-flow, or all the others, for."""
         node = crashes[-1].node
         is_weak = len(crashes) == 1 and crashes[0].fault.kind is FaultKind.KILLED
-        can_spare_one = any(map(self._can_spare, self._open & self._router.domains_with(node)))
-        return not is_weak or (not ticket.snapshot and (can_spare_one or not self._is_restarting(node)))
+        can_spare_one = any(map(self._can_spare, self._shared & self._router.domains_with(node)))
+        return not is_weak or (
+            not ticket.snapshot and (can_spare_one or not self._router.is_restarting(node))
+        )
 
     def _isolate(self, ticket: Ticket, crashes: list[Crash]) -> None:
         node, crashed = crashes[-1].node, {crash.domain for crash in crashes}
-        candidates = self._open & self._router.domains_with(node)
-        if not candidates or not self._router.can_serve_on(self._open):
+        candidates = self._shared & self._router.domains_with(node)
+        if not candidates or not self._router.can_serve_on(self._shared):
             return
         domain = min(
             candidates,
@@ -86,27 +90,26 @@ class _Planner:
             ),
         )
         if self._is_idle(domain) and len(self._running) < self._limit:
-            self.admission.set_aside.add(domain)
+            self.admission.reserved.add(domain)
             self._start(ticket, Route(isolated_on=domain))
-        elif not self._is_one_waiting and (self._can_spare(domain) or not self._is_restarting(node)):
-            # Let it empty. But rather than stop all other requests, wait for a domain that is restarting.
-            self.admission.set_aside.add(domain)
-            self._is_one_waiting = True
+        elif not self._is_emptying_a_domain and (
+            self._can_spare(domain) or not self._router.is_restarting(node)
+        ):
+            self.admission.reserved.add(domain)
+            self._is_emptying_a_domain = True
 
     @property
-    def _open(self) -> set[int]:
-        return self._router.domains_in(State.SERVING) - self.admission.set_aside
+    def _shared(self) -> set[int]:
+        """The domains that take any request."""
+        return self._router.domains_in(State.SERVING) - self.admission.reserved
 
     def _can_spare(self, domain: int) -> bool:
-        return self._router.can_serve_on(self._open - {domain})
+        return self._router.can_serve_on(self._shared - {domain})
 
     def _is_idle(self, domain: int) -> bool:
         """Nothing runs there, and nothing that has started will have to."""
-        may_come = not self._can_spare(domain) and Route() in self._running.values()
-        return not self._router.load_of(domain) and not may_come
-
-    def _is_restarting(self, node: str) -> bool:
-        return not self._router.domains_with(node) <= self._router.domains_in(State.SERVING, State.SPENT)
+        is_needed_later = not self._can_spare(domain) and Route() in self._running.values()
+        return not self._router.load_of(domain) and not is_needed_later
 
     def _start(self, ticket: Ticket, route: Route) -> None:
         self.admission.starts[ticket] = self._running[ticket] = route

@@ -14,10 +14,14 @@ log = logging.getLogger("mstar.requests")
 def make_canary(model: Model[Any]) -> Job | None:
     """The model's own. Call it on a thread, once the model is open."""
     try:
-        return make_job(model, request) if (request := model.canary()) else None
+        if request := model.canary():
+            return make_job(model, request)
+        log.info(
+            "the model has no canary(), so a bad device passes for a bad request until one has succeeded"
+        )
     except Refused as refusal:
         log.info("the model's canary request cannot be used in this deployment: %s", refusal.message)
-        return None
+    return None
 
 
 class Canaries:

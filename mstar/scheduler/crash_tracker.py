@@ -4,6 +4,7 @@ Requests are known by their fingerprint, so that a copy or a resend shares the r
 luck, and getting past it wipes it. A second, with no other request in the step, means quarantine.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mstar.scheduler.dispatcher import Stage
@@ -11,19 +12,19 @@ from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Ticket
 from mstar.supervisor.fault import Fault, FaultKind
 
-REMEMBERED_S = 600
+REMEMBERED_S = 600  # from when the domain serves again, since a large model may restart for longer
 MOST_RESTARTS_IN_PLACE = 5
 
 
 @dataclass
 class Crash:
-    at: float
     fault: Fault
     domain: int
     node: str
     stage: Stage
     requests: frozenset[int]  # every request that may have caused it
-    awaits_canary: bool = False  # the domain is still to show that it is not to blame itself
+    has_canary: bool = False  # with which the domain can show that it is not to blame itself
+    recovered_at: float | None = None  # when the domain served again
 
 
 class CrashTracker:
@@ -31,9 +32,19 @@ class CrashTracker:
         self._crashes: dict[str, list[Crash]] = {}  # by fingerprint, oldest first
 
     def record(self, fingerprint: str, crash: Crash) -> None:
-        remembered = {each: self.crashes_of(each, crash.at) for each in self._crashes}
-        self._crashes = {each: crashes for each, crashes in remembered.items() if crashes}
         self._crashes.setdefault(fingerprint, []).append(crash)
+
+    def forget_old(self, now: float, unfinished: Iterable[str]) -> None:
+        """`unfinished` are the fingerprints of the requests in the queue, whose crashes are all kept."""
+        old = {
+            fingerprint
+            for fingerprint, crashes in self._crashes.items()
+            if all(
+                each.recovered_at is not None and now - each.recovered_at > REMEMBERED_S for each in crashes
+            )
+        }
+        for fingerprint in old.difference(unfinished) if old else ():
+            del self._crashes[fingerprint]
 
     def record_success(self, fingerprint: str) -> None:
         self._crashes.pop(fingerprint, None)
@@ -45,33 +56,36 @@ class CrashTracker:
         crashes[:] = [crash for crash in crashes if crash.stage.progress >= progress]
         return not crashes
 
-    def record_sound_domain(self, domain: int) -> None:
+    def record_sound_domain(self, domain: int, now: float) -> None:
         for crashes in self._crashes.values():
             for crash in crashes:
-                crash.awaits_canary &= crash.domain != domain
+                if crash.domain == domain and crash.recovered_at is None:
+                    crash.recovered_at = now
 
     def record_broken_domain(self, domain: int) -> None:
         """Its crashes say nothing about the requests."""
         for crashes in self._crashes.values():
             crashes[:] = [crash for crash in crashes if crash.domain != domain]
 
-    def crashes_of(self, fingerprint: str, now: float) -> list[Crash]:
-        return [crash for crash in self._crashes.get(fingerprint, ()) if now - crash.at < REMEMBERED_S]
+    def crashes_of(self, fingerprint: str) -> list[Crash]:
+        return self._crashes.get(fingerprint, [])
 
-    def is_quarantined(self, fingerprint: str, now: float) -> bool:
-        return _is_the_cause(self.crashes_of(fingerprint, now)) and not self.is_on_hold(fingerprint, now)
+    def is_quarantined(self, fingerprint: str) -> bool:
+        return _is_the_cause(self.crashes_of(fingerprint)) and not self.awaits_canary(fingerprint)
 
-    def is_on_hold(self, fingerprint: str, now: float) -> bool:
+    def awaits_canary(self, fingerprint: str) -> bool:
         """It would be in quarantine, but all its crashes were on one domain, whose canary is still to run."""
-        crashes = self.crashes_of(fingerprint, now)
-        return _is_the_cause(crashes) and crashes[-1].awaits_canary and len({c.domain for c in crashes}) == 1
+        crashes = self.crashes_of(fingerprint)
+        if not _is_the_cause(crashes) or len({crash.domain for crash in crashes}) > 1:
+            return False
+        return crashes[-1].has_canary and crashes[-1].recovered_at is None
 
-    def quarantine_error(self, fingerprint: str, request: int | None, now: float) -> Unserved:
-        last = self.crashes_of(fingerprint, now)[-1]
+    def quarantine_error(self, fingerprint: str, request: int | None) -> Unserved:
+        last = self.crashes_of(fingerprint)[-1]
         if request in last.requests:
             message = f"this request was hit twice or more, the last time running alone: {last.fault}"
             return Unserved(message, 500, "hit_twice", retry=False)
-        message = f"this request has crashed a rank twice, and is refused for up to {REMEMBERED_S} s"
+        message = f"this request has crashed a rank twice, and is refused for {REMEMBERED_S} s"
         return Unserved(message, 422, "request_quarantined", retry=False)
 
 
@@ -92,6 +106,6 @@ def retry_decision(ticket: Ticket, reason: str) -> Unserved | None:
     if ticket.is_streamed and ticket.has_unsaved_outputs:
         return Unserved(f"the answer broke off: {reason}", 500, "interrupted", retry=True)
     if ticket.restarts_in_place >= MOST_RESTARTS_IN_PLACE:
-        message = f"this request was hit twice and more, by {ticket.restarts} faults. In the last, {reason}"
+        message = f"this request was hit twice or more, by {ticket.restarts} faults. In the last, {reason}"
         return Unserved(message, 503, "hit_twice", retry=True)
     return None

@@ -31,7 +31,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Route:
-    """Where a session should run. An ordinary one has no wishes."""
+    """Where a session should run. By default, anywhere."""
 
     isolated_on: int | None = None  # a domain that it has to itself
     probed_ranks: frozenset[int] = frozenset()  # those that it is to try, as a canary
@@ -43,7 +43,8 @@ class Router:
 
     def __init__(self, needed_nodes: Set[str]) -> None:
         self.states: dict[int, State] = {}
-        self.set_aside: Set[int] = frozenset()  # domains that suspects have, or are waiting for
+        self.reserved: Set[int] = frozenset()  # domains that suspects have, or are waiting for
+        self.absent_ranks: Set[int] = frozenset()  # those whose host is away
         self._replicas: dict[str, list[Replica]] = defaultdict(list)  # by node
         self._needed_nodes = needed_nodes
         self._load: Counter[Replica] = Counter()
@@ -74,6 +75,14 @@ class Router:
         """Whether `domains` have a replica of every needed node."""
         return all(not self.domains_with(node).isdisjoint(domains) for node in self._needed_nodes)
 
+    def is_restarting(self, node: str) -> bool:
+        """Whether a replica that does not serve will do so again soon."""
+        return any(
+            self.states[each.domain] not in (State.SERVING, State.SPENT)
+            and self.absent_ranks.isdisjoint(each.ranks)
+            for each in self._replicas[node]
+        )
+
     def load_of(self, domain: int) -> int:
         return sum(count for replica, count in self._load.items() if replica.domain == domain)
 
@@ -93,7 +102,7 @@ class Router:
             return (
                 route.probed_ranks.isdisjoint(replica.ranks),
                 replica.domain != route.isolated_on,
-                replica.domain in self.set_aside,
+                replica.domain in self.reserved,
                 replica.domain in route.finishes_on,
                 replica.domain not in near,
                 self._load[replica],

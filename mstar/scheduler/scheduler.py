@@ -8,7 +8,7 @@ from typing import Any
 
 from mstar.cluster.cluster import Cluster
 from mstar.config import DeploymentConfig
-from mstar.mesh import Domain
+from mstar.mesh import Domain, name_ranks
 from mstar.models import Model, Refused, Request
 from mstar.protocol.ranks import Stored
 from mstar.scheduler.admission import admit
@@ -105,8 +105,9 @@ class Scheduler:
 
     def add(self, job: Job, *, stream: bool) -> Ticket:
         now = self._clock.now()
-        if self._crashes.is_quarantined(job.fingerprint, now):
-            raise self._crashes.quarantine_error(job.fingerprint, None, now)
+        self._crashes.forget_old(now, (each.job.fingerprint for each in self.queue))
+        if self._crashes.is_quarantined(job.fingerprint):
+            raise self._crashes.quarantine_error(job.fingerprint, None)
         ticket = Ticket(next(self._request_numbers), job, stream, now, self._cancellations)
         self.queue.add(ticket)
         if self._timeout_s:
@@ -145,15 +146,18 @@ class Scheduler:
         evidence = self._weigh(failed, calls)
         self._drop(failed.domain, fault.reason)
         for fingerprint, call in {call.ticket.job.fingerprint: call for call in calls}.items():
-            node, now = call.replica.node, self._clock.now()
-            crash = Crash(now, fault, domain, node, call.stage, evidence.requests, evidence.has_canary)
+            crash = Crash(
+                fault, domain, call.replica.node, call.stage, evidence.requests, evidence.has_canary
+            )
             self._crashes.record(fingerprint, crash)
         # Copies of a suspect must not take the fault on to another replica.
         self._requeue_unstarted(
             [each for each in self._sessions if each.job.fingerprint in evidence.fingerprints]
         )
         for ticket in dict.fromkeys(call.ticket for call in calls if call.ticket in self._sessions):
-            if fault.kind is FaultKind.RAISED and len(evidence.requests) == 1:
+            # One that has come as far as a snapshot has more likely met a device's error than made its own.
+            may_resume = ticket.snapshot and len(self._crashes.crashes_of(ticket.job.fingerprint)) == 1
+            if fault.kind is FaultKind.RAISED and len(evidence.requests) == 1 and not may_resume:
                 self._finish(ticket, Unserved(str(fault), 500, "step_failed", retry=False))
             else:
                 self._retry(ticket, fault.reason)
@@ -179,9 +183,9 @@ class Scheduler:
 
     def _end_isolation(self, session: MeshSession) -> None:
         """It has got past its crash. The other suspects of its batch must not wait for it to finish."""
-        ticket, now = session.ticket, self._clock.now()
+        ticket = session.ticket
         waiting = (each.job.fingerprint for each in self.queue if each not in self._sessions)
-        is_awaited = any(self._crashes.crashes_of(fingerprint, now) for fingerprint in waiting)
+        is_awaited = any(map(self._crashes.crashes_of, waiting))
         if session.route.isolated_on is not None and is_awaited and not ticket.has_unsaved_outputs:
             self._sessions.pop(ticket).close()
         session.route = Route(probed_ranks=session.route.probed_ranks)
@@ -225,11 +229,14 @@ class Scheduler:
         elif before is State.STOPPING:
             self._handles.sweep(changed.ranks)
         self._router.set_state(changed, state)
+        self._router.absent_ranks = self._cluster.absent_ranks()
         if state in (State.SERVING, State.RETIRED):
-            self._crashes.record_sound_domain(domain)
+            self._crashes.record_sound_domain(domain, self._clock.now())
             self._refuse_quarantined()
             self._requeue_unstarted(list(self._sessions))  # or they would all stay queued for the others
-        elif state is State.SPENT or (before, state) == (State.PROBING, State.DIAGNOSING):
+        elif state is State.SPENT or (
+            state is State.DIAGNOSING and before in (State.STARTING, State.PROBING)
+        ):
             self._crashes.record_broken_domain(domain)
         if before is State.PROBING:
             for canary in [each for each, probe in self._probes.items() if probe.domain.index == domain]:
@@ -256,9 +263,8 @@ class Scheduler:
         running = {
             ticket: each.route for ticket, each in self._sessions.items() if ticket not in self._probes
         }
-        limit, now = self.queue.max_running, self._clock.now()
-        admission = admit(self.queue, running, limit, self._router, self._crashes, now)
-        self._router.set_aside = admission.set_aside
+        admission = admit(self.queue, running, self.queue.max_running, self._router, self._crashes)
+        self._router.reserved = admission.reserved
         for ticket, route in admission.starts.items():
             self._start(ticket, route)
 
@@ -283,12 +289,9 @@ class Scheduler:
                 self._sessions.pop(ticket).close()
 
     def _refuse_quarantined(self) -> None:
-        now = self._clock.now()
         for ticket in self.queue:
-            if self._crashes.is_quarantined(ticket.job.fingerprint, now):
-                self._finish(
-                    ticket, self._crashes.quarantine_error(ticket.job.fingerprint, ticket.number, now)
-                )
+            if self._crashes.is_quarantined(ticket.job.fingerprint):
+                self._finish(ticket, self._crashes.quarantine_error(ticket.job.fingerprint, ticket.number))
 
     def _set_deadline(self, ticket: Ticket, seconds: float, setting: str) -> None:
         def expire() -> None:
@@ -336,7 +339,8 @@ class Scheduler:
 
     def _end_probe(self, canary: Ticket, probe: CanaryWanted) -> None:
         canary.discard_outputs()
-        log.info("the canary request: %s", canary.error.message if canary.error else "succeeded")
+        outcome = f"failed: {canary.error.message}" if canary.error else "succeeded"
+        log.info("the canary request on %s %s", name_ranks(probe.domain.ranks), outcome)
         if canary.error and not isinstance(canary.error, Unserved):
             self._canaries.forget(canary.job)
         self._supervisor.end_probe(probe.domain)

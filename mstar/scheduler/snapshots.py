@@ -18,7 +18,7 @@ log = logging.getLogger("mstar.requests")
 class SnapshotWriter:
     ticket: Ticket
     handles: Handles
-    on_commit: Callable[[], None]
+    on_commit: Callable[[], None] | None  # until it is closed
     _pending: Snapshot | None = None
     _has_warned: bool = False
 
@@ -56,11 +56,12 @@ class SnapshotWriter:
         failure = next(filter(None, (write.result() for write in writes)), None)
         if not failure:
             self.ticket.keep(snapshot)
-            self.on_commit()
+            if self.on_commit:
+                self.on_commit()
         elif isinstance(failure, Refusal) and not self._has_warned:
             self._has_warned = True
             log.warning("request %d goes on without a snapshot: %s", self.ticket.number, failure.message)
 
     def close(self) -> None:
         self.commit()
-        self._pending = None
+        self._pending = self.on_commit = None

@@ -57,6 +57,7 @@ class DomainSupervisor:
         self._is_first = is_first
         self._was_serving = False
         self._decision: Decision | None = None
+        self._retry_at = 0.0  # while it is spent
         self._is_probe_over = False
         self._is_vacated = False
 
@@ -69,7 +70,10 @@ class DomainSupervisor:
     def why_not_serving(self) -> str:
         absence = self._cluster.describe_absent(self.domain.ranks)
         if self.spent and (self.state is State.SPENT or not self.domain.instances):
-            return self.spent.reason
+            wait_s = self._retry_at - self._clock.now()
+            return (
+                f"{self.spent.reason}; the next try is in {wait_s:.0f} s" if wait_s > 0 else self.spent.reason
+            )
         if not self.generation:
             return absence or "the ranks are launching"
         if self.generation.has_failed:
@@ -217,16 +221,18 @@ class DomainSupervisor:
         limit = self.policy.max_restarts
         is_over_budget = self.policy.charged(self._clock.now()) > limit and self.domain.instances
         why = (
-            f"the {limit} restarts per hour of max_restarts are spent"
+            f"and the {limit} restarts per hour of max_restarts are spent"
             if is_over_budget
-            else "so a slow retry has failed"
+            else "when it was tried again after being given up"
         )
-        await self._give_up(Spent(f"{fault.reason}, and {why}", fault.ranks, decision.delay_s))
+        await self._give_up(Spent(f"{fault.reason}, {why}", fault.ranks, decision.delay_s))
 
     async def _give_up(self, spent: Spent) -> None:
-        self.spent = spent
+        """A host that joins again may have been rebooted or replaced, which is worth a try at once."""
+        self.spent, self._retry_at = spent, self._clock.now() + spent.delay_s
         self._enter(State.SPENT)
-        await self._clock.sleep(spent.delay_s)
+        joins = self._cluster.count_joins(self.domain.ranks)
+        await self._clock.until(lambda: self._cluster.count_joins(self.domain.ranks) > joins, spent.delay_s)
 
     async def _wait_for_hosts(self) -> None:
         try:

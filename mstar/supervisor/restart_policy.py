@@ -4,10 +4,14 @@ A fault with no request in sight is the device's, and is *charged* to `max_resta
 struck while a request was running stays *open*, since the request may be the cause:
 
 - Any request that then succeeds on those ranks closes it, at no charge.
-- If the very request succeeds on another try, and ran alone both times, it was the device's after all.
+- If a request that had the domain to itself succeeds on another try, it was the device's after all. That
+  does not go for a stall, since a step may be just about as slow as its deadline.
 - Two open faults put the domain in doubt. It serves again only after a canary, a request that is known
   to be good. A restart that fails, in the canary or before, charges all open faults.
 - With no canary to try, open faults count as charged once no one request explains them all.
+
+A fault counts for an hour, and for as long as the domain has not got over it: a large model may take
+longer than that to fail `max_restarts` times.
 
 Pure: faults, successes and the time in, decisions out.
 """
@@ -47,6 +51,10 @@ class _Record:
     evidence: Evidence
     is_open: bool
     is_charged: bool
+    is_failed_start: bool  # until the domain serves again
+
+    def counts_at(self, now: float) -> bool:
+        return now - self.at < WINDOW_S or self.is_open or self.is_failed_start
 
 
 class RestartPolicy:
@@ -70,8 +78,8 @@ class RestartPolicy:
         return self._doubted if self._has_canary else frozenset()
 
     def charged(self, now: float) -> int:
-        """The faults of the last hour that count against `max_restarts`."""
-        recent = [each for each in self._records if now - each.at < WINDOW_S]
+        """The faults that count against `max_restarts`."""
+        recent = [each for each in self._records if each.counts_at(now)]
         # A step that outlasts its client's patience is most likely just slow.
         unexplained = [
             each
@@ -90,11 +98,11 @@ class RestartPolicy:
         return sum(each.is_charged for each in recent) + len(unexplained)
 
     def record_fault(self, now: float, fault: Fault, evidence: Evidence, *, was_serving: bool) -> Decision:
-        self._records = [each for each in self._records if now - each.at < WINDOW_S]
+        self._records = [each for each in self._records if each.counts_at(now)]
         self._has_canary = evidence.has_canary
         if fault.kind is not FaultKind.LEADER_PAUSED:
             is_open = was_serving and bool(evidence.requests)
-            self._records.append(_Record(now, fault, evidence, is_open, is_charged=not is_open))
+            self._records.append(_Record(now, fault, evidence, is_open, not is_open, not was_serving))
             self._failed_starts += not was_serving
         open_records = [each for each in self._records if each.is_open]
         for record in open_records:
@@ -114,7 +122,8 @@ class RestartPolicy:
     def record_success(self, request: int, ranks: Set[int]) -> None:
         """`request` has succeeded, with steps on `ranks`. They may be of other domains too."""
         for record in self._records:
-            record.is_charged |= record.evidence.was_alone and request in record.evidence.requests
+            is_its_retry = record.evidence.was_alone and request in record.evidence.requests
+            record.is_charged |= is_its_retry and record.fault.kind is not FaultKind.STALLED
             record.is_open &= ranks.isdisjoint(record.fault.ranks)
         if not self._doubted.isdisjoint(ranks):
             self._doubted, self._canary_was_inconclusive = frozenset(), False
@@ -123,6 +132,8 @@ class RestartPolicy:
         """The domain has started. If it is still in doubt, its canary neither succeeded there nor failed."""
         self._canary_was_inconclusive = bool(self.ranks_to_probe)
         self._failed_starts = self._slow_retries = 0
+        for record in self._records:
+            record.is_failed_start = False
 
 
 def _doubling(count: int, first_s: float, longest_s: float) -> float:

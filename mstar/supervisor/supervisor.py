@@ -150,10 +150,10 @@ class Supervisor:
         if generation := self._generation_of(ranks[0]):
             generation.start_step(ranks, order)
 
-    def release(self, ranks: Ranks, request: int) -> None:
-        """Free a request's state. A rank reads this after any step that it is still running."""
+    def release(self, ranks: Ranks, session: int) -> None:
+        """Free a session's state. A rank reads this after any step that it is still running."""
         if generation := self._generation_of(ranks[0]):
-            generation.deliver(ranks, Release(request))
+            generation.deliver(ranks, Release(session))
 
     def recover(self, failed: DomainFailed, evidence: Evidence) -> None:
         """Raises `Fatal` where there is to be no recovery."""

@@ -1,5 +1,7 @@
 """Cosmos3 videos that outlive ranks, a host and edits of the mesh."""
 
+import base64
+import io
 import json
 import os
 import re
@@ -7,6 +9,7 @@ import signal
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from test.support import cosmos3
 from test.support.ranks import free_port
@@ -130,7 +133,7 @@ def test_limits_and_defaults_change_with_no_restart(server, file, config):
     }
     assert edit(server, file, edited)["state"] == "applied"
     image = server.http.post("/v1/images/generations", json={"prompt": "a kite"})
-    assert image.json()["size"] == "48x32"
+    assert Image.open(io.BytesIO(base64.b64decode(image.json()["data"][0]["b64_json"]))).size == (48, 32)
     assert "max_steps" in server.http.post("/v1/videos", json=CLIP).json()["error"]["message"]
     assert edit(server, file, config)["state"] == "applied"
     assert server.pids() == pids

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mstar.config import bundled_configs, load_config
+from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.mesh import Layout, Placement
 from mstar.models.registry import model_class
 from test.support.meshes import deployment, mesh, overlapping, random_deployment
@@ -49,12 +49,21 @@ def test_on_random_layouts_the_domains_are_the_smallest_whole_worlds():
         (with_vae([0, 2]), {"dit", "vae"}, None),
         (with_vae([0]), {"dit"}, None),
         (with_vae([4]), {"dit", "vae"}, "rank 4 is a single point of failure for the 2 replicas of dit"),
-        (with_vae([0]), {"dit", "vae"}, "no other failure domain runs vae"),
-        (with_vae([1, 2], tp_size=2), {"dit", "vae"}, "join them in one failure domain"),
+        (with_vae([0]), {"dit", "vae"}, "runs vae. Give each replica its own, as with `ranks: [0, 2]`"),
+        (with_vae([1, 2], tp_size=2), {"dit", "vae"}, "join them in one failure domain. Place vae within"),
     ],
 )
 def test_single_points_of_failure(placement, needed, words):
     assert [words in each for each in placement.single_points_of_failure(needed)] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(("ranks", "warnings"), [([0, 1, 2, 3], 0), ([0, 2, 1, 3], 1)])
+def test_a_follower_that_every_replica_needs_is_a_single_point_of_failure(ranks, warnings):
+    groups = [{"node_names": ["dit"], "ranks": ranks, "tp_size": 2}]
+    found = Placement.of(DeploymentConfig(model="any", node_groups=groups), 2).single_points_of_failure(
+        {"dit"}
+    )
+    assert [each.startswith("host 1 is a single point") for each in found] == [True] * warnings
 
 
 @pytest.mark.parametrize("name", bundled_configs())

@@ -119,6 +119,8 @@ class SimulatedHost:
     def __init__(self, config, host_count, loop):
         self.host_count = host_count
         self.unloadable = set()  # ranks, and sizes of TP as "tp2", whose load raises
+        self.load_s = LOAD_S
+        self.stored = set()  # the names of all objects that were ever written
         self.steps_run = Counter()  # by node, whether or not they finished
         self.ranks = list(range(config.world_size))
         self.clock = Clock(loop.time)
@@ -194,7 +196,9 @@ class SimulatedHost:
                     loaded = messages.Loaded([("core", "count_batch")])
                     if self.unloadable & {rank.number, *(f"tp{each.tp_size}" for each in rank.instances)}:
                         loaded = messages.Failed("MemoryError", "out of memory", "a stack")
-                    self._later(LOAD_S, [rank], lambda rank=rank, loaded=loaded: self._report(rank, loaded))
+                    self._later(
+                        self.load_s, [rank], lambda rank=rank, loaded=loaded: self._report(rank, loaded)
+                    )
                 case messages.Release():
                     rank.releases.append(order.request)
                     self._read_releases(rank)
@@ -243,8 +247,12 @@ class SimulatedHost:
         tensor = None
         if saves == "by_handle" and is_first:
             tensor = values.Handle(new_name(rank.number), "float32", [2**20])
-            self._later(STORE_S, [rank], lambda name=tensor.name: self._report(rank, messages.Stored(name)))
+            self._later(STORE_S, [rank], lambda name=tensor.name: self._store(rank, name))
         return messages.Value(values.pack([start + rank.states[session], tensor]))
+
+    def _store(self, rank, name):
+        self.stored.add(name)
+        self._report(rank, messages.Stored(name))
 
     def _misbehave(self, rank, deed, step):
         if deed == "raise":

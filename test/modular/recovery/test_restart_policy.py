@@ -30,6 +30,25 @@ def test_the_budget_is_per_hour():
     assert spent == [False, False, False, True]
 
 
+def test_starts_that_take_an_hour_to_fail_spend_it_too():
+    policy = RestartPolicy(3)
+    decisions = [
+        policy.record_fault(hour * WINDOW_S, CRASH, Evidence(), was_serving=False) for hour in range(4)
+    ]
+    assert [each.is_spent for each in decisions] == [False, False, False, True]
+    policy.record_serving()
+    assert policy.charged(4 * WINDOW_S) == 0
+
+
+def test_a_step_that_is_in_time_only_on_its_second_try_is_not_the_devices_fault():
+    policy = RestartPolicy(1)
+    policy.record_fault(
+        0, Fault(FaultKind.STALLED, "", [1]), in_request(1, has_canary=True), was_serving=True
+    )
+    policy.record_success(1, {0, 1})
+    assert policy.charged(0) == 0
+
+
 def test_a_pause_of_the_leader_is_free():
     policy = RestartPolicy(1)
     policy.record_fault(0, Fault(FaultKind.LEADER_PAUSED, "paused", []), Evidence(), was_serving=True)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from mstar.models import Refused
+from mstar.scheduler.crash_tracker import REMEMBERED_S
 from mstar.supervisor.restart_policy import SLOW_RETRY_S
 from test.support.simulation import LAYOUTS, STEP_S, STEP_TIMEOUT_S, Simulation
 
@@ -100,6 +102,25 @@ class TestABadDevice:
             server.wait_until(lambda: server.status == "healthy")
             assert (server.restarts, server.host.launches[0]) == (5, 1)
 
+    def test_is_tried_again_as_soon_as_its_host_has_been_restarted(self):
+        with Simulation("two", hosts=2) as server:
+            server.host.unloadable.add(3)
+            server.host.kill(3)
+            server.wait_until(lambda: "the next try is in 60 s" in server.conductor.health().reason)
+            server.call(server.link.disconnect)
+            server.host.unloadable.clear()
+            server.call(server.link.connect)
+            server.wait_until(lambda: server.status == "healthy", 5)
+
+    def test_that_cannot_start_again_keeps_its_request_from_a_busy_replica_for_one_try_only(self):
+        with Simulation("two", max_restarts=10) as server:
+            _, ticket = (server.submit(name, steps=steps) for name, steps in (("a", 30), ("b", 10)))
+            server.wait(0.5)
+            server.host.unloadable.add(2)
+            server.host.kill(2, code=7)
+            assert server.outcome(ticket) == 200
+            assert server.conductor.supervisor.domains[1].state != "spent"
+
     def test_in_every_replica_ends_the_server(self):
         with Simulation("two") as server:
             server.host.broken |= {1: "exit", 2: "exit"}
@@ -134,6 +155,18 @@ class TestABadRequest:
         with Simulation("one", max_restarts=1) as server:
             assert {server.ask(f"prompt {number}", deed=deed) for number in range(8)} == {500}
             assert server.ask() == 200
+
+    @pytest.mark.parametrize("deed", ["exit", "raise"])
+    def test_is_remembered_across_a_slow_restart_and_then_forgotten(self, deed):
+        with Simulation("one") as server:
+            server.host.load_s = REMEMBERED_S + 10
+            while server.restarts < 2:
+                server.submit(deed=deed)
+                server.wait(server.host.load_s + 5)
+            server.wait_until(lambda: server.status == "healthy", 2 * REMEMBERED_S)
+            assert (server.submit(deed=deed).status, server.restarts) == (422, 2)
+            server.wait(REMEMBERED_S + 1)
+            assert not isinstance(server.submit(deed=deed), Refused)
 
     def test_is_told_from_its_batch(self):
         with Simulation("one") as server:

@@ -1,7 +1,10 @@
 """Snapshots, shrinking, growing and edits of the config, on the real conductor with simulated ranks."""
 
+import gc
+
 import pytest
 
+from mstar.storage.objects import ObjectFolder
 from mstar.supervisor.restart_policy import SLOW_RETRY_S
 from test.support.simulation import LOAD_S, STEP_S, Simulation
 
@@ -40,6 +43,35 @@ class TestASnapshot:
         with Simulation("one", max_restarts=1) as server:
             assert server.ask(steps=5, saves=saves, deed="exit") == 500
             assert (server.ask(), server.restarts) == (200, 2)
+
+    def test_carries_a_request_past_an_error_of_its_device(self):
+        with Simulation("two") as server:
+            ticket = server.submit(steps=10, saves="inline", stream=True)
+            server.wait_until(lambda: ticket.snapshot)
+            server.host.broken[rank_with_state(server)] = "raise"
+            assert (server.outcome(ticket), ticket.restarts) == (200, 1)
+
+    def test_gives_a_request_that_raises_one_more_try_and_then_its_error(self):
+        with Simulation("one") as server:
+            ticket = server.submit(steps=5, saves="inline", deed="raise")
+            assert (server.outcome(ticket), ticket.error.code, ticket.restarts) == (500, "step_failed", 1)
+            assert "it went wrong" in ticket.error.message
+
+    def test_is_deleted_without_waiting_for_the_garbage_collector(self, monkeypatch, request):
+        """At 720p each is tens of MB on disk, which the collector knows nothing of."""
+        deleted = set()
+        monkeypatch.setattr(ObjectFolder, "delete", lambda _, name: deleted.add(name))
+        gc.disable()
+        request.addfinalizer(gc.enable)
+        with Simulation("two") as server:
+            ticket = server.submit(steps=30, saves="by_handle")
+            server.wait(1)
+            server.host.kill(rank_with_state(server))
+            server.wait(1)
+            assert len(server.host.stored - deleted) <= 2
+            ticket.close()
+            server.wait(1)
+            assert server.host.stored <= deleted
 
     def test_frees_a_batch_of_suspects_as_soon_as_each_has_got_further(self):
         with Simulation("one") as server:
