@@ -12,6 +12,7 @@ from mstar.cli import options
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.logs import printable
 from mstar.mesh import AXES, Layout, Placement, Step, Strategy, creation_steps, resolve_strategy
+from mstar.mesh.single_points import single_points_of_failure
 
 log = logging.getLogger("mstar")
 
@@ -111,7 +112,7 @@ def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy)
             for group in tp_groups
             if len(placement.by_host(group)) > 1
         ]
-        + list(placement.single_points_of_failure(_needed_nodes(config, layout))),
+        + list(single_points_of_failure(placement, _needed_nodes(config, layout))),
     }
 
 

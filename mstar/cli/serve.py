@@ -23,6 +23,7 @@ from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs
 from mstar.config.files import find_file, read_file
 from mstar.mesh import Layout, Placement, name_ranks, resolve_strategy
+from mstar.mesh.single_points import single_points_of_failure
 from mstar.models import Model
 from mstar.models.registry import MODELS, load_model, model_class, placement_faults
 
@@ -101,7 +102,7 @@ def serve(
         placement = Placement.of(deployment, hosts)
         _refuse_deadlock(deployment, placement)
         model = load_model(deployment)
-        weak_spots = placement.single_points_of_failure(model.needed_nodes())
+        weak_spots = single_points_of_failure(placement, model.needed_nodes())
         for notice in [*model.notices(), *_graph_walk_notices(deployment), *weak_spots]:
             log.warning("%s", notice)
         return model

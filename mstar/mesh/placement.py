@@ -2,13 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from mstar.config import DeploymentConfig, NodeGroup
 from mstar.mesh.layout import Instance, Layout, Ranks
-from mstar.mesh.words import name_ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,48 +107,6 @@ class Placement:
 
     def domains_with(self, node: str) -> list[Domain]:
         return [domain for domain in self.domains if node in domain.layout.nodes]
-
-    def single_points_of_failure(self, needed: Collection[str]) -> Iterator[str]:
-        """A sentence for each place where one rank's fault stops several replicas of a `needed` node."""
-        nodes = [node for node in self.layout.nodes if node in needed]
-        for node in nodes:
-            for domain in self.domains_with(node):
-                if len(replicas := domain.layout.replicas(node)) > 1:
-                    yield (
-                        f"each of {name_ranks(domain.ranks)} is a single point of failure for "
-                        f"{len(replicas)} replicas of {node}, since other nodes' meshes join them in one "
-                        f"failure domain. Place {self._joining_nodes(domain, node)} within each replica."
-                    )
-        replicated = [node for node in nodes if len(self.domains_with(node)) > 1]
-        alone: dict[Domain, list[str]] = defaultdict(list)
-        for node in nodes if replicated else ():
-            if len(domains := self.domains_with(node)) == 1:
-                alone[domains[0]].append(node)
-        for domain, lone_nodes in alone.items():
-            who = f"{'each of ' if len(domain.ranks) > 1 else ''}{name_ranks(domain.ranks)}"
-            yield (
-                f"{who} is a single point of failure for the {len(self.layout.replicas(replicated[0]))} "
-                f"replicas of {replicated[0]}, since no other failure domain runs {' or '.join(lone_nodes)}. "
-                f"Give each replica its own, as with `ranks: {self._a_rank_in_each_domain(replicated[0])}`."
-            )
-        for node in replicated if len(self.ranks_by_host) > 1 else ():
-            hosts = (set(self.by_host(each.ranks)) for each in self.domains_with(node))
-            for host in sorted(set.intersection(*hosts) - {0}):  # the leader is one in any case
-                yield (
-                    f"host {host} is a single point of failure for the {len(self.layout.replicas(node))} "
-                    f"replicas of {node}, since each of their failure domains has a rank there. "
-                    "Keep each replica on hosts of its own."
-                )
-
-    def _a_rank_in_each_domain(self, node: str) -> list[int]:
-        return [domain.ranks[0] for domain in self.domains_with(node)]
-
-    @staticmethod
-    def _joining_nodes(domain: Domain, node: str) -> str:
-        """Those with an instance that reaches beyond any one replica of `node`."""
-        replicas = [set(each.ranks) for each in domain.layout.replicas(node)]
-        joining = (each for each in domain.instances if not any(own >= set(each.ranks) for own in replicas))
-        return " and ".join(dict.fromkeys(name for each in joining for name in each.nodes)) or "each node"
 
     @cached_property
     def _domain_of(self) -> dict[int, Domain]:

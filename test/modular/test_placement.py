@@ -6,6 +6,7 @@ import pytest
 
 from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.mesh import Layout, Placement
+from mstar.mesh.single_points import single_points_of_failure
 from mstar.models.registry import model_class
 from test.support.meshes import deployment, mesh, overlapping, random_deployment
 
@@ -54,14 +55,16 @@ def test_on_random_layouts_the_domains_are_the_smallest_whole_worlds():
     ],
 )
 def test_single_points_of_failure(placement, needed, words):
-    assert [words in each for each in placement.single_points_of_failure(needed)] == [True] * bool(words)
+    assert [words in each for each in single_points_of_failure(placement, needed)] == [True] * bool(words)
 
 
-@pytest.mark.parametrize(("ranks", "warnings"), [([0, 1, 2, 3], 0), ([0, 2, 1, 3], 1)])
-def test_a_follower_that_every_replica_needs_is_a_single_point_of_failure(ranks, warnings):
-    groups = [{"node_names": ["dit"], "ranks": ranks, "tp_size": 2}]
-    found = Placement.of(DeploymentConfig(model="any", node_groups=groups), 2).single_points_of_failure(
-        {"dit"}
+@pytest.mark.parametrize(
+    ("ranks", "min_sp_size", "warnings"), [([0, 1, 2, 3], 2, 0), ([0, 2, 1, 3], 2, 1), ([0, 2, 1, 3], 1, 0)]
+)
+def test_a_follower_that_every_replica_needs_is_a_single_point_of_failure(ranks, min_sp_size, warnings):
+    groups = [{"node_names": ["dit"], "ranks": ranks, "sp_size": 2, "min_sp_size": min_sp_size}]
+    found = single_points_of_failure(
+        Placement.of(DeploymentConfig(model="any", node_groups=groups), 2), {"dit"}
     )
     assert [each.startswith("host 1 is a single point") for each in found] == [True] * warnings
 
@@ -71,7 +74,7 @@ def test_no_bundled_config_lets_one_rank_stop_two_replicas(name):
     config = load_config(bundled_configs()[name])
     placement = Placement.of(config)
     assert len(placement.domains) == (2 if "replicas2" in name else 1)
-    assert not list(placement.single_points_of_failure(model_class(config.model).needed_nodes()))
+    assert not list(single_points_of_failure(placement, model_class(config.model).needed_nodes()))
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,10 @@ class Dit(Node):
             velocity[None], timestep, trajectory.patches[None]
         ).prev_sample[0]
         trajectory.done += 1
+        return self.gather_history(inputs, trajectory)
+
+    def gather_history(self, inputs: DenoiseInputs, trajectory: Trajectory) -> Tensor | None:
+        """Only the first rank's result counts, so only its SP group gathers."""
         if self.context.tp.rank > 0 or trajectory.done == len(trajectory.timesteps):
             return None
         return self.context.sp.all_gather(trajectory.history(), 0, inputs.tokens)
