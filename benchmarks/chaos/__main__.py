@@ -12,11 +12,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import httpx
 
-from benchmarks.chaos.deployment import MESHES, Deployment, Footprint
+from benchmarks.chaos.deployment import Deployment, Footprint
 from benchmarks.chaos.workloads import WORKLOADS, Unanswered, Workload
 from test.support.server import is_gone
 
@@ -36,35 +35,46 @@ MEMORY_GROWTH = 1.10
 DESCRIPTOR_GROWTH = 4
 
 
-def client(
-    workload: Workload, http: httpx.Client, name: int, expected: list[Any], done: threading.Event
-) -> Counter[str]:
-    outcomes: Counter[str] = Counter()
-    for turn in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
-        seed = (name + turn) % len(SEEDS)
-        try:
-            answer = workload.ask(http, seed, f"{name}-{turn}")
-            outcomes["right" if workload.is_right(answer, expected[seed]) else "wrong"] += 1
-        except httpx.TransportError as error:
-            outcomes[f"hung or cut off ({type(error).__name__})"] += 1
-        except Unanswered as outcome:
-            outcomes[str(outcome)] += 1
-            done.wait(0.2)
-    return outcomes
+class Trial:
+    def __init__(self, workload: Workload, deployment: Deployment, dice: random.Random) -> None:
+        self.outcomes: Counter[str] = Counter()
+        # By kind of fault, until every rank served again. None where the next fault came first.
+        self.seconds: dict[str, list[float | None]] = defaultdict(list)
+        self._workload, self._deployment, self._dice = workload, deployment, dice
+        self._expected = [workload.ask(deployment.leader.http, seed, "") for seed in SEEDS]
+        self._turns = itertools.count()
 
+    def strike_under_load(self, faults: int) -> None:
+        done = threading.Event()
+        with ThreadPoolExecutor(CLIENTS) as pool, contextlib.ExitStack() as ending:
+            ending.callback(done.set)
+            clients = [pool.submit(self._keep_asking, done) for _ in range(CLIENTS)]
+            for fault in self._dice.choices(list(FAULTS), list(FAULTS.values()), k=faults):
+                self._strike(fault)
+            self._deployment.wait_until_whole()
+        self.outcomes = sum((each.result() for each in clients), self.outcomes)
 
-def strike(deployment: Deployment, count: int, dice: random.Random) -> dict[str, list[float | None]]:
-    """By kind of fault: the seconds until every rank served again, or None where the next came first."""
-    seconds: dict[str, list[float | None]] = defaultdict(list)
-    for fault in dice.choices(list(FAULTS), list(FAULTS.values()), k=count):
+    def _strike(self, fault: Callable[[Deployment], None]) -> None:
         began = time.perf_counter()
-        fault(deployment)
-        if waits := dice.random() > DURING_RECOVERY:
-            deployment.wait_until_whole()
-        seconds[fault.__name__].append(time.perf_counter() - began if waits else None)
-        time.sleep(dice.uniform(0, 2 if waits else 0.3))
-    deployment.wait_until_whole()
-    return seconds
+        fault(self._deployment)
+        if waits := self._dice.random() > DURING_RECOVERY:
+            self._deployment.wait_until_whole()
+        self.seconds[fault.__name__].append(time.perf_counter() - began if waits else None)
+        time.sleep(self._dice.uniform(0, 2 if waits else 0.3))
+
+    def _keep_asking(self, done: threading.Event) -> Counter[str]:
+        outcomes: Counter[str] = Counter()
+        while not done.is_set():
+            seed = (turn := next(self._turns)) % len(SEEDS)
+            try:
+                answer = self._workload.ask(self._deployment.leader.http, seed, str(turn))
+                outcomes["right" if self._workload.is_right(answer, self._expected[seed]) else "wrong"] += 1
+            except httpx.TransportError as error:
+                outcomes[f"hung or cut off ({type(error).__name__})"] += 1
+            except Unanswered as outcome:
+                outcomes[str(outcome)] += 1
+                done.wait(0.2)
+        return outcomes
 
 
 def leaks(before: Footprint, after: Footprint) -> dict[str, bool]:
@@ -79,22 +89,17 @@ def leaks(before: Footprint, after: Footprint) -> dict[str, bool]:
 
 def run(workload: Workload, deployment: Deployment, faults: int, dice: random.Random) -> list[str]:
     """Returns what went wrong."""
-    done, http = threading.Event(), deployment.leader.http
-    with ThreadPoolExecutor(CLIENTS) as pool, contextlib.ExitStack() as ending:
-        ending.callback(done.set)
-        expected = list(pool.map(lambda seed: workload.ask(http, seed, ""), SEEDS))
-        deployment.edit_mesh(MESHES[-1])  # so that `before` includes what a first edit imports
-        before = deployment.footprint()
-        clients = [pool.submit(client, workload, http, name, expected, done) for name in range(CLIENTS)]
-        seconds = strike(deployment, faults, dice)
-    outcomes = sum((each.result() for each in clients), Counter())
-    after = deployment.footprint()
+    trial, first = Trial(workload, deployment, dice), faults // 5
+    trial.strike_under_load(first)  # so that `before` includes what libraries set up on first use
+    before = deployment.footprint()
+    trial.strike_under_load(faults - first)
+    after, outcomes = deployment.footprint(), trial.outcomes
 
     print(f"requests: {dict(outcomes)}")
-    for kind, each in seconds.items():
+    for kind, each in sorted(trial.seconds.items()):
         waited = [value for value in each if value is not None] or [float("nan")]
         print(f"{len(each)} x {kind}: median {statistics.median(waited):.1f} s, longest {max(waited):.1f} s")
-    print(f"before: {before}\nafter: {after}")
+    print(f"after {first} faults: {before}\nafter {faults}: {after}")
     wrongs = {
         **dict.fromkeys(set(outcomes) - {"right", "not accepted"}, True),
         **{f"{what} leaked": has_leaked for what, has_leaked in leaks(before, after).items()},

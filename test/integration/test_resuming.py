@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import os
-import re
 import signal
 
 import numpy as np
@@ -14,38 +13,7 @@ from PIL import Image
 from test.support import cosmos3
 from test.support.ranks import free_port
 from test.support.server import Server
-
-STEPS = 30
-CLIP = {"prompt": "a kite", "seed": 3, "size": "256x160", "num_frames": 33, "num_inference_steps": STEPS}
-
-
-class Video:
-    """A job whose progress is checked never to fall."""
-
-    def __init__(self, server, **fields):
-        self.server, self.progress, self.steps_before = server, 0, steps_done(server)
-        created = server.http.post("/v1/videos", json=CLIP | {"output_format": "npy"} | fields)
-        assert created.status_code == 200, created.text
-        self.route = f"/v1/videos/{created.json()['id']}"
-
-    def wait_for(self, progress):
-        def has_reached():
-            self.job = self.server.http.get(self.route).json()
-            assert self.job["progress"] >= self.progress and not self.job["error"], self.job
-            self.progress = self.job["progress"]
-            return self.progress >= progress
-
-        self.server.wait_for(has_reached, f"{progress}% of the video")
-
-    def frames(self):
-        self.wait_for(100)
-        self.steps = steps_done(self.server) - self.steps_before
-        return cosmos3.frames_of(self.server.http.get(f"{self.route}/content").content)
-
-
-def steps_done(server):
-    counted = re.search(r'step_seconds_count{step="dit.denoise"} (\S+)', server.http.get("/metrics").text)
-    return float(counted[1]) if counted else 0
+from test.support.videos import CLIP, STEPS, Video, steps_done
 
 
 def meshes(server):
