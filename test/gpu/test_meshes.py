@@ -36,9 +36,6 @@ def test_cosmos3_in_float32_equals_diffusers_on_the_cpu_also_after_a_restart(fla
         os.kill(server.pids()[3], signal.SIGKILL)
         server.wait_healthy(1)
         from_picture = video(server, image=cosmos3.data_uri(cosmos3.encoded(picture)))
-    for ours, theirs in (from_text, {}), (from_picture, {"image": picture}):
-        error = np.abs(ours.astype(int) - cosmos3.reference(folder, **CLIP, **theirs))
-        print("max", error.max(), "mean", error.mean())
     cosmos3.assert_same_pixels(from_text, cosmos3.reference(folder, **CLIP))
     cosmos3.assert_same_pixels(from_picture, cosmos3.reference(folder, **CLIP, image=picture))
 
@@ -50,7 +47,6 @@ def test_cosmos3_in_bfloat16_strays_from_float32_no_more_than_diffusers_does(fla
     exact = cosmos3.reference(folder, **CLIP).astype(int)
     ours = np.abs(frames - exact).mean()
     theirs = np.abs(cosmos3.reference(folder, **CLIP, dtype="bfloat16") - exact).mean()
-    print(ours, theirs)
     assert ours < 1.5 * theirs
 
 

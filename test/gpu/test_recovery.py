@@ -38,4 +38,3 @@ def test_an_error_on_the_device_fails_its_request_and_the_replica_comes_back(ser
     assert any(each.status_code == 500 and each.json()["error"]["code"] == "step_failed" for each in replies)
     assert last_fault(server, generation)["ranks"] == [1]
     assert {answer_of(ask(server, seed=1))["total"] for _ in range(2)} == {1 + 2, 3 + 4}
-    print(server.log, server.status())
