@@ -98,7 +98,7 @@ def _repeats(crash: Crash, earlier: list[Crash]) -> bool:
         return any(each.fault.kind is not FaultKind.KILLED for each in earlier)
     # A kill may be an operator's or the OOM killer's. Only the latter strikes at the same step every time.
     same_step = [each for each in earlier if each.stage == crash.stage]
-    return len(same_step) > 1 or any(each.requests != crash.requests for each in same_step)
+    return len(same_step) > 1 or any(each.requests.isdisjoint(crash.requests) for each in same_step)
 
 
 def retry_decision(ticket: Ticket, reason: str) -> Unserved | None:

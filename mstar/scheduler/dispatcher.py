@@ -16,6 +16,7 @@ class Stage(NamedTuple):
 
     progress: float
     call_number: int  # 0 once the flow has a snapshot, since a resumed session counts from elsewhere
+    method: str = ""
 
 
 @dataclass(frozen=True, eq=False)

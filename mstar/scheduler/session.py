@@ -131,7 +131,7 @@ class MeshSession:
     async def call(self, node: str, method: str, /, **args: object) -> Any:
         handles: list[Handle] = []
         packed, number = values.pack(args, handles=handles), next(self._call_numbers)
-        stage = Stage(self._progress, 0 if self._snapshots.can_resume else number)
+        stage = Stage(self._progress, 0 if self._snapshots.can_resume else number, method)
         for handle in handles:
             await self._wait_until_stored(handle)
         while True:

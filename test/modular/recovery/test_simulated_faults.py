@@ -202,6 +202,18 @@ class TestAKillFromOutside:
                 server.wait(STEP_S)
             assert (server.outcome(ticket), ticket.restarts) == (200, 2)
 
+    def test_in_a_batch_and_again_at_the_same_step_is_not_taken_for_two_copies(self):
+        with Simulation("one") as server:
+            other, ticket = (
+                server.submit(name, steps=50, method="count_batch", saves="inline") for name in "ab"
+            )
+            server.wait(1)
+            server.host.kill(0)
+            other.close()
+            server.wait_until(lambda: server.status == "healthy" and server.restarts == 1)
+            server.host.kill(0)
+            assert (server.outcome(ticket), ticket.restarts) == (200, 2)
+
     def test_has_its_suspect_run_alone_on_one_replica_only(self):
         with Simulation("four", max_concurrent_requests=8) as server:
             tickets = [server.submit(str(number), steps=20) for number in range(8)]
