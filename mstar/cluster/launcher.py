@@ -44,7 +44,7 @@ class Launcher:
             # In a session of its own, so that Ctrl-C reaches the server alone and requests can drain.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mstar.worker.template", str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *(setup.weight_store or ())],
                 stdin=subprocess.DEVNULL,
                 stdout=STDERR,
                 env=environment,

@@ -35,8 +35,12 @@ from mstar.protocol.template import (
     RunPaths,
     routing_id,
 )
+from mstar.storage.weight_store import WeightStore
+
+log = logging.getLogger("mstar.hosts")
 
 REAP_TIMEOUT_S = 30.0
+TRIM_TIMEOUT_S = 10.0
 CHUNK_BYTES = 2**20
 STACK_WAIT_S = 0.1
 LONGEST_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
@@ -54,7 +58,14 @@ class RankProcess:
 class LocalHost:
     """Carries out the leader's commands here, whether the leader is this process or another host."""
 
-    def __init__(self, index: int, setup: HostSetup, folder: PrivateFolder, launcher: Launcher) -> None:
+    def __init__(
+        self,
+        index: int,
+        setup: HostSetup,
+        folder: PrivateFolder,
+        launcher: Launcher,
+        weights: WeightStore | None,
+    ) -> None:
         self.index = index
         self.host_count = setup.hosts
         self.ranks = setup.ranks
@@ -66,13 +77,14 @@ class LocalHost:
         self.prepared: hosts.Prepared | None = None
         self._setup = setup
         self._folder = folder
+        self._weights = weights
         self._launcher: Launcher | None = launcher
         self._living: dict[int, RankProcess] = {}
         self._orphans: dict[int, psutil.Process] = {}  # of a template that died
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.hwm = 0
-        self._slow_commands: asyncio.Queue[hosts.End | hosts.DumpStacks] = asyncio.Queue()
+        self._slow_commands: asyncio.Queue[hosts.End | hosts.DumpStacks | hosts.Trim] = asyncio.Queue()
 
     @classmethod
     def start(
@@ -90,12 +102,20 @@ class LocalHost:
         folder = PrivateFolder(parent if len(os.fsencode(parent)) <= LONGEST_TEMP_PATH else "/tmp")
         RunPaths(folder.path).outputs.mkdir()
         level = logging.getLogger("mstar").getEffectiveLevel()
+        weights = WeightStore.create(TRIM_TIMEOUT_S) if with_model and config.keep_weights else None
         setup = HostSetup(
-            config.model_dump_json(), with_model, host_count, ranks, str(folder.path), level, share_devices
+            config.model_dump_json(),
+            with_model,
+            host_count,
+            ranks,
+            str(folder.path),
+            level,
+            share_devices,
+            weights.descriptors if weights else None,
         )
         launcher = Launcher.start(setup)
         launcher.send(Prepare())
-        return cls(index, setup, folder, launcher)
+        return cls(index, setup, folder, launcher, weights)
 
     async def run(self) -> None:
         self._socket.bind(self.paths.socket)
@@ -103,10 +123,13 @@ class LocalHost:
             tasks.create_task(self._read_ranks(), name="the reader of the ranks")
             tasks.create_task(self._read_template(), name="the reader of the template")
             while True:  # a task for each, so that one domain's stuck rank delays no other's restart
-                command = await self._slow_commands.get()
-                tasks.create_task(
-                    self._end(command) if isinstance(command, hosts.End) else self._dump_stacks(command)
-                )
+                match command := await self._slow_commands.get():
+                    case hosts.End():
+                        tasks.create_task(self._end(command))
+                    case hosts.DumpStacks():
+                        tasks.create_task(self._dump_stacks(command))
+                    case hosts.Trim():
+                        tasks.create_task(self._trim(command))
 
     def send(self, command: hosts.HostCommand) -> None:
         match command:
@@ -118,7 +141,7 @@ class LocalHost:
                 self._launch(command)
             case hosts.ReadChunk():
                 self.events.put_nowait(self._read_chunk(command))
-            case hosts.End() | hosts.DumpStacks():
+            case hosts.End() | hosts.DumpStacks() | hosts.Trim():
                 self._slow_commands.put_nowait(command)
 
     async def end_ranks(self, ranks: Collection[int], patience_s: float | None = None) -> list[int]:
@@ -145,6 +168,9 @@ class LocalHost:
             self._launcher.close()
         self._context.destroy(linger=0)
         self._folder.remove()
+        if self._weights:
+            self._weights.close()
+            self._weights = None
 
     def _launch(self, command: hosts.Launch) -> None:
         assert self.prepared
@@ -164,6 +190,13 @@ class LocalHost:
 
     async def _end(self, command: hosts.End) -> None:
         self.events.put_nowait(hosts.Ended(command.id, await self.end_ranks(command.ranks)))
+
+    async def _trim(self, command: hosts.Trim) -> None:
+        try:
+            if self._weights and (freed := await asyncio.to_thread(self._weights.trim, command.ranks)):
+                log.info("freed %.0f MB of kept weights that no rank uses", freed / 1e6)
+        except OSError as error:
+            log.warning("could not free the kept weights that no rank uses: %s", error)
 
     async def _read_ranks(self) -> None:
         decoder = msgpack.Decoder(FromRank)

@@ -20,6 +20,7 @@ from mstar.config.errors import Fault, name_value
 from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
 from mstar.config.spellings import (
     Anything,
+    AutoSwitch,
     Choice,
     Count,
     Names,
@@ -133,6 +134,8 @@ class DeploymentConfig(Section):
     """auto is mixed on XPU and two_pass elsewhere."""
     shared_memory: Switch = True
     """Whether CPU ranks on one host exchange tensors through shared memory in place of gloo."""
+    keep_weights: AutoSwitch = "auto"
+    """Whether each host keeps its ranks' weights in memory for a recovery. auto does where there is room."""
     dist_timeout_s: Seconds = Field(default=600, validate_default=True)
     """Group creation and each collective. MSTAR_DIST_TIMEOUT_S overrides it."""
     startup_timeout_s: Seconds = 1800

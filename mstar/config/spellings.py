@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from numbers import Integral
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
@@ -60,6 +60,13 @@ def read_switch(value: object) -> bool:
     if word not in BOOLEANS and word not in ("0", "1"):
         raise ValueError(f"{name_value(value)} is neither true nor false")
     return BOOLEANS.get(word, word == "1")
+
+
+def read_auto_switch(value: object) -> bool | Literal["auto"]:
+    try:
+        return "auto" if str(value).strip().lower() == "auto" else read_switch(value)
+    except ValueError:
+        raise ValueError(f"{name_value(value)} is not one of auto, true, false") from None
 
 
 def read_text(value: object) -> str:
@@ -192,6 +199,13 @@ Switch = Annotated[
     bool,
     BeforeValidator(read_switch),
     WithJsonSchema({"anyOf": [{"type": "boolean"}, {"enum": [0, 1]}, _any_case(*BOOLEANS, "0", "1")]}),
+]
+AutoSwitch = Annotated[
+    bool | Literal["auto"],
+    BeforeValidator(read_auto_switch),
+    WithJsonSchema(
+        {"anyOf": [{"type": "boolean"}, {"enum": ["auto", 0, 1]}, _any_case("auto", *BOOLEANS, "0", "1")]}
+    ),
 ]
 Text = Annotated[str, BeforeValidator(read_text), WithJsonSchema({"type": "string", "minLength": 1})]
 Names = Annotated[list[str], BeforeValidator(read_names), _one_or_list({"type": "string", "minLength": 1})]

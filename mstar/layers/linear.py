@@ -10,7 +10,7 @@ from mstar.distributed import CommGroup
 from mstar.layers.cpu import FEW_TOKENS as FEW_TOKENS
 from mstar.layers.cpu import product as product
 from mstar.layers.module import Layer, registered
-from mstar.layers.weights import Weights
+from mstar.layers.weights import Slice, Weights
 
 
 class Linear(Layer):
@@ -44,14 +44,9 @@ class Linear(Layer):
 
         `parts` maps each projection's name to its full output size and the outputs that this rank keeps.
         """
-        sizes = [len(own) for _, own in parts.values()]
-        weight = weights.empty_matrix(sum(sizes), inputs)
-        biases = weights.empty(sum(sizes)) if bias else None
-        for index, (name, (outputs, own)) in enumerate(parts.items()):
-            weights.read_into(weight.split(sizes)[index], f"{name}.weight", (outputs, inputs), own)
-            if biases is not None:
-                weights.read_into(biases.split(sizes)[index], f"{name}.bias", (outputs,), own)
-        return cls(weight, biases)
+        matrices = [Slice(f"{name}.weight", (size, inputs), (own,)) for name, (size, own) in parts.items()]
+        biases = [Slice(f"{name}.bias", (size,), (own,)) for name, (size, own) in parts.items()]
+        return cls(weights.load_slices(matrices, matrix=True), weights.load_slices(biases) if bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
         return product(x, self.weight, self.bias)
@@ -71,8 +66,8 @@ class RowLinear(Layer):
     def load(
         cls, weights: Weights, name: str, inputs: int, outputs: int, own: range, tp: CommGroup, *, bias: bool
     ) -> "RowLinear":
-        weight = weights.empty_matrix(outputs, len(own))
-        weights.read_into(weight, f"{name}.weight", (outputs, inputs), range(outputs), own)
+        shard = Slice(f"{name}.weight", (outputs, inputs), (range(outputs), own))
+        weight = weights.load_slices([shard], matrix=True)
         return cls(weight, weights.whole(f"{name}.bias", outputs) if bias else None, tp)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from mstar.distributed import CommGroup
 from mstar.layers.cpu import product
 from mstar.layers.module import Layer
-from mstar.layers.weights import Weights
+from mstar.layers.weights import Slice, Weights
 from mstar.mesh import share, split_sizes
 
 
@@ -16,8 +16,8 @@ class Vocabulary(Layer):
         self._tp = tp
         self._own = share(range(size), tp.world_size, tp.rank)
         self._sizes = split_sizes(size, tp.world_size)
-        weight = weights.empty_matrix(len(self._own), hidden)
-        self.weight = weights.read_into(weight, f"{name}.weight", (size, hidden), self._own)
+        shard = Slice(f"{name}.weight", (size, hidden), (self._own,))
+        self.weight = weights.load_slices([shard], matrix=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.embed(tokens)

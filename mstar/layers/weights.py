@@ -1,8 +1,12 @@
 """Weight loading: reads a rank's slices of a safetensors checkpoint, or nothing for the meta device."""
 
+import contextlib
 import json
+import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,6 +14,7 @@ from torch import Tensor
 
 from mstar.config import ConfigError
 from mstar.layers.cpu import prefers_column_major
+from mstar.storage.weight_source import WeightSource
 
 PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -18,8 +23,28 @@ class CheckpointError(ConfigError):
     """The weights are missing, broken or not what the config describes."""
 
 
+class Slice(NamedTuple):
+    """A part of the stored tensor `key`, which must have `shape`."""
+
+    key: str
+    shape: tuple[int, ...]
+    parts: tuple[range, ...] = ()  # a range for each leading dimension to slice
+
+    @property
+    def sliced_shape(self) -> tuple[int, ...]:
+        sliced = (
+            range(size)[part.start : part.stop] for size, part in zip(self.shape, self.parts, strict=False)
+        )
+        return (*map(len, sliced), *self.shape[len(self.parts) :])
+
+
 class Weights:
-    """The tensors of `STEM.safetensors`, or of the files that `STEM.safetensors.index.json` lists."""
+    """The tensors of `STEM.safetensors`, or of the files that `STEM.safetensors.index.json` lists.
+
+    In a server they come from the host's kept weights, and from the files only the first time.
+    """
+
+    _source: WeightSource | None = None
 
     def __init__(
         self,
@@ -48,18 +73,78 @@ class Weights:
         return self.empty(outputs, inputs)
 
     def whole(self, key: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.read_into(self.empty(*shape, dtype=dtype), key, shape)
+        return self.load_slices([Slice(key, shape)], dtype=dtype)
+
+    def load_slices(
+        self, slices: Sequence[Slice], *, dtype: torch.dtype | None = None, matrix: bool = False
+    ) -> Tensor:
+        """One tensor of `slices`, joined along their first dimension.
+
+        A `matrix` has the layout of `empty_matrix`. The caller may edit the result in place.
+        """
+        shape, dtype = _joined_shape(slices), dtype or self.dtype
+        transposed = matrix and prefers_column_major(self.device, dtype)
+        if not self._is_customised() and (kept := self._kept(slices, dtype, transposed)) is not None:
+            return kept.to(self.device)  # an accelerator gets one copy, and the mapping is dropped
+        out = self.empty_matrix(*shape) if matrix and dtype == self.dtype else self.empty(*shape, dtype=dtype)
+        if len(slices) == 1:
+            return self.read_into(out, slices[0].key, slices[0].shape, *slices[0].parts)
+        for each, rows in zip(slices, _rows_of(out, slices), strict=True):
+            self.read_into(rows, each.key, each.shape, *each.parts)
+        return out
 
     def read_into(self, out: Tensor, key: str, shape: Sequence[int], *parts: range) -> Tensor:
         """Copy a slice of the tensor `key` into `out`, and return `out`.
 
         `shape` is what the stored tensor must have. `parts` has a range for each leading dimension to slice.
         """
+        wanted = Slice(key, tuple(shape), parts)
+        if (kept := self._kept([wanted], out.dtype, transposed=False)) is not None:
+            return out.copy_(kept) if out.numel() else out
+        self._read(out, wanted)
+        self._on_read()
+        return out
+
+    def _is_customised(self) -> bool:
+        """Whether a subclass allocates or reads in its own way, so that every load must go through it."""
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(Weights, name)
+            for name in ("empty", "empty_matrix", "read_into")
+        )
+
+    def _kept(self, slices: Sequence[Slice], dtype: torch.dtype, transposed: bool) -> Tensor | None:
+        """A CPU tensor on a copy-on-write mapping of the store, or None where it is not kept."""
+        if not (self._source and self._source.store) or torch.device(self.device).type == "meta":
+            return None
+        shape = _joined_shape(slices)
+        count = math.prod(shape)
+
+        def shaped(flat: Tensor) -> Tensor:
+            return flat.view(shape[::-1]).t() if transposed else flat.view(shape)
+
+        def read() -> memoryview:
+            # Never empty, so that a rank with no share of a tensor also needs the file only once.
+            flat = (torch.empty if count else torch.zeros)(max(1, count), dtype=dtype, device="cpu")
+            for each, rows in zip(slices, _rows_of(shaped(flat[:count]), slices), strict=True):
+                self._read(rows, each)
+            return flat.view(torch.uint8).numpy().data
+
+        key = f"{self._name}: {list(slices)} as {dtype}{', transposed' * transposed}"
+        if (pages := self._source.keep(key, max(1, count) * dtype.itemsize, read)) is None:
+            return None
+        self._source.claimed |= self._file_names
+        for _ in slices:
+            self._on_read()
+        return shaped(torch.frombuffer(pages, dtype=dtype)[:count])
+
+    def _read(self, out: Tensor, wanted: Slice) -> None:
+        key, shape, parts = wanted
         if key not in self._files:
             raise CheckpointError(f"{self._folder} has no tensor {key}")
+        unchanged = self._source.reading(self._files[key]) if self._source else contextlib.nullcontext()
         try:
             # Reopened for each tensor: while a file is mapped, every page read counts towards the RSS.
-            with safe_open(self._files[key], "pt") as file:
+            with unchanged, safe_open(self._files[key], "pt") as file:
                 stored = file.get_slice(key)
                 if stored.get_dtype() not in PLAIN_FLOATS:
                     raise CheckpointError(
@@ -74,23 +159,44 @@ class Weights:
                     out.copy_(stored[tuple(slice(part.start, part.stop) for part in parts) or slice(None)])
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot read {key} from {self._files[key]}: {error}") from error
-        self._on_read()
-        return out
 
     def _find_files(self, stem: str) -> dict[str, Path]:
         single, index = self._folder / f"{stem}.safetensors", self._folder / f"{stem}.safetensors.index.json"
-        try:
-            if index.is_file():
-                return {
-                    key: self._folder / name
-                    for key, name in json.loads(index.read_bytes())["weight_map"].items()
-                }
-            with safe_open(single, "pt") as file:
-                return dict.fromkeys(file.keys(), single)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
-            raise CheckpointError(
-                f"cannot read {single.name} or {index.name} in {self._folder}: {error}"
-            ) from error
+
+        def read(file: Path) -> dict[str, str]:
+            try:
+                if file == index:
+                    listed = json.loads(index.read_bytes())["weight_map"]
+                    return {key: os.fspath(name) for key, name in listed.items()}
+                with safe_open(single, "pt") as tensors:
+                    return dict.fromkeys(tensors.keys(), single.name)
+            except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+                raise CheckpointError(
+                    f"cannot read {single.name} or {index.name} in {self._folder}: {error}"
+                ) from error
+
+        source = WeightSource.current
+        # A server goes by the files that it started with, whichever have come or gone since.
+        first = next((file for file in (index, single) if source and source.name_of(file)), None)
+        if not (source and first):
+            listing = read(index if index.is_file() else single)
+        else:
+            listing = source.listing(first, lambda: read(first))
+            self._source, self._name = source, source.name_of(first)
+            files = {first, *(self._folder / name for name in set(listing.values()))}
+            self._file_names = {name for file in files if (name := source.name_of(file))}
+            if source.store and not self._is_customised():
+                source.claimed |= self._file_names
+        return {key: self._folder / name for key, name in listing.items()}
+
+
+def _joined_shape(slices: Sequence[Slice]) -> tuple[int, ...]:
+    shape = slices[0].sliced_shape
+    return shape if len(slices) == 1 else (sum(each.sliced_shape[0] for each in slices), *shape[1:])
+
+
+def _rows_of(joined: Tensor, slices: Sequence[Slice]) -> Sequence[Tensor]:
+    return [joined] if len(slices) == 1 else joined.split([each.sliced_shape[0] for each in slices])
 
 
 class MetaWeights(Weights):

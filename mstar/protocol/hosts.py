@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from mstar.mesh import Instance
+from mstar.protocol.manifest import Manifest
 from mstar.protocol.ranks import FromRank, Message, Order
 
 Status = Literal["starting", "healthy", "degraded", "recovering", "draining", "failed"]
@@ -67,7 +68,13 @@ class ReadChunk(Message):
     offset: int
 
 
-HostCommand = Launch | Deliver | DumpStacks | End | ReadChunk
+class Trim(Message):
+    """Free the kept weights that neither the latest load of one of `ranks` nor a living rank uses."""
+
+    ranks: list[int]
+
+
+HostCommand = Launch | Deliver | DumpStacks | End | ReadChunk | Trim
 
 
 class Prepared(Message):
@@ -78,6 +85,8 @@ class Prepared(Message):
     checkpoint: tuple[str, str | None] | None
     facts: dict[str, str]  # must be equal on all hosts
     most_ranks: int | None = None  # that its devices have room for, if there is a limit
+    manifest: Manifest | None = None  # of a checkpoint in a folder
+    kept_capacity: int = 0  # the most bytes of weights that it keeps
 
 
 class HostFailed(Message):

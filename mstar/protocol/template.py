@@ -18,6 +18,7 @@ class HostSetup(Struct, frozen=True):
     folder: str
     log_level: int
     share_devices: bool = False
+    weight_store: tuple[int, int] | None = None  # its descriptors, which the template and the ranks inherit
 
 
 class Prepare(Message):

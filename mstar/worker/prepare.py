@@ -6,16 +6,23 @@ import os
 import shutil
 import signal
 import socket
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from mstar import __version__
+from mstar.cluster.memory import available_memory
+from mstar.cluster.weight_budget import choose_budget, estimate_bytes
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.distributed.devices import resolve_device_type
 from mstar.mesh import Layout, resolve_strategy
+from mstar.models import Model
 from mstar.models.registry import load_model
 from mstar.protocol.hosts import HostFailed, Prepared
+from mstar.protocol.manifest import Manifest
 from mstar.protocol.template import HostSetup
+from mstar.storage.manifest import take_manifest
 from mstar.worker import processes
 
 log = logging.getLogger("mstar.prepare")
@@ -31,7 +38,11 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         check_devices(device_type, len(setup.ranks), share=setup.share_devices)
         if device_type == "cuda" and Layout.of(config).groups:
             check_shared_memory()
-        checkpoint = load_model(config).prepare() if setup.with_model else None
+        model = load_model(config) if setup.with_model else None
+        checkpoint, manifest, capacity = model.prepare() if model else None, None, 0
+        if model and checkpoint:
+            manifest = None if checkpoint.repo else take_manifest(Path(checkpoint.folder), model.small_files)
+            capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
         fields = config.model_dump(mode="json", exclude={"checkpoint", "results"})
         facts = {field: json.dumps(value, sort_keys=True) for field, value in fields.items()} | {
@@ -50,7 +61,20 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         return HostFailed(f"preparing the host failed: {type(error).__name__}: {error}")
     has_limit = device_type != "cpu" and not setup.share_devices
     most_ranks = getattr(torch, device_type).device_count() if has_limit else None
-    return Prepared(socket.gethostname(), device_type, checkpoint, facts, most_ranks)
+    return Prepared(socket.gethostname(), device_type, checkpoint, facts, most_ranks, manifest, capacity)
+
+
+def kept_capacity(setup: HostSetup, model: Model[Any], device_type: str, manifest: Manifest | None) -> int:
+    budget = choose_budget(
+        model.config.keep_weights,
+        device_type,
+        has_memfd=setup.weight_store is not None,
+        estimate=estimate_bytes(model, setup.ranks, manifest),
+        available=available_memory(),
+        ranks=len(setup.ranks),
+    )
+    log.info("%s", budget.explanation)
+    return budget.capacity
 
 
 def check_devices(device_type: str, local_ranks: int, *, share: bool = False) -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
@@ -26,6 +26,11 @@ def signal_on_parent_death(number: signal.Signals, parent: int) -> None:
 def name_process(name: str) -> None:
     """What `top` and `ps -o comm` show. Forked ranks otherwise all look like the template."""
     _prctl(PR_SET_NAME, name.encode())
+
+
+def pass_on_exec(descriptors: Iterable[int] | None, *, passed: bool) -> None:
+    for descriptor in descriptors or ():
+        os.set_inheritable(descriptor, passed)
 
 
 def fork(work: Callable[[], object]) -> int:

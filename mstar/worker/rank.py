@@ -29,8 +29,9 @@ from mstar.protocol.template import RankSetup, RunPaths
 from mstar.storage.object_server import RemoteObjects
 from mstar.storage.objects import ObjectFolder, Objects
 from mstar.worker.link import Link
+from mstar.worker.loading import NodeLoader, open_source
 from mstar.worker.measure import measure_groups
-from mstar.worker.processes import name_process
+from mstar.worker.processes import name_process, pass_on_exec
 from mstar.worker.steps import StepRunner
 
 # A rank that has raised waits this long for its host to end it.
@@ -147,9 +148,9 @@ class Rank:
         dtype = self.config.dtype
         if dtype == "auto":
             dtype = "float32" if self.device.type == "cpu" else "bfloat16"
-        nodes = {}
-        for name, node in classes.items():
-            context = NodeContext(
+
+        def context_of(name: str) -> NodeContext:
+            return NodeContext(
                 self.config,
                 Path(checkpoint.folder) if checkpoint else None,
                 self.device,
@@ -158,8 +159,10 @@ class Rank:
                 self.view.node_to_sp_group[name].renumbered(self.domain.ranks),
                 self.advance,
             )
-            nodes[name] = node(context)
-            self.advance()
+
+        # A rank that only tries its device must not count as a load that needs no weights.
+        source = open_source(self.setup, self.config) if classes else None
+        nodes = NodeLoader(source, self.config.model, classes).load(context_of)
         if not self.launch.instances:
             torch.ones(2, device=self.device).sum().item()
         folder = self.paths.files_of(self.setup.rank)
@@ -220,6 +223,7 @@ def _is_secondary(error: BaseException) -> bool:
 
 def run_rank(setup: RankSetup) -> None:
     name_process(f"mstar-rank-{setup.rank}")
+    pass_on_exec(setup.host.weight_store, passed=False)  # or a program that a node starts would hold it
     configure_logging(setup.host.log_level, f"rank {setup.rank}")
     if setup.fork.threads and setup.fork.threads != torch.get_num_threads():  # the number of ranks was edited
         torch.set_num_threads(setup.fork.threads)

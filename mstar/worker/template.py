@@ -54,6 +54,7 @@ class Template:
         signal.signal(signal.SIGHUP, lambda *_: self._leave(parent))
         processes.signal_on_parent_death(signal.SIGHUP, parent)
         processes.name_process("mstar-template")
+        processes.pass_on_exec(self._setup.weight_store, passed=False)
         configure_logging(self._setup.log_level)
         wake, waker = socket.socketpair()
         waker.setblocking(False)
@@ -120,6 +121,7 @@ class Template:
         if self._must_spawn:
             file = Path(self._setup.folder, f"rank-{setup.rank}.json")
             file.write_bytes(json.encode(setup))
+            processes.pass_on_exec(self._setup.weight_store, passed=True)
             os.execv(sys.executable, [sys.executable, "-P", "-m", "mstar.worker.rank", str(file)])
         gc.enable()
         run_rank(setup)

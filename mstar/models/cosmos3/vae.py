@@ -29,13 +29,25 @@ from mstar.protocol.values import ResultFile
 HALVES = {"vae_encoder": ("encoder", "quant_conv"), "vae_decoder": ("post_quant_conv", "decoder")}
 
 
+def open_weights(context: NodeContext) -> Weights:
+    assert context.checkpoint is not None
+    return Weights(context.checkpoint / "vae", WEIGHTS_STEM, context.device, context.dtype, context.advance)
+
+
+def load_half(context: NodeContext, node: str) -> "HalfVae | None":
+    if context.is_first:
+        return HalfVae(context, node)
+    open_weights(context)  # or a change of the files would stop this rank, as one that reads them itself
+    return None
+
+
 class HalfVae:
     """diffusers' Wan VAE with one node's weights. The other half stays on the meta device."""
 
     def __init__(self, context: NodeContext, node: str) -> None:
         assert context.checkpoint is not None
         folder = context.checkpoint / "vae"
-        weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
+        weights = open_weights(context)
         with torch.device("meta"):
             self.module: Any = AutoencoderKLWan.from_config(read_json(folder / "config.json"))
         for name in HALVES[node]:
@@ -55,7 +67,7 @@ class VaeEncoder(Node):
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
-        self.vae = HalfVae(context, "vae_encoder") if context.is_first else None
+        self.vae = load_half(context, "vae_encoder")
 
     def warm_up(self) -> None:
         if self.vae:
@@ -104,7 +116,7 @@ class VaeDecoder(Node):
             Architecture.read(context.checkpoint).pipeline
         )
         self.guardrail = Guardrail(checker, context.device) if checker and context.is_first else None
-        self.vae = HalfVae(context, "vae_decoder") if context.is_first else None
+        self.vae = load_half(context, "vae_decoder")
         self.writers = ThreadPoolExecutor(2, "write")  # two, so that a PNG need not wait for an mp4
 
     def warm_up(self) -> None:

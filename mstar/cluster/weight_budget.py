@@ -1,0 +1,85 @@
+"""`keep_weights`: whether a host keeps its ranks' weights, and how many bytes of them."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
+
+from mstar.config import ConfigError
+from mstar.mesh import Layout
+from mstar.models import Model
+from mstar.protocol.manifest import Manifest
+from mstar.storage.weight_store import UNLIMITED
+
+# Host memory for an accelerator's rank: the driver, the tensor that it is loading, and decoded frames.
+RANK_RESERVE_BYTES = 8 * 10**9
+
+
+class Budget(NamedTuple):
+    capacity: int  # 0 keeps nothing
+    explanation: str
+
+
+def choose_budget(
+    setting: bool | Literal["auto"],
+    device_type: str,
+    *,
+    has_memfd: bool,
+    estimate: int | None,
+    available: int,
+    ranks: int,
+) -> Budget:
+    size = "the weights" if estimate is None else f"about {_size(estimate)} of weights"
+    if setting is False:
+        return Budget(0, "keep_weights: false, so a recovery reads the weights from disk")
+    if not has_memfd:
+        if setting is True:
+            raise ConfigError("keep_weights: true needs Linux's memfd_create, which fails here; use auto")
+        return Budget(0, "keep_weights: auto keeps nothing, since memfd_create is not available")
+    if setting is True:
+        return Budget(UNLIMITED, f"keep_weights: true keeps {size}; {_size(available)} is available")
+    if device_type == "cpu":
+        why = f"which CPU ranks share in place of their own copies; {_size(available)} is available"
+        return Budget(UNLIMITED, f"keep_weights: auto keeps {size}, {why}")
+    reserve = ranks * RANK_RESERVE_BYTES
+    room = max(0, available - reserve)
+    numbers = f"{_size(room)} ({_size(available)} available, less {_size(reserve)} for the ranks)"
+    if not room or (estimate or 0) > room:
+        return Budget(0, f"keep_weights: auto keeps nothing, since {size} would not fit in {numbers}")
+    return Budget(room, f"keep_weights: auto keeps {size}, up to {numbers}")
+
+
+def estimate_bytes(model: Model[Any], ranks: Collection[int], manifest: Manifest | None) -> int | None:
+    """The size of the distinct shards on `ranks`: SP rows and replicas share theirs."""
+    shards: dict[tuple[str, int, int], set[int]] = defaultdict(set)  # places, by node, TP size and TP rank
+    for instance in Layout.of(model.config).instances:
+        for place, rank in enumerate(instance.ranks):
+            for node in model.nodes.keys() & instance.nodes if rank in ranks else ():
+                shards[node, instance.tp_size, place % instance.tp_size].add(place)
+    total = 0
+    for (node, tp_size, _), places in shards.items():
+        sizes = [_weight_bytes(model, node, tp_size, place) for place in places]
+        if None in sizes:
+            return _share_of_files(shards, manifest)
+        total += max(size or 0 for size in sizes)
+    return total
+
+
+def _weight_bytes(model: Model[Any], node: str, tp_size: int, place: int) -> int | None:
+    try:
+        return model.weight_bytes(node, tp_size, place)
+    except Exception:  # a model's own code, which may count on `open`; an estimate must not stop a start
+        return None
+
+
+def _share_of_files(shards: Collection[tuple[str, int, int]], manifest: Manifest | None) -> int | None:
+    """It is not known which node has which file, so the node with the most shards here stands for all."""
+    files = manifest.other_files if manifest else {}
+    size = sum(signature.size for name, signature in files.items() if name.endswith(".safetensors"))
+    copies: dict[str, float] = defaultdict(float)
+    for node, tp_size, _ in shards:
+        copies[node] += 1 / tp_size
+    return round(size * max(copies.values())) or None
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
