@@ -1,8 +1,12 @@
 """`keep_weights`: whether a host keeps its ranks' weights, and how many bytes of them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from mstar.config import ConfigError
 from mstar.mesh import Layout
@@ -15,7 +19,7 @@ RANK_RESERVE_BYTES = 8 * 10**9
 
 
 class Budget(NamedTuple):
-    capacity: int  # 0 keeps nothing
+    capacity: int  # for weights of which the ranks have copies too. 0 keeps nothing at all
     explanation: str
 
 
@@ -38,8 +42,14 @@ def choose_budget(
     if setting is True:
         return Budget(UNLIMITED, f"keep_weights: true keeps {size}; {_size(available)} is available")
     if device_type == "cpu":
+        if (estimate or 0) > available:
+            return Budget(
+                0, f"keep_weights: auto keeps nothing, since {size} would not fit in {_size(available)}"
+            )
+        # Weights that the ranks use in place are not bounded. This is for a model that copies them, so
+        # that a copy on each rank, the kept one and some room for the work all fit.
         why = f"which CPU ranks share in place of their own copies; {_size(available)} is available"
-        return Budget(UNLIMITED, f"keep_weights: auto keeps {size}, {why}")
+        return Budget(available // (ranks + 2), f"keep_weights: auto keeps {size}, {why}")
     reserve = ranks * RANK_RESERVE_BYTES
     room = max(0, available - reserve)
     numbers = f"{_size(room)} ({_size(available)} available, less {_size(reserve)} for the ranks)"
@@ -59,7 +69,7 @@ def estimate_bytes(model: Model[Any], ranks: Collection[int], manifest: Manifest
     for (node, tp_size, _), places in shards.items():
         sizes = [_weight_bytes(model, node, tp_size, place) for place in places]
         if None in sizes:
-            return _share_of_files(shards, manifest)
+            return _share_of_files(shards, manifest, model.bytes_per_weight)
         total += max(size or 0 for size in sizes)
     return total
 
@@ -71,14 +81,25 @@ def _weight_bytes(model: Model[Any], node: str, tp_size: int, place: int) -> int
         return None
 
 
-def _share_of_files(shards: Collection[tuple[str, int, int]], manifest: Manifest | None) -> int | None:
+def _share_of_files(
+    shards: Collection[tuple[str, int, int]], manifest: Manifest | None, bytes_per_weight: int
+) -> int | None:
     """It is not known which node has which file, so the node with the most shards here stands for all."""
-    files = manifest.other_files if manifest else {}
-    size = sum(signature.size for name, signature in files.items() if name.endswith(".safetensors"))
+    files = [Path(manifest.folder, name) for name in manifest.other_files] if manifest else []
+    size = bytes_per_weight * sum(_count_weights(file) for file in files if file.suffix == ".safetensors")
     copies: dict[str, float] = defaultdict(float)
     for node, tp_size, _ in shards:
         copies[node] += 1 / tp_size
     return round(size * max(copies.values())) or None
+
+
+def _count_weights(file: Path) -> int:
+    """From the header, since the file's dtype need not be the one that is served."""
+    try:
+        with safe_open(file, "numpy") as tensors:
+            return sum(math.prod(tensors.get_slice(key).get_shape()) for key in tensors.keys())  # noqa: SIM118
+    except (OSError, SafetensorError):  # the load will say what is wrong
+        return 0
 
 
 def _size(count: int) -> str:

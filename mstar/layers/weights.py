@@ -84,8 +84,12 @@ class Weights:
         """
         shape, dtype = _joined_shape(slices), dtype or self.dtype
         transposed = matrix and prefers_column_major(self.device, dtype)
-        if not self._is_customised() and (kept := self._kept(slices, dtype, transposed)) is not None:
-            return kept.to(self.device)  # an accelerator gets one copy, and the mapping is dropped
+        is_copied = torch.device(self.device).type != "cpu"
+        if (
+            not self._is_customised()
+            and (kept := self._kept(slices, dtype, transposed, is_copied)) is not None
+        ):
+            return kept.to(self.device)  # to an accelerator in one contiguous copy; the mapping is dropped
         out = self.empty_matrix(*shape) if matrix and dtype == self.dtype else self.empty(*shape, dtype=dtype)
         if len(slices) == 1:
             return self.read_into(out, slices[0].key, slices[0].shape, *slices[0].parts)
@@ -99,7 +103,7 @@ class Weights:
         `shape` is what the stored tensor must have. `parts` has a range for each leading dimension to slice.
         """
         wanted = Slice(key, tuple(shape), parts)
-        if (kept := self._kept([wanted], out.dtype, transposed=False)) is not None:
+        if (kept := self._kept([wanted], out.dtype, transposed=False, is_copied=True)) is not None:
             return out.copy_(kept) if out.numel() else out
         self._read(out, wanted)
         self._on_read()
@@ -112,7 +116,9 @@ class Weights:
             for name in ("empty", "empty_matrix", "read_into")
         )
 
-    def _kept(self, slices: Sequence[Slice], dtype: torch.dtype, transposed: bool) -> Tensor | None:
+    def _kept(
+        self, slices: Sequence[Slice], dtype: torch.dtype, transposed: bool, is_copied: bool
+    ) -> Tensor | None:
         """A CPU tensor on a copy-on-write mapping of the store, or None where it is not kept."""
         if not (self._source and self._source.store) or torch.device(self.device).type == "meta":
             return None
@@ -129,10 +135,13 @@ class Weights:
                 self._read(rows, each)
             return flat.view(torch.uint8).numpy().data
 
-        key = f"{self._name}: {list(slices)} as {dtype}{', transposed' * transposed}"
-        if (pages := self._source.keep(key, max(1, count) * dtype.itemsize, read)) is None:
+        files = [self._files.get(each.key) for each in slices]
+        if not all(names := [file and self._source.claim(file) for file in files]):
             return None
-        self._source.claimed |= self._file_names
+        key = f"{list(slices)} of {names} as {dtype}{', transposed' * transposed}"
+        size = max(1, count) * dtype.itemsize
+        if (pages := self._source.keep(key, size, read, is_copied=is_copied)) is None:
+            return None
         for _ in slices:
             self._on_read()
         return shaped(torch.frombuffer(pages, dtype=dtype)[:count])
@@ -177,16 +186,16 @@ class Weights:
 
         source = WeightSource.current
         # A server goes by the files that it started with, whichever have come or gone since.
-        first = next((file for file in (index, single) if source and source.name_of(file)), None)
-        if not (source and first):
-            listing = read(index if index.is_file() else single)
+        first = next((file for file in (index, single) if source and source.claim(file)), None)
+        if source and first:
+            self._source = source
+            listing = json.loads(
+                source.read_small(first, lambda: json.dumps(read(first)).encode(), "listing")
+            )
+            for name in set(listing.values()):
+                source.claim(self._folder / name)
         else:
-            listing = source.listing(first, lambda: read(first))
-            self._source, self._name = source, source.name_of(first)
-            files = {first, *(self._folder / name for name in set(listing.values()))}
-            self._file_names = {name for file in files if (name := source.name_of(file))}
-            if source.store and not self._is_customised():
-                source.claimed |= self._file_names
+            listing = read(index if index.is_file() else single)
         return {key: self._folder / name for key, name in listing.items()}
 
 

@@ -1,5 +1,6 @@
 """Checkpoints in a folder or on the Hugging Face hub."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mstar.config import ConfigError
+from mstar.storage.manifest import matches
+from mstar.storage.weight_source import WeightSource
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -42,9 +45,15 @@ class Checkpoint(NamedTuple):
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Read a JSON object from a checkpoint, or raise `ConfigError`."""
+    """Read a JSON object from a checkpoint, or raise `ConfigError`.
+
+    A node's constructor gets what the server's first start read.
+    """
+    source = WeightSource.current
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(source.read_small(file, file.read_bytes) if source else file.read_bytes())
+    except ConfigError:
+        raise
     except FileNotFoundError:
         raise ConfigError(
             f"checkpoint: {file} is missing; use a folder as save_pretrained writes it"
@@ -113,6 +122,20 @@ def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int
         snapshot_download(
             checkpoint.repo, revision=revision, allow_patterns=list(files), tqdm_class=_silent_bar(report)
         )
+
+
+def download_once(
+    checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int, int], None], notes: Path
+) -> None:
+    """As `download`, which asks the hub even for what is cached. A recovery must not wait for the hub."""
+    folder, note = Path(checkpoint.folder), notes / hashlib.sha256(repr(list(files)).encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        if all((folder / name).exists() for name in json.loads(note.read_bytes())):
+            return
+    download(checkpoint, files, report)
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    notes.mkdir(exist_ok=True)
+    note.write_text(json.dumps([name for name in names if matches(name, files)]))
 
 
 def _silent_bar(report: Callable[[int, int], None] | None) -> Any:

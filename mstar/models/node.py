@@ -91,6 +91,11 @@ class Node:
 
     weight_files: ClassVar[tuple[str, ...]] = ()
     """The files to download from a hub checkpoint before this node loads."""
+    reads_only_through_mstar: ClassVar[bool] = False
+    """Whether the constructor reads the checkpoint only with `Weights` and `read_json`. Not inherited.
+
+    With kept weights, such a node recovers whatever has become of the checkpoint's files.
+    """
 
     def __init__(self, context: NodeContext) -> None:
         self.context = context

@@ -86,7 +86,8 @@ class Prepared(Message):
     facts: dict[str, str]  # must be equal on all hosts
     most_ranks: int | None = None  # that its devices have room for, if there is a limit
     manifest: Manifest | None = None  # of a checkpoint in a folder
-    kept_capacity: int = 0  # the most bytes of weights that it keeps
+    kept_capacity: int = 0  # the most bytes of weights that it keeps beside its ranks' own copies
+    time_ns: int = 0  # by its own clock. Files that are older are those that the server started with
 
 
 class HostFailed(Message):

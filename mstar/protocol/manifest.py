@@ -2,13 +2,18 @@
 
 from msgspec import Struct
 
+Stamp = tuple[int, int, int, int]  # inode, size, mtime and ctime
+
 
 class Signature(Struct, frozen=True):
-    """It has no ctime or inode, which change when Kubernetes sets the mode of a volume's files."""
-
-    size: int
     digest: str
-    mtime_ns: int | None  # only where the digest is of samples, and not of the whole file
+    is_whole: bool  # or else the digest is of samples
+    stamp: Stamp
+
+    def is_same_content(self, other: "Signature") -> bool:
+        """Not by ctime or inode, which change when Kubernetes sets the mode of a volume's files."""
+        (_, size, mtime, _), (_, other_size, other_mtime, _) = self.stamp, other.stamp
+        return (self.digest, size) == (other.digest, other_size) and (self.is_whole or mtime == other_mtime)
 
 
 class Manifest(Struct, frozen=True):

@@ -9,15 +9,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mstar.config import ConfigError
-from mstar.protocol.manifest import Manifest, Signature
+from mstar.protocol.manifest import Manifest, Signature, Stamp
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".npy", ".npz")
 INDEX_SUFFIXES = tuple(f"{suffix}.index.json" for suffix in WEIGHT_SUFFIXES)
 # A node's `weight_files` may name any file, and asking would mean waiting for the node's imports.
 MOST_UNKNOWN_FILES = 256
 
-WHOLE_TEXT_BYTES = 32 * 2**20  # room for a tokenizer
-WHOLE_BYTES = 2**20
+# Files up to this size, which has room for a tokenizer, are hashed whole, and larger ones by samples.
+WHOLE_BYTES = 32 * 2**20
+MOST_HASHED_BYTES = 128 * 2**20  # after that all are sampled, or many small shards would delay the start
 SAMPLES = 8
 SAMPLE_BYTES = 2**15
 MOST_NAMED = 8
@@ -33,7 +34,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def take_manifest(folder: Path, small_files: Sequence[str]) -> Manifest:
-    manifest, unknown = Manifest(str(folder), {}, {}), 0
+    manifest, unknown, hashed = Manifest(str(folder), {}, {}), 0, 0
     for name in _walk(folder):
         is_index = name.endswith(INDEX_SUFFIXES)
         is_weights = name.endswith(WEIGHT_SUFFIXES)
@@ -41,8 +42,8 @@ def take_manifest(folder: Path, small_files: Sequence[str]) -> Manifest:
         if not (is_index or is_weights or is_small) and (unknown := unknown + 1) > MOST_UNKNOWN_FILES:
             continue
         with contextlib.suppress(OSError):  # what cannot be read cannot be loaded either
-            limit = WHOLE_TEXT_BYTES if is_small or is_index else WHOLE_BYTES
-            signature = _sign(folder / name, is_whole=(folder / name).stat().st_size <= limit)
+            signature = sign(folder / name, WHOLE_BYTES if hashed < MOST_HASHED_BYTES else SAMPLE_BYTES)
+            hashed += signature.stamp[1] * signature.is_whole
             (manifest.small_files if is_small else manifest.other_files)[name] = signature
     return manifest
 
@@ -54,12 +55,21 @@ def check_small_files(manifest: Manifest | None) -> None:
 
 
 class ManifestChecker:
-    """Compares files with a manifest. It hashes a file again only once something has touched it."""
+    """Compares files with a manifest. It opens a file only once something has touched it."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
         self.signatures = manifest.small_files | manifest.other_files
-        self._verified: dict[str, tuple[int, ...]] = {}
+        self._verified: dict[str, Stamp] = {}
+
+    def path_of(self, name: str) -> Path:
+        return Path(self.manifest.folder, name)
+
+    def stamp(self, name: str) -> Stamp | None:
+        try:
+            return _stamp(self.path_of(name).stat())
+        except OSError:
+            return None
 
     def changed(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that differ or are gone. A file that was added later is not among them."""
@@ -68,40 +78,42 @@ class ManifestChecker:
     def check(self, names: Iterable[str]) -> None:
         if not (changed := self.changed(names)):
             return
-        folder = Path(self.manifest.folder)
-        named = [name if os.access(folder / name, os.F_OK) else f"{name} (deleted)" for name in changed]
+        named = [f"{path}{'' if path.exists() else ' (deleted)'}" for path in map(self.path_of, changed)]
         more = f" and {len(named) - MOST_NAMED} more" if named[MOST_NAMED:] else ""
         raise CheckpointChanged(
-            f"checkpoint: {', '.join(named[:MOST_NAMED])}{more} in {folder} changed after the server "
+            f"checkpoint: {', '.join(named[:MOST_NAMED])}{more} changed after the server "
             "started, and loading now would give another model. Restart the server to serve the files as "
             "they are, or put the old ones back with their modification times (cp -p)."
         )
 
     def _is_same(self, name: str) -> bool:
-        file, expected = Path(self.manifest.folder, name), self.signatures[name]
+        file, expected = self.path_of(name), self.signatures[name]
         try:
-            stat = file.stat()
-            state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-            if self._verified.get(name) == state:
+            if (stamp := _stamp(file.stat())) in (expected.stamp, self._verified.get(name)):
                 return True
-            if stat.st_size != expected.size or _sign(file, is_whole=expected.mtime_ns is None) != expected:
+            if not expected.is_same_content(sign(file, expected.stamp[1] * expected.is_whole)):
                 return False
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return False
         # Any other error, such as a network volume's, may pass, and so is an ordinary fault.
-        self._verified[name] = state
+        self._verified[name] = stamp
         return True
 
 
-def _sign(file: Path, *, is_whole: bool) -> Signature:
+def sign(file: Path, whole_bytes: int) -> Signature:
+    """A file of more than `whole_bytes` is only sampled."""
     with file.open("rb", buffering=0) as content:
         stat = os.fstat(content.fileno())
-        if is_whole:
-            return Signature(stat.st_size, hashlib.sha256(content.readall()).hexdigest(), None)
+        if stat.st_size <= whole_bytes:
+            return Signature(hashlib.sha256(content.readall()).hexdigest(), True, _stamp(stat))
         digest, last = hashlib.sha256(), max(0, stat.st_size - SAMPLE_BYTES)
         for sample in range(SAMPLES):
             digest.update(os.pread(content.fileno(), SAMPLE_BYTES, last * sample // (SAMPLES - 1)))
-        return Signature(stat.st_size, digest.hexdigest(), stat.st_mtime_ns)
+        return Signature(digest.hexdigest(), False, _stamp(stat))
+
+
+def _stamp(stat: os.stat_result) -> Stamp:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _walk(root: Path) -> Iterator[str]:

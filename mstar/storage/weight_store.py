@@ -46,17 +46,17 @@ class Entry(NamedTuple):
 
 def _marks_of(rank: int, *, finished: bool) -> int:
     """Where a rank has a flag for each entry that its newest process, or its last finished load, uses."""
-    return MARKS + (2 * rank + finished) * MAX_ENTRIES
+    # The newest come last, so that `attach` is the first to meet a limit on the size of files.
+    return MARKS + (2 * rank + (not finished)) * MAX_ENTRIES
 
 
 class WeightStore:
     """One process's view of the store. A rank calls `attach` before it asks for entries."""
 
-    def __init__(self, descriptors: tuple[int, int], timeout_s: float, capacity: int = UNLIMITED) -> None:
+    def __init__(self, descriptors: tuple[int, int], timeout_s: float) -> None:
         self.descriptors = descriptors
         self._data, self._index = map(MemoryFile, descriptors)
         self._timeout_s = timeout_s
-        self._capacity = capacity
         self._entries: dict[bytes, Entry] = {}
         self._rank: int | None = None
         self._thread_lock = threading.Lock()  # record locks do not keep a process's own threads apart
@@ -84,7 +84,8 @@ class WeightStore:
         """Begin a load. No entry that this process gets is freed while it lives."""
         with self._thread_lock, self._index_lock(shared=True):
             self._index.lock(ALIVE_LOCKS + rank, self._timeout_s, f"rank {rank}'s last process to end")
-            self._index.punch_hole(_marks_of(rank, finished=False), MAX_ENTRIES)
+            self._refresh()
+            self._index.write(_marks_of(rank, finished=False), bytes(len(self._entries) + 1))
             self._rank = rank
 
     def finish_load(self) -> None:
@@ -101,14 +102,19 @@ class WeightStore:
             entry = self._mark(_digest(key))
             return self._map(entry) if entry and self._is_ready(entry) else None
 
-    def get(self, key: str, size: int, produce: Callable[[], bytes | memoryview]) -> memoryview | None:
-        """As `find`, but one process of all that ask first writes what `produce` gives. None if it is full."""
+    def get(
+        self, key: str, size: int, produce: Callable[[], bytes | memoryview], capacity: int = UNLIMITED
+    ) -> memoryview | None:
+        """As `find`, but if it is not kept, one process of all that ask writes what `produce` gives.
+
+        None if the store would then hold more than `capacity` bytes.
+        """
         with self._thread_lock:
             digest = _digest(key)
             entry = self._mark(digest) or self._append(digest, size)
             if not self._is_ready(entry):
                 with self._index.locked(entry.number, self._timeout_s, f"another rank to load {key}"):
-                    if not self._is_ready(entry) and not self._write(entry, produce):
+                    if not self._is_ready(entry) and not self._write(entry, produce, capacity):
                         return None
             return self._map(entry)
 
@@ -172,9 +178,11 @@ class WeightStore:
         assert self._rank is not None
         self._index.write(_marks_of(self._rank, finished=False) + entry.number, b"\1")
 
-    def _write(self, entry: Entry, produce: Callable[[], bytes | memoryview]) -> bool:
-        self._data.punch_hole(entry.offset, entry.room)  # what a killed writer left must not count twice
-        if self.bytes_held + entry.room > self._capacity:
+    def _write(self, entry: Entry, produce: Callable[[], bytes | memoryview], capacity: int) -> bool:
+        # What a killed writer left must not count twice. Not every sandbox can punch holes.
+        with contextlib.suppress(OSError):
+            self._data.punch_hole(entry.offset, entry.room)
+        if self.bytes_held + entry.room > capacity:
             return False
         data = produce()
         if len(data) != entry.size:

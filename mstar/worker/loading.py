@@ -1,86 +1,90 @@
 """Loading a rank's nodes so that they get the weights that the server started with, or none."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from posixpath import dirname
 
-from mstar.config import ConfigError, DeploymentConfig
+from mstar.config import DeploymentConfig
 from mstar.models import Node, NodeContext
-from mstar.models.registry import import_class, model_class
-from mstar.protocol.template import RankSetup
+from mstar.protocol.template import RankSetup, RunPaths
+from mstar.storage.file_record import FileRecord
 from mstar.storage.manifest import INDEX_SUFFIXES, WEIGHT_SUFFIXES, matches
+from mstar.storage.open_watch import watch_opens
 from mstar.storage.weight_source import WeightSource
 from mstar.storage.weight_store import WeightStore
 
+log = logging.getLogger("mstar.weights")
 
-def open_source(setup: RankSetup, config: DeploymentConfig) -> WeightSource | None:
+ANY_WEIGHTS = tuple(f"*{suffix}" for suffix in WEIGHT_SUFFIXES + INDEX_SUFFIXES)
+
+
+def open_source(setup: RankSetup, config: DeploymentConfig) -> WeightSource:
     prepared, store = setup.fork.prepared, None
-    if not prepared.checkpoint:
-        return None
     if setup.host.weight_store and prepared.kept_capacity:
-        store = WeightStore(setup.host.weight_store, config.startup_timeout_s, prepared.kept_capacity)
-        store.attach(setup.rank)
-    return WeightSource(Path(prepared.checkpoint[0]), prepared.manifest, store)
+        store = WeightStore(setup.host.weight_store, config.startup_timeout_s)
+        try:
+            store.attach(setup.rank)
+        except OSError as error:  # such as `ulimit -f`, which counts a memfd as a file
+            log.warning("no weights are kept, so a recovery will read them from disk: %s", error)
+            store = None
+    folder = Path(prepared.checkpoint[0]) if prepared.checkpoint else None
+    record = FileRecord(RunPaths(setup.host.folder).file_record)
+    return WeightSource(folder, prepared.manifest, record, prepared.time_ns, store, prepared.kept_capacity)
 
 
-def _build(node: type[Node], context: NodeContext) -> Node:
-    built = node(context)
-    context.advance()
-    return built
+def load_nodes(
+    source: WeightSource, classes: Mapping[str, type[Node]], context_of: Callable[[str], NodeContext]
+) -> dict[str, Node]:
+    """Raises `CheckpointChanged` if a node may have read a file that has changed."""
+    # Not inherited, since a subclass may read what its base does not.
+    own_readers = [node for node in classes.values() if not vars(node).get("reads_only_through_mstar")]
+    nodes = {}
+    WeightSource.current = source
+    try:
+        with _checking_own_reads(source, own_readers) if own_readers else contextlib.nullcontext():
+            for name, node in classes.items():
+                context = context_of(name)
+                nodes[name] = node(context)
+                context.advance()
+    finally:
+        WeightSource.current = None  # what a step loads, such as an adapter, is meant to be read anew
+        if source.refusal:
+            raise source.refusal
+    if source.store:
+        source.store.finish_load()
+    return nodes
 
 
-class NodeLoader:
-    def __init__(self, source: WeightSource | None, model: str, classes: Mapping[str, type[Node]]) -> None:
-        self._source = source
-        self._model = model
-        self._classes = classes
-        manifest = source.checker.manifest if source and source.checker else None
-        self._small_files = set(manifest.small_files if manifest else ())
-        self._other_files = set(manifest.other_files if manifest else ())
+@contextlib.contextmanager
+def _checking_own_reads(source: WeightSource, nodes: Collection[type[Node]]) -> Iterator[None]:
+    """Check the files that `nodes` may have read, or missed, past `Weights` and `read_json`."""
+    checker = source.checker
+    known = checker.manifest.small_files.keys() | source.recorded_files()
+    named = [pattern for node in nodes for pattern in node.weight_files or ANY_WEIGHTS]
+    expected = {name for name in checker.signatures if name in known or matches(name, named)}
+    possible = expected | {name for name in checker.signatures if matches(name, ANY_WEIGHTS)}
+    before = {name: checker.stamp(name) for name in possible}
+    deleted = {name for name in expected if not before[name]}
+    touched = [name for name, stamp in before.items() if stamp and stamp != checker.signatures[name].stamp]
 
-    def load(self, context_of: Callable[[str], NodeContext]) -> dict[str, Node]:
-        """Raises `CheckpointChanged` if a node may have read a file that has changed."""
-        WeightSource.current = source = self._source
-        if not source:
-            return {name: _build(node, context_of(name)) for name, node in self._classes.items()}
-        self._check(source, () if source.store else self._classes.values(), set())
-        nodes, claimed = {}, set[str]()
-        for name, node in self._classes.items():
-            source.claimed = set()
-            try:
-                nodes[name] = _build(node, context_of(name))
-            except Exception:  # a change explains the error better than the error does
-                self._check(source, [node], source.claimed | (set() if node.weight_files else claimed))
-                raise
-            self._check(source, [node] if node.weight_files else [], source.claimed)
-            claimed |= source.claimed
-        # Only now for nodes that name no files, as they may have none: another node may claim them all.
-        self._check(source, [node for node in self._classes.values() if not node.weight_files], claimed)
-        if source.store:
-            source.store.finish_load()
-        return nodes
+    with watch_opens({name: checker.path_of(name) for name in touched}) as opened:
 
-    def _check(self, source: WeightSource, nodes: Iterable[type[Node]], claimed: set[str]) -> None:
-        """Check the small files, and the weight files of `nodes` that were not wholly served by the store."""
-        suspects = {name for node in nodes for name in self._files_of(source, node, claimed)}
-        source.check(self._small_files | source.read_from_disk | suspects)
+        def check(*, has_missed_a_file: bool) -> None:
+            unwatched = {name for name in expected if checker.stamp(name) != before[name]}
+            # A node may pass over a missing file in silence, unless it is one that mstar loads for it.
+            missed = deleted if has_missed_a_file else deleted - source.recorded_files()
+            checker.check(opened() | unwatched | missed)
 
-    def _files_of(self, source: WeightSource, node: type[Node], claimed: set[str]) -> set[str]:
-        """The files that `node` may have read in its own way."""
-        if node.weight_files:
-            return self._matching(node.weight_files) - claimed
-        files = self._matching([f"*{suffix}" for suffix in WEIGHT_SUFFIXES]) - claimed
-        if source.checker and source.checker.changed(files):  # only then are the imports worth their time
-            for path in model_class(self._model).nodes.values():
-                with contextlib.suppress(ConfigError):
-                    files -= self._matching(import_class(path, Node).weight_files)
-        return files
+        try:
+            yield
+        except Exception as error:  # a change explains the error better than the error does
+            check(has_missed_a_file=any(isinstance(each, FileNotFoundError) for each in _causes(error)))
+            raise
+        check(has_missed_a_file=False)
 
-    def _matching(self, patterns: Collection[str]) -> set[str]:
-        """Weight files, and the indexes beside them."""
-        files = {name for name in self._other_files if matches(name, patterns)}
-        folders = set(map(dirname, files))
-        return files | {
-            name for name in self._other_files if name.endswith(INDEX_SUFFIXES) and dirname(name) in folders
-        }
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__

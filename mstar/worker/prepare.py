@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,9 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
             check_shared_memory()
         model = load_model(config) if setup.with_model else None
         checkpoint, manifest, capacity = model.prepare() if model else None, None, 0
-        if model and checkpoint:
-            manifest = None if checkpoint.repo else take_manifest(Path(checkpoint.folder), model.small_files)
+        if model and checkpoint and not checkpoint.repo:
+            manifest = take_manifest(Path(checkpoint.folder), model.small_files)
+        if model:
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
         fields = config.model_dump(mode="json", exclude={"checkpoint", "results"})
@@ -61,10 +63,13 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         return HostFailed(f"preparing the host failed: {type(error).__name__}: {error}")
     has_limit = device_type != "cpu" and not setup.share_devices
     most_ranks = getattr(torch, device_type).device_count() if has_limit else None
-    return Prepared(socket.gethostname(), device_type, checkpoint, facts, most_ranks, manifest, capacity)
+    return Prepared(
+        socket.gethostname(), device_type, checkpoint, facts, most_ranks, manifest, capacity, time.time_ns()
+    )
 
 
 def kept_capacity(setup: HostSetup, model: Model[Any], device_type: str, manifest: Manifest | None) -> int:
+    model.config = model.config.model_copy(update={"device": device_type})  # for `bytes_per_weight`
     budget = choose_budget(
         model.config.keep_weights,
         device_type,

@@ -22,14 +22,14 @@ from mstar.logs import configure_logging
 from mstar.mesh import Instance
 from mstar.mesh.placement import find_domains
 from mstar.models import Checkpoint, Node, NodeContext
-from mstar.models.checkpoint import download
+from mstar.models.checkpoint import download_once
 from mstar.models.registry import import_class, model_class
 from mstar.protocol import ranks as messages
 from mstar.protocol.template import RankSetup, RunPaths
 from mstar.storage.object_server import RemoteObjects
 from mstar.storage.objects import ObjectFolder, Objects
 from mstar.worker.link import Link
-from mstar.worker.loading import NodeLoader, open_source
+from mstar.worker.loading import load_nodes, open_source
 from mstar.worker.measure import measure_groups
 from mstar.worker.processes import name_process, pass_on_exec
 from mstar.worker.steps import StepRunner
@@ -143,7 +143,7 @@ class Rank:
         if checkpoint and checkpoint.repo:
             files = [pattern for node in classes.values() for pattern in node.weight_files]
             with FileLock(self.paths.download_lock):  # the host's first rank downloads, and the rest find it
-                download(checkpoint, files, self.note_download)
+                download_once(checkpoint, files, self.note_download, self.paths.downloads)
             self.enter("loading")
         dtype = self.config.dtype
         if dtype == "auto":
@@ -161,8 +161,7 @@ class Rank:
             )
 
         # A rank that only tries its device must not count as a load that needs no weights.
-        source = open_source(self.setup, self.config) if classes else None
-        nodes = NodeLoader(source, self.config.model, classes).load(context_of)
+        nodes = load_nodes(open_source(self.setup, self.config), classes, context_of) if classes else {}
         if not self.launch.instances:
             torch.ones(2, device=self.device).sum().item()
         folder = self.paths.files_of(self.setup.rank)

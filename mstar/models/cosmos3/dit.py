@@ -62,6 +62,7 @@ class Trajectory:
 
 class Dit(Node):
     weight_files = ("transformer/*.safetensors",)
+    reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)

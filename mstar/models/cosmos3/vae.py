@@ -29,25 +29,13 @@ from mstar.protocol.values import ResultFile
 HALVES = {"vae_encoder": ("encoder", "quant_conv"), "vae_decoder": ("post_quant_conv", "decoder")}
 
 
-def open_weights(context: NodeContext) -> Weights:
-    assert context.checkpoint is not None
-    return Weights(context.checkpoint / "vae", WEIGHTS_STEM, context.device, context.dtype, context.advance)
-
-
-def load_half(context: NodeContext, node: str) -> "HalfVae | None":
-    if context.is_first:
-        return HalfVae(context, node)
-    open_weights(context)  # or a change of the files would stop this rank, as one that reads them itself
-    return None
-
-
 class HalfVae:
     """diffusers' Wan VAE with one node's weights. The other half stays on the meta device."""
 
     def __init__(self, context: NodeContext, node: str) -> None:
         assert context.checkpoint is not None
         folder = context.checkpoint / "vae"
-        weights = open_weights(context)
+        weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
         with torch.device("meta"):
             self.module: Any = AutoencoderKLWan.from_config(read_json(folder / "config.json"))
         for name in HALVES[node]:
@@ -64,10 +52,11 @@ class HalfVae:
 
 class VaeEncoder(Node):
     weight_files = ("vae/*.safetensors",)
+    reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
-        self.vae = load_half(context, "vae_encoder")
+        self.vae = HalfVae(context, "vae_encoder") if context.is_first else None
 
     def warm_up(self) -> None:
         if self.vae:
@@ -108,6 +97,7 @@ class VaeDecoder(Node):
     """A step decodes one latent frame, so only four frames are ever held as floats."""
 
     weight_files = ("vae/*.safetensors",)
+    reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
@@ -116,7 +106,7 @@ class VaeDecoder(Node):
             Architecture.read(context.checkpoint).pipeline
         )
         self.guardrail = Guardrail(checker, context.device) if checker and context.is_first else None
-        self.vae = load_half(context, "vae_decoder")
+        self.vae = HalfVae(context, "vae_decoder") if context.is_first else None
         self.writers = ThreadPoolExecutor(2, "write")  # two, so that a PNG need not wait for an mp4
 
     def warm_up(self) -> None:
