@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,15 +125,18 @@ class Weights:
         shape = _joined_shape(slices)
         count = math.prod(shape)
 
-        def shaped(flat: Tensor) -> Tensor:
-            return flat.view(shape[::-1]).t() if transposed else flat.view(shape)
-
-        def read() -> memoryview:
-            # Never empty, so that a rank with no share of a tensor also needs the file only once.
-            flat = (torch.empty if count else torch.zeros)(max(1, count), dtype=dtype, device="cpu")
-            for each, rows in zip(slices, _rows_of(shaped(flat[:count]), slices), strict=True):
-                self._read(rows, each)
-            return flat.view(torch.uint8).numpy().data
+        def read() -> Iterator[memoryview]:
+            if transposed:
+                matrix = torch.empty(shape[::-1], dtype=dtype, device="cpu")
+                for each, rows in zip(slices, _rows_of(matrix.t(), slices), strict=True):
+                    self._read(rows, each)
+                yield _bytes_of(matrix)
+            else:
+                for each in slices:
+                    with self._opened(each) as stored:  # whole rows in the right dtype need no copy here
+                        yield _bytes_of(stored.to(dtype))
+            if not count:  # never empty, so that a rank with no share of a tensor needs the file only once
+                yield memoryview(bytes(dtype.itemsize))
 
         files = [self._files.get(each.key) for each in slices]
         if not all(names := [file and self._source.claim(file) for file in files]):
@@ -144,9 +147,17 @@ class Weights:
             return None
         for _ in slices:
             self._on_read()
-        return shaped(torch.frombuffer(pages, dtype=dtype)[:count])
+        flat = torch.frombuffer(pages, dtype=dtype)[:count]
+        return flat.view(shape[::-1]).t() if transposed else flat.view(shape)
 
     def _read(self, out: Tensor, wanted: Slice) -> None:
+        with self._opened(wanted) as stored:
+            if out.numel():
+                out.copy_(stored)
+
+    @contextlib.contextmanager
+    def _opened(self, wanted: Slice) -> Iterator[Tensor]:
+        """The slice as it is stored. It may be a view of the file."""
         key, shape, parts = wanted
         if key not in self._files:
             raise CheckpointError(f"{self._folder} has no tensor {key}")
@@ -164,8 +175,9 @@ class Weights:
                     raise CheckpointError(
                         f"{key} has shape {stored.get_shape()}, but the config says {list(shape)}"
                     )
-                if out.numel():
-                    out.copy_(stored[tuple(slice(part.start, part.stop) for part in parts) or slice(None)])
+                index = tuple(slice(part.start, part.stop) for part in parts) or slice(None)
+                is_empty = not math.prod(wanted.sliced_shape)
+                yield torch.empty(wanted.sliced_shape, device="cpu") if is_empty else stored[index]
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot read {key} from {self._files[key]}: {error}") from error
 
@@ -196,12 +208,19 @@ class Weights:
                 source.claim(self._folder / name)
         else:
             listing = read(index if index.is_file() else single)
-        return {key: self._folder / name for key, name in listing.items()}
+        paths = {name: self._folder / name for name in set(listing.values())}
+        return {key: paths[name] for key, name in listing.items()}
 
 
 def _joined_shape(slices: Sequence[Slice]) -> tuple[int, ...]:
     shape = slices[0].sliced_shape
     return shape if len(slices) == 1 else (sum(each.sliced_shape[0] for each in slices), *shape[1:])
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.contiguous().view(-1)
+    # One element counts as contiguous whatever its stride, which a view as bytes refuses.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def _rows_of(joined: Tensor, slices: Sequence[Slice]) -> Sequence[Tensor]:

@@ -10,7 +10,7 @@ from typing import ClassVar
 from mstar.protocol.manifest import Manifest
 from mstar.storage.file_record import FileRecord
 from mstar.storage.manifest import WHOLE_BYTES, CheckpointChanged, ManifestChecker, sign
-from mstar.storage.weight_store import UNLIMITED, WeightStore
+from mstar.storage.weight_store import UNLIMITED, Producer, WeightStore
 
 log = logging.getLogger("mstar.weights")
 
@@ -43,6 +43,7 @@ class WeightSource:
         self._started_ns = started_ns
         self._capacity = capacity
         self._has_warned = False
+        self._names: dict[Path, str] = {}  # since each tensor asks, and paths are slow
         self._recorded = self.recorded_files()
 
     def recorded_files(self) -> set[str]:
@@ -53,17 +54,18 @@ class WeightSource:
 
     def claim(self, file: Path) -> str | None:
         """Record that `file` is read through this object. Returns its name, or None if it is a later file."""
+        if file in self._names:
+            return self._names[file]
         path = _plain(file)
         is_inside = self._folder and path.is_relative_to(self._folder)
         name = (path.relative_to(self._folder) if self._folder and is_inside else path).as_posix()
-        if name in self._recorded:
-            return name
-        if name in self.checker.signatures or (is_inside and self._is_from_hub and path.is_file()):
-            self._record.add(name)
-        elif self._predates_server(path):
-            self._record.add(name, sign(path, WHOLE_BYTES))
-        self._recorded = self.recorded_files()
-        return name if name in self._recorded else None
+        if name not in self._recorded:
+            if name in self.checker.signatures or (is_inside and self._is_from_hub and path.is_file()):
+                self._record.add(name)
+            elif self._predates_server(path):
+                self._record.add(name, sign(path, WHOLE_BYTES))
+            self._recorded = self.recorded_files()
+        return self._names.setdefault(file, name) if name in self._recorded else None
 
     @contextlib.contextmanager
     def reading(self, file: Path) -> Iterator[None]:
@@ -85,12 +87,10 @@ class WeightSource:
         with self.reading(file):
             content = read()
         if content:
-            self.keep(key, len(content), lambda: content, is_copied=False)
+            self.keep(key, len(content), lambda: [content], is_copied=False)
         return content
 
-    def keep(
-        self, key: str, size: int, produce: Callable[[], bytes | memoryview], *, is_copied: bool
-    ) -> memoryview | None:
+    def keep(self, key: str, size: int, produce: Producer, *, is_copied: bool) -> memoryview | None:
         """As `WeightStore.get`. Where that fails, the rank can still serve from the files.
 
         An entry that a rank uses in place takes the place of its own copy, so there is always room for it.

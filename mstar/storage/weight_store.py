@@ -14,7 +14,7 @@ import mmap
 import os
 import struct
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, Self
 
 from mstar.config.spellings import MAX_RANKS
@@ -31,6 +31,9 @@ MARKS = READY_FLAGS + MAX_ENTRIES
 # The bytes of the index that serve as locks. Byte n, below these, is the lock of entry n's writer.
 INDEX_LOCK = MAX_ENTRIES  # shared to mark an entry; exclusive to append one, or to choose those to free
 ALIVE_LOCKS = INDEX_LOCK + 1  # each rank holds its own for as long as it lives
+
+Producer = Callable[[], Iterable[bytes | memoryview]]
+"""Gives an entry's bytes in pieces, each of which need last only until the next is asked for."""
 
 
 class Entry(NamedTuple):
@@ -102,9 +105,7 @@ class WeightStore:
             entry = self._mark(_digest(key))
             return self._map(entry) if entry and self._is_ready(entry) else None
 
-    def get(
-        self, key: str, size: int, produce: Callable[[], bytes | memoryview], capacity: int = UNLIMITED
-    ) -> memoryview | None:
+    def get(self, key: str, size: int, produce: Producer, capacity: int = UNLIMITED) -> memoryview | None:
         """As `find`, but if it is not kept, one process of all that ask writes what `produce` gives.
 
         None if the store would then hold more than `capacity` bytes.
@@ -178,16 +179,18 @@ class WeightStore:
         assert self._rank is not None
         self._index.write(_marks_of(self._rank, finished=False) + entry.number, b"\1")
 
-    def _write(self, entry: Entry, produce: Callable[[], bytes | memoryview], capacity: int) -> bool:
+    def _write(self, entry: Entry, produce: Producer, capacity: int) -> bool:
         # What a killed writer left must not count twice. Not every sandbox can punch holes.
         with contextlib.suppress(OSError):
             self._data.punch_hole(entry.offset, entry.room)
         if self.bytes_held + entry.room > capacity:
             return False
-        data = produce()
-        if len(data) != entry.size:
-            raise ValueError(f"{len(data)} bytes were given for an entry of {entry.size}")
-        self._data.write(entry.offset, data)
+        size = 0
+        for piece in produce():
+            self._data.write(entry.offset + size, piece[: max(0, entry.size - size)])
+            size += len(piece)
+        if size != entry.size:
+            raise ValueError(f"{size} bytes were given for an entry of {entry.size}")
         self._index.write(READY_FLAGS + entry.number, b"\1")
         return True
 

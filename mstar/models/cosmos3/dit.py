@@ -80,7 +80,8 @@ class Dit(Node):
         state = RequestState(0, Path())
         self.prepare(state, [0, 1], None, (self.context.sp.world_size, 32, 32), 24.0)
         self.start(state, seed=0, num_inference_steps=2)
-        for _ in range(2):  # the second has the scheduler's corrector
+        # The second loads the kernels of the scheduler's corrector. A CPU would only read all weights again.
+        for _ in range(1 if self.context.device.type == "cpu" else 2):
             self.denoise(state, 1.0)
         self.finish(state)
 
