@@ -1,15 +1,13 @@
 """Every benchmark, one after another: `python -m benchmarks [--device cuda]`."""
 
-from benchmarks import collectives, cosmos3, group_startup, llama, resuming, startup
+from benchmarks import collectives, cosmos3, group_startup, kept_weights, llama, resuming, startup
 from benchmarks.report import Row, main
+
+BENCHMARKS = startup, kept_weights, resuming, group_startup, collectives, cosmos3, llama
 
 
 def run(device: str) -> list[Row]:
-    return [
-        row
-        for each in (startup, resuming, group_startup, collectives, cosmos3, llama)
-        for row in each.run(device)
-    ]
+    return [row for each in BENCHMARKS for row in each.run(device)]
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ spec:
             preStop: # lets the Service drop the pod before it starts to refuse requests
               exec: {command: [sleep, "5"]}
           resources:
-            requests: {cpu: "8", memory: 64Gi}
+            requests: {cpu: "8", memory: 72Gi}
             limits: {nvidia.com/gpu: 4}
           securityContext:
             allowPrivilegeEscalation: false

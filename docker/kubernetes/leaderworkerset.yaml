@@ -57,7 +57,7 @@ spec:
               preStop: # lets the Service drop the pod before it starts to refuse requests
                 exec: {command: [sleep, "5"]}
             resources:
-              requests: {cpu: "4", memory: 32Gi}
+              requests: {cpu: "4", memory: 56Gi}
               limits: {nvidia.com/gpu: 2}
             securityContext:
               allowPrivilegeEscalation: false

@@ -120,6 +120,10 @@ class Cluster:
         for host, its_ranks in self.placement.by_host(ranks).items():
             self._send(host, hosts.DumpStacks(generation, its_ranks))
 
+    def trim_kept_weights(self) -> None:
+        for host in self.present:
+            self._send(host, hosts.Trim(list(self.placement.ranks_by_host[host])))
+
     async def end_ranks(self, ranks: Collection[int]) -> list[int]:
         """Kill `ranks`, and return those that survived."""
         by_host = self.placement.by_host(ranks)

@@ -22,6 +22,7 @@ from mstar.scheduler.errors import Unserved
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.scheduler import Scheduler
 from mstar.scheduler.ticket import Job, Ticket
+from mstar.storage.manifest import check_small_files
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
@@ -150,6 +151,7 @@ class Conductor(Leader):
     def _open_edited(self, model: Model[Any]) -> OpenModel:
         check_live_edit(self.config, model.config)
         self.cluster.check_room_for(model.config.world_size)
+        check_small_files(self.cluster.present[0].manifest)
         return self._open(model)
 
     def _settle_edit(self, failure: str | None) -> None:

@@ -18,6 +18,7 @@ class HostSetup(Struct, frozen=True):
     folder: str
     log_level: int
     share_devices: bool = False
+    weight_store: tuple[int, int] | None = None  # its descriptors, which the template and the ranks inherit
 
 
 class Prepare(Message):
@@ -59,6 +60,8 @@ class RunPaths:
         self.folder = Path(folder)
         self.socket = f"ipc://{self.folder}/ranks"
         self.download_lock = self.folder / "download.lock"
+        self.downloads = self.folder / "downloads"
+        self.file_record = self.folder / "loaded-files"
         self.outputs = self.folder / "outputs"
         self.objects = self.folder / "objects"
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mstar.mesh import Step, name_ranks
 from mstar.protocol.ranks import PHASES
+from mstar.storage.manifest import CheckpointChanged
 from mstar.supervisor.fault import Fault, FaultKind
 from mstar.supervisor.rank_state import RankState
 from mstar.supervisor.steps import RunningStep
@@ -61,8 +62,9 @@ class RankSnapshot:
     def error_of(self, state: RankState) -> Fault:
         failure = state.failure
         assert failure
+        kind = FaultKind.CRASHED if failure.is_secondary else FaultKind.RAISED
         return Fault(
-            FaultKind.CRASHED if failure.is_secondary else FaultKind.RAISED,
+            FaultKind.CHECKPOINT_CHANGED if failure.kind == CheckpointChanged.__name__ else kind,
             f"rank {state.rank} raised {failure.kind} {self.where(state)}",
             [state.rank],
             () if failure.step is None else (failure.step,),

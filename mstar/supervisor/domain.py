@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mstar.cluster.cluster import Cluster
 from mstar.mesh import Domain, name_ranks
 from mstar.supervisor.events import CanaryWanted, DomainFailed, StateChanged, SupervisorEvent
-from mstar.supervisor.fault import Fault
+from mstar.supervisor.fault import Fault, FaultKind
 from mstar.supervisor.generation import Generation
 from mstar.supervisor.restart_policy import Decision, Evidence, RestartPolicy
 from mstar.supervisor.states import TRANSITIONS, State
@@ -217,6 +217,10 @@ class DomainSupervisor:
         if not decision.is_spent:
             self._enter(State.BACKING_OFF)
             await self._clock.sleep(decision.delay_s)
+            return
+        if fault.kind is FaultKind.CHECKPOINT_CHANGED:
+            reason = f"{fault.reason}: the checkpoint's files are not those that the server started with"
+            await self._give_up(Spent(reason, [], decision.delay_s))
             return
         limit = self.policy.max_restarts
         is_over_budget = self.policy.charged(self._clock.now()) > limit and self.domain.instances

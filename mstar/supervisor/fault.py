@@ -10,6 +10,7 @@ class FaultKind(Enum):
     STALLED = auto()  # a deadline passed
     KILLED = auto()  # from outside, by a signal or with its host. The OOM killer looks the same
     PAUSED = auto()  # by SIGSTOP, for too long
+    CHECKPOINT_CHANGED = auto()  # so that no restart, and no other device, can load the same model
     LEADER_PAUSED = auto()  # so that the followers gave it up. Nothing is broken
 
 

@@ -98,6 +98,8 @@ class RestartPolicy:
         return sum(each.is_charged for each in recent) + len(unexplained)
 
     def record_fault(self, now: float, fault: Fault, evidence: Evidence, *, was_serving: bool) -> Decision:
+        if fault.kind is FaultKind.CHECKPOINT_CHANGED:
+            return self.give_up()
         self._records = [each for each in self._records if each.counts_at(now)]
         self._has_canary = evidence.has_canary
         if fault.kind is not FaultKind.LEADER_PAUSED:

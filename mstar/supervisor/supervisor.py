@@ -29,6 +29,8 @@ from mstar.supervisor.transition import next_moves
 
 log = logging.getLogger("mstar.conductor")
 
+FROM_OUTSIDE = (FaultKind.KILLED, FaultKind.PAUSED, FaultKind.LEADER_PAUSED)
+
 
 @dataclass(frozen=True)
 class PastFault:
@@ -55,6 +57,7 @@ class Supervisor:
         self._policies: dict[Domain, RestartPolicy] = {}  # a domain that grows back finds its record again
         self._fallback: DeploymentConfig | None = None  # while an edited config's mesh is on trial
         self._proven: set[Domain] = set()  # those that did not come with that edit, or have served since
+        self._has_stale_weights = False  # kept for the mesh before an edit, or for one that failed
         for domain in cluster.placement.domains:
             self._add(domain)
 
@@ -158,11 +161,7 @@ class Supervisor:
     def recover(self, failed: DomainFailed, evidence: Evidence) -> None:
         """Raises `Fatal` where there is to be no recovery."""
         fault = failed.fault
-        if self._is_on_trial(failed.domain) and fault.kind in (
-            FaultKind.RAISED,
-            FaultKind.CRASHED,
-            FaultKind.STALLED,
-        ):
+        if self._is_on_trial(failed.domain) and fault.kind not in FROM_OUTSIDE:
             self._roll_back(str(fault))
         elif not self.has_served or not self._cluster.config.max_restarts:
             raise Fatal(fault.reason, str(fault))
@@ -207,6 +206,9 @@ class Supervisor:
         if self._fallback and states.keys() == set(wanted) and not any(map(self._is_on_trial, wanted)):
             self._fallback = None
             self._events.put_nowait(MeshSettled(None))
+        if self._has_stale_weights and not self._fallback and not self.is_changing_mesh:
+            self._has_stale_weights = False
+            self._cluster.trim_kept_weights()
         moves = next_moves(states, wanted, self._cluster.absent_ranks())
         for domain in moves.retire:
             if not (self.is_draining and states[domain] is State.SERVING):
@@ -228,6 +230,7 @@ class Supervisor:
         return added
 
     def _apply(self, config: DeploymentConfig) -> None:
+        self._has_stale_weights |= config.node_groups != self._cluster.config.node_groups
         self._cluster.reconfigure(config)
         for domain, policy in self._policies.items():
             policy.max_restarts = config.max_restarts if domain.instances else 0

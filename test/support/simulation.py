@@ -120,6 +120,8 @@ class SimulatedHost:
         self.host_count = host_count
         self.unloadable = set()  # ranks, and sizes of TP as "tp2", whose load raises
         self.load_s = LOAD_S
+        self.load_error = "MemoryError"
+        self.trimmed_at = []  # for each `Trim`, the sizes of TP that ran
         self.stored = set()  # the names of all objects that were ever written
         self.steps_run = Counter()  # by node, whether or not they finished
         self.ranks = list(range(config.world_size))
@@ -157,6 +159,8 @@ class SimulatedHost:
             case hosts.DumpStacks():
                 for rank in filter(None, map(self.living.get, command.ranks)):
                     self._report(rank, messages.Stack("a stack"))
+            case hosts.Trim():
+                self.trimmed_at.append({e.tp_size for rank in self.living.values() for e in rank.instances})
             case hosts.End():
                 for number in command.ranks:
                     self.kill(number)
@@ -195,7 +199,7 @@ class SimulatedHost:
                 case messages.Load():
                     loaded = messages.Loaded([("core", "count_batch")])
                     if self.unloadable & {rank.number, *(f"tp{each.tp_size}" for each in rank.instances)}:
-                        loaded = messages.Failed("MemoryError", "out of memory", "a stack")
+                        loaded = messages.Failed(self.load_error, "out of memory", "a stack")
                     self._later(
                         self.load_s, [rank], lambda rank=rank, loaded=loaded: self._report(rank, loaded)
                     )

@@ -52,6 +52,7 @@ class HalfVae:
 
 class VaeEncoder(Node):
     weight_files = ("vae/*.safetensors",)
+    reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
@@ -96,6 +97,7 @@ class VaeDecoder(Node):
     """A step decodes one latent frame, so only four frames are ever held as floats."""
 
     weight_files = ("vae/*.safetensors",)
+    reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)

@@ -141,6 +141,13 @@ class TestShrinking:
             assert server.meshes["core"] == [(0, 1, 3)]
             assert server.host.launches[0] <= 10
 
+    def test_a_changed_checkpoint_is_not_taken_for_a_dead_device(self):
+        with Simulation("rows") as server:
+            server.host.unloadable, server.host.load_error = {1}, "CheckpointChanged"
+            server.host.kill(1)
+            server.wait_until(lambda: server.status == "failed")
+            assert (server.restarts, "checkpoint's files" in server.conductor.failure.reason) == (1, True)
+
     def test_the_server_fails_below_min_sp_size(self):
         with Simulation("rows", max_restarts=1) as server:
             for rank, left in (1, (0, 2, 3)), (2, (0, 3)):
@@ -170,6 +177,7 @@ class TestAnEdit:
             assert (seen, len(server.meshes["core"])) == ({"healthy", "degraded"}, 4)
             assert [server.outcome(each) for each in streams] == [200, 200]
             assert server.host.steps_run["core"] == 200
+            assert server.host.trimmed_at == [{1}]  # the old shards are freed only once all is well
 
     def test_leaves_a_domain_that_it_does_not_change(self):
         with Simulation("one") as server:
