@@ -1,17 +1,18 @@
 """The conductor: it takes requests to the scheduler, and passes events between that and the supervisor."""
 
 import asyncio
+import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter
 
+from mstar import __version__
 from mstar.cluster.channel import ControlEndpoint
 from mstar.cluster.leader_link import HostLost
 from mstar.cluster.local import LocalHost
 from mstar.conductor.config_watcher import ConfigWatcher
 from mstar.conductor.leader import Leader
-from mstar.conductor.threads import on_daemon_thread
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.live import LIVE_FIELDS, check_live_edit
 from mstar.models import Model, Refused, Request
@@ -19,13 +20,17 @@ from mstar.protocol.hosts import SERVING_STATUSES, Health
 from mstar.protocol.ranks import FromRank
 from mstar.scheduler.canaries import make_canary
 from mstar.scheduler.errors import Unserved
+from mstar.scheduler.intake import make_job
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.scheduler import Scheduler
-from mstar.scheduler.ticket import Job, Ticket
+from mstar.scheduler.ticket import Job, Snapshot, Ticket
 from mstar.storage.manifest import check_small_files
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
+from mstar.threads import on_daemon_thread
+
+NOT_BEGUN = "the server is stopping and had not begun this request"
 
 
 class OpenModel(NamedTuple):
@@ -63,14 +68,41 @@ class Conductor(Leader):
 
     async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
         """Accept a request into the queue, or raise `Refused`. The field `chosen_by` set its modality."""
+        return self.scheduler.add(await self.accept(request, chosen_by=chosen_by), stream=stream)
+
+    async def accept(self, request: Request, *, chosen_by: str = "model", is_job: bool = False) -> Job:
+        """Check a request, or raise `Refused`. The job store counts the room for its own."""
         if request.modality not in self.model.modalities:
             gives = " and ".join(sorted(self.model.modalities))
             raise Refused(f"the model {self.config.model} gives {gives}, not {request.modality}", chosen_by)
         self._check_ready()
-        job = await self.scheduler.prepare(self.model, request)
+        if not is_job:
+            self.scheduler.queue.check_room()
+        job = await asyncio.to_thread(make_job, self.model, request)
         if self.draining or self.failure:
             self._check_ready()
-        return self.scheduler.add(job, stream=stream)
+        self.scheduler.check_not_quarantined(job)
+        return job
+
+    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float) -> Ticket:
+        """Queue a job from the job store, or raise `Refused`."""
+        if self.draining or self.failure:
+            raise Unserved(NOT_BEGUN, 503, "draining", retry=True)
+        return self.scheduler.resume(job, snapshot, age_s)
+
+    def model_identity(self) -> dict[str, str]:
+        """What two servers must have in common for one to go on from the other's snapshot."""
+        host = self.cluster.present[0]
+        usual_dtype = "float32" if host.device_type == "cpu" else "bfloat16"
+        dtype = usual_dtype if self.config.dtype == "auto" else self.config.dtype
+        # A hash, since options may hold a token.
+        options = hashlib.sha256(host.facts["model_kwargs"].encode()).hexdigest()[:16]
+        return {
+            "version": __version__,
+            "checkpoint": host.facts["checkpoint"],
+            "dtype": dtype,
+            "model_kwargs": options,
+        }
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -98,7 +130,7 @@ class Conductor(Leader):
     def drain(self) -> None:
         super().drain()
         self.supervisor.is_draining = True
-        error = Unserved("the server is stopping and had not begun this request", 503, "draining", retry=True)
+        error = Unserved(NOT_BEGUN, 503, "draining", retry=True)
         self.scheduler.turn_away(error, started_too=False)
         self._abandon_hopeless_drain()
 

@@ -1,6 +1,7 @@
 """`ConfigError`, and helpers that name fields, values and likely typos in error messages."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -36,7 +37,14 @@ def name_value(value: object) -> str:
         return "a mapping" if isinstance(value, dict) else "a list"
     short = reprlib.Repr()
     short.maxstring = 60
-    return short.repr(value)
+    return short.repr(without_password(value) if isinstance(value, str) else value)
+
+
+def without_password(text: str) -> str:
+    """Of a URL in `text`, whether it stands before the host or in the query."""
+    if "://" not in text:
+        return text
+    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"(://[^:/]*:).*@", r"\1***@", text, count=1))
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
@@ -53,4 +61,4 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def _printable(key: str) -> str:
-    return key if key.isprintable() and 0 < len(key) <= 60 else name_value(key or " ")
+    return without_password(key) if key.isprintable() and 0 < len(key) <= 60 else name_value(key or " ")

@@ -23,7 +23,11 @@ def check_live_edit(old: DeploymentConfig, new: DeploymentConfig) -> None:
     """Raise `ConfigError` where going from `old` to `new` takes a restart of the server."""
     fixed = [name for name in DeploymentConfig.model_fields if name not in (*LIVE_FIELDS, *WITHOUT_EFFECT)]
     changed = [name for name in fixed if getattr(old, name) != getattr(new, name)]
-    changed += ["results.folder"] * (old.results.folder != new.results.folder)
+    changed += [
+        f"results.{name}"
+        for name in ("folder", "database")
+        if getattr(old.results, name) != getattr(new.results, name)
+    ]
     if changed:
         raise ConfigError(
             f"{', '.join(changed)}: this cannot change while serving; restart the server for it"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mstar.config.document import MAX_DEPTH, Unreadable, parse
-from mstar.config.errors import FieldPath
+from mstar.config.errors import FieldPath, without_password
 from mstar.config.scalars import check_characters, read_plain
 from mstar.config.tree import Finding, Item, Origin
 
@@ -24,7 +24,7 @@ def apply_overrides(
     findings: list[Finding] = []
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
-        origin, path = Origin(f"--set {key}"), FieldPath()
+        origin, path = Origin(f"--set {without_password(key)}"), FieldPath()
         try:
             if not equals or not re.fullmatch(FIELD_PATH, key) or len(read_path(key)) > MAX_DEPTH:
                 raise ValueError("write KEY=VALUE, as in limits.max_n=2 or node_groups.0.tp_size=2")

@@ -11,12 +11,13 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    field_serializer,
     field_validator,
     model_validator,
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from mstar.config.errors import Fault, name_value
+from mstar.config.errors import Fault, name_value, without_password
 from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
 from mstar.config.spellings import (
     Anything,
@@ -105,11 +106,19 @@ class Limits(Section):
 
 
 class Results(Section):
-    """Where finished video jobs are kept, and for how long."""
+    """Where video jobs are kept, and for how long."""
 
     folder: Text | None = None
+    """With one, jobs and their results outlive the server."""
+    database: Text | None = Field(default=None, repr=False)
+    """A postgresql:// URL. By default MSTAR_DATABASE_URL, or else SQLite in the folder."""
     max_bytes: Size = 10 * 2**30
     max_age_s: Seconds = 86400
+
+    @field_serializer("database", when_used="json-unless-none")
+    def _hide_password(self, url: str) -> str:
+        """The config goes to every rank and host as JSON, and only the leader needs it."""
+        return without_password(url)
 
 
 class DeploymentConfig(Section):

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from mstar.config import ConfigError
 from mstar.storage.manifest import matches
@@ -23,7 +23,7 @@ class Checkpoint(NamedTuple):
     repo: str | None = None  # set for a hub snapshot, whose weights may not be downloaded yet
 
     def fingerprint(self) -> str:
-        """A hash to compare checkpoints across hosts. It ignores the path and samples large files."""
+        """A hash to compare checkpoints across machines. It ignores the path and samples large files."""
         folder = Path(self.folder)
         if self.repo:
             return f"{self.repo}@{folder.name}"
@@ -41,7 +41,20 @@ class Checkpoint(NamedTuple):
                     for offset in sorted({0, size // 2, max(0, size - 2**16)}):
                         content.seek(offset)
                         digest.update(content.read(2**16))
+                    for start, end in _tensor_spans(content, size) if file.suffix == ".safetensors" else ():
+                        digest.update(os.pread(content.fileno(), min(256, end - start), start))
         return digest.hexdigest()[:16]
+
+
+def _tensor_spans(file: BinaryIO, size: int) -> list[tuple[int, int]]:
+    """So that a fine-tune of a few tensors has another fingerprint. The loader reports a bad header."""
+    length = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
+    try:
+        header = json.loads(os.pread(file.fileno(), length, 8) if length < min(size, 2**27) else b"")
+        spans = sorted(each["data_offsets"] for name, each in header.items() if name != "__metadata__")
+        return [(8 + length + start, 8 + length + end) for start, end in spans if 0 <= start <= end <= size]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return []
 
 
 def read_json(file: Path) -> dict[str, Any]:

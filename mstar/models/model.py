@@ -1,5 +1,6 @@
 """`Model`: a family's request handling and flow. It runs in the HTTP process and must not import torch."""
 
+import copy
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -167,6 +168,17 @@ class Model(ABC, Generic[Job]):
     def describe(self, job: Job) -> Mapping[str, Any]:
         """Fields for a client that polls the job, such as its size."""
         return {}
+
+    def settings_of(self, job: Job) -> Mapping[str, Any]:
+        """What `accept` took from the config, as JSON values. A stored job keeps them beside its request."""
+        return {"request_defaults": self.config.request_defaults, "limits": self.config.limits.model_dump()}
+
+    def restore(self, request: Request, settings: Mapping[str, Any]) -> Job:
+        """Make a stored job again, on a thread, and as it was whatever this server's config says."""
+        as_it_was = copy.copy(self)
+        limits = self.config.limits.model_copy(update=settings["limits"])
+        as_it_was.config = self.config.model_copy(update={**settings, "limits": limits})
+        return as_it_was.accept(request)
 
     @abstractmethod
     async def run(self, session: Session, job: Job) -> None:

@@ -89,8 +89,7 @@ class Dispatcher:
         """Those that can be sent now. Their ranks are busy until `finish`."""
         # Batched calls come last, or a running batch would keep newcomers from ever getting to it.
         self._waiting.sort(key=lambda call: (self._is_batched(call), call.ticket.position))
-        taken = set[int]().union(*self._holds.values(), *(each.ranks for each in self._busy.values()))
-        steps = []
+        taken, steps = self._taken_ranks(), []
         for call in self._waiting:
             if taken.isdisjoint(call.replica.ranks):
                 steps.append(Step(next(self._ids), self._batch_of(call)))
@@ -99,6 +98,12 @@ class Dispatcher:
             self._busy[step.id] = step.replica
             self._waiting = [call for call in self._waiting if call not in step.calls]
         return steps
+
+    def are_idle(self, ranks: Ranks) -> bool:
+        return self._taken_ranks().isdisjoint(ranks)
+
+    def _taken_ranks(self) -> set[int]:
+        return set[int]().union(*self._holds.values(), *(each.ranks for each in self._busy.values()))
 
     def _is_batched(self, call: Call) -> bool:
         return (call.replica.node, call.method) in self.batched

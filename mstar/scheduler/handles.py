@@ -24,6 +24,14 @@ class Handles:
     def unpack(self, data: bytes) -> Any:
         return values.unpack(data, load_handle=self._adopt)
 
+    def adopt_written(self, data: bytes) -> list[Handle]:
+        """The handles in `data`, whose objects are whole already."""
+        handles: list[Handle] = []
+        values.pack(self.unpack(data), handles=handles)
+        for handle in handles:
+            self.finish_write(Stored(handle.name))
+        return handles
+
     def write_of(self, handle: Handle) -> Write:
         return self._write_of(handle.name)
 

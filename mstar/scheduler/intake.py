@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import json
@@ -18,6 +19,12 @@ def make_job(model: Model[Any], request: Request) -> Job:
     seeded = _with_seed(request, model.config.request_defaults.get("seed"))
     accepted = model.accept(seeded)
     return Job(model, seeded, accepted, model.cost(accepted), _fingerprint(request))
+
+
+def restore_job(model: Model[Any], request: Request, settings: Mapping[str, Any], fingerprint: str) -> Job:
+    """As `make_job`, for a request that some server has accepted and stored."""
+    restored = model.restore(request, settings)
+    return Job(model, request, restored, model.cost(restored), fingerprint)
 
 
 def _with_seed(request: Request, default: object) -> Request:

@@ -15,6 +15,7 @@ class RequestQueue:
         self._tickets: list[Ticket] = []
         self.max_running = max_running
         self.max_queued = max_queued
+        self.backlog = 0  # jobs that wait in the job store. They take up room here too
 
     def __iter__(self) -> Iterator[Ticket]:
         """Over a copy, so that a loop may remove them."""
@@ -26,15 +27,25 @@ class RequestQueue:
     def counts(self) -> tuple[int, int]:
         """How many have had a step, and how many still wait for their first."""
         started = sum(ticket.has_started for ticket in self._tickets)
-        return started, len(self._tickets) - started
+        return started, len(self._tickets) - started + self.backlog
+
+    @property
+    def capacity(self) -> int:
+        return self.max_running + self.max_queued
 
     def check_room(self) -> None:
-        if len(self._tickets) >= self.max_running + self.max_queued:
-            message = f"the queue is full (max_queued_requests is {self.max_queued})"
-            raise Unserved(message, 429, "queue_full", retry=True)
+        if len(self._tickets) + self.backlog >= self.capacity:
+            raise self.full_error()
 
-    def add(self, ticket: Ticket) -> None:
-        self.check_room()
+    def full_error(self) -> Unserved:
+        message = f"the queue is full (max_queued_requests is {self.max_queued})"
+        return Unserved(message, 429, "queue_full", retry=True)
+
+    def add(self, ticket: Ticket, *, from_backlog: bool = False) -> None:
+        if from_backlog:
+            self.backlog = max(0, self.backlog - 1)
+        else:
+            self.check_room()
         position = len(self._tickets)
         while position and _may_overtake(ticket, self._tickets[position - 1]):
             position -= 1

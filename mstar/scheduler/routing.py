@@ -75,6 +75,9 @@ class Router:
         """Whether `domains` have a replica of every needed node."""
         return all(not self.domains_with(node).isdisjoint(domains) for node in self._needed_nodes)
 
+    def serving_replicas(self, node: str) -> list[Replica]:
+        return [each for each in self._replicas[node] if self.states[each.domain] is State.SERVING]
+
     def is_restarting(self, node: str) -> bool:
         """Whether a replica that does not serve will do so again soon."""
         return any(

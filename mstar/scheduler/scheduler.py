@@ -4,12 +4,11 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Set
-from typing import Any
 
 from mstar.cluster.cluster import Cluster
 from mstar.config import DeploymentConfig
 from mstar.mesh import Domain, name_ranks
-from mstar.models import Model, Refused, Request
+from mstar.models import Refused
 from mstar.protocol.ranks import Stored
 from mstar.scheduler.admission import admit
 from mstar.scheduler.canaries import Canaries
@@ -18,7 +17,6 @@ from mstar.scheduler.dispatcher import Call
 from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
 from mstar.scheduler.executor import Executor
 from mstar.scheduler.handles import Handles
-from mstar.scheduler.intake import make_job
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.queue import RequestQueue
 from mstar.scheduler.routing import Route, Router
@@ -30,7 +28,7 @@ from mstar.scheduler.session import (
     SnapshotKept,
     StateLost,
 )
-from mstar.scheduler.ticket import Job, Ticket
+from mstar.scheduler.ticket import Job, Snapshot, Ticket
 from mstar.storage.objects import ObjectFolder
 from mstar.supervisor.events import (
     BackgroundFinished,
@@ -66,7 +64,8 @@ class Scheduler:
         self._metrics = metrics
         self._timeout_s = timeout_s
         self._router = Router(needed_nodes)
-        self._handles = Handles(ObjectFolder(cluster.local.paths.objects))
+        self.objects = ObjectFolder(cluster.local.paths.objects)
+        self._handles = Handles(self.objects)
         self._executor = Executor(supervisor, cluster.clock, self._handles, metrics)
         self._context = SessionContext(
             cluster, supervisor, self._router, self._executor, self._handles, asyncio.Queue()
@@ -98,22 +97,34 @@ class Scheduler:
         )
         self._admit()
 
-    async def prepare(self, model: Model[Any], request: Request) -> Job:
-        """Have the model check a request, off the event loop."""
-        self.queue.check_room()
-        return await asyncio.to_thread(make_job, model, request)
-
-    def add(self, job: Job, *, stream: bool) -> Ticket:
-        now = self._clock.now()
-        self._crashes.forget_old(now, (each.job.fingerprint for each in self.queue))
+    def check_not_quarantined(self, job: Job) -> None:
+        self._crashes.forget_old(self._clock.now(), (each.job.fingerprint for each in self.queue))
         if self._crashes.is_quarantined(job.fingerprint):
             raise self._crashes.quarantine_error(job.fingerprint, None)
-        ticket = Ticket(next(self._request_numbers), job, stream, now, self._cancellations)
-        self.queue.add(ticket)
-        if self._timeout_s:
-            self._set_deadline(ticket, self._timeout_s, "--timeout")
-        self._admit()
-        return ticket
+
+    def add(self, job: Job, *, stream: bool) -> Ticket:
+        return self._enqueue(self._new_ticket(job, stream, self._clock.now()), from_backlog=False)
+
+    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float) -> Ticket:
+        """A job from the job store, which was accepted `age_s` ago."""
+        ticket = self._new_ticket(job, False, self._clock.now() - age_s)
+        ticket.snapshot = snapshot
+        return self._enqueue(ticket, from_backlog=True)
+
+    def adopt_snapshot(self, packed: bytes, progress: float) -> Snapshot:
+        """One whose tensors the caller has put in `objects`."""
+        return Snapshot(packed, self._handles.adopt_written(packed), progress, 0, 0)
+
+    def count_replicas(self, node: str) -> int:
+        return len(self._router.serving_replicas(node))
+
+    def has_room_on(self, node: str) -> bool:
+        """Whether one more request would get more work out of the ranks, and not only wait."""
+        dispatcher = self._executor.dispatcher
+        is_batched = any(batched == node for batched, _ in dispatcher.batched)
+        return is_batched or any(
+            dispatcher.are_idle(each.ranks) for each in self._router.serving_replicas(node)
+        )
 
     def turn_away(self, error: Unserved, *, started_too: bool) -> None:
         # The youngest first, or each would be given the ranks that an older one has just left.
@@ -164,6 +175,17 @@ class Scheduler:
         self._refuse_quarantined()
         self._admit()
         return evidence
+
+    def _new_ticket(self, job: Job, stream: bool, accepted_at: float) -> Ticket:
+        self.check_not_quarantined(job)
+        return Ticket(next(self._request_numbers), job, stream, accepted_at, self._cancellations)
+
+    def _enqueue(self, ticket: Ticket, *, from_backlog: bool) -> Ticket:
+        self.queue.add(ticket, from_backlog=from_backlog)
+        if self._timeout_s:
+            self._set_deadline(ticket, self._timeout_s, "--timeout")
+        self._admit()
+        return ticket
 
     def _handle_session_event(self, event: SessionEvent) -> None:
         session, ticket = event.session, event.session.ticket
@@ -299,7 +321,8 @@ class Scheduler:
             self._finish(ticket, Unserved(message, 504, "timeout", retry=False))
             self._admit()
 
-        self._timers[ticket] = asyncio.get_running_loop().call_later(seconds, expire)
+        left_s = seconds - (self._clock.now() - ticket.accepted_at)
+        self._timers[ticket] = asyncio.get_running_loop().call_later(left_s, expire)
 
     async def _read_cancellations(self) -> None:
         while True:

@@ -1,6 +1,7 @@
 """One accepted request, as its client waits on it."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,6 +102,13 @@ class Ticket:
 
     async def result(self) -> list[Output]:
         return [output async for output in self.stream()]
+
+    async def wait_until_finished(self, timeout_s: float) -> bool:
+        """For a ticket that is not streamed."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._changed.wait()
+        return self.is_finished
 
     def discard_outputs(self) -> None:
         self.snapshot = None

@@ -8,16 +8,16 @@ from mstar import __version__
 from mstar.cluster.follower import Follower
 from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import Conductor
+from mstar.jobs.service import JobService
 from mstar.scheduler.errors import Unserved
 from mstar.server import generate, health, jobs, media, status, text
 from mstar.server.errors import handle_errors
-from mstar.server.job_store import JobStore
 from mstar.server.middleware import RequestGuard
 
 
-def leader_app(conductor: Conductor, store: JobStore, api_key: str | None) -> FastAPI:
+def leader_app(conductor: Conductor, job_service: JobService, api_key: str | None) -> FastAPI:
     app = _app_with_probes(conductor, api_key)
-    app.state.conductor, app.state.jobs = conductor, store
+    app.state.conductor, app.state.jobs = conductor, job_service
     conductor.registry.register(status.PresentState(conductor))
     for routes in (status, media, jobs, text, generate):
         app.include_router(routes.router)

@@ -4,100 +4,96 @@ from typing import Annotated, Any, Literal
 
 import fastapi
 from fastapi.responses import FileResponse
+from msgspec import structs
 
+from mstar.conductor.conductor import Conductor
+from mstar.jobs.records import JobRecord
+from mstar.jobs.service import JobService
 from mstar.models import Refused
-from mstar.server.job_store import Job, JobStore
 from mstar.server.media import VIDEO_FIELDS
 from mstar.server.parsing import TheConductor, documented_body, read_form_or_json, to_request
 
 router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
 
-async def _store(http: fastapi.Request) -> JobStore:
-    store: JobStore = http.app.state.jobs
-    return store
+async def _jobs(http: fastapi.Request) -> JobService:
+    jobs: JobService = http.app.state.jobs
+    return jobs
 
 
-TheStore = Annotated[JobStore, fastapi.Depends(_store)]
+TheJobs = Annotated[JobService, fastapi.Depends(_jobs)]
 
 
 @router.post("", openapi_extra=documented_body(**VIDEO_FIELDS))
-async def create_video(http: fastapi.Request, conductor: TheConductor, store: TheStore) -> dict[str, Any]:
+async def create_video(http: fastapi.Request, conductor: TheConductor, jobs: TheJobs) -> dict[str, Any]:
     """JSON or a form. `seconds` may stand for `num_frames`, and `input_reference` is the first frame."""
     fields, files = await read_form_or_json(http, "input_reference")
     if str(fields.get("n", 1)) != "1":
         raise Refused("a job makes one video, so n must be 1", "n")
-    ticket = await conductor.submit(to_request("video", fields, files))
-    details = {
-        "model": conductor.config.model,
-        "prompt": ticket.request.prompt[:1000],
-        "seed": ticket.request.seed,
-    }
-    return _describe(store.add(ticket, {**details, **ticket.job.model.describe(ticket.job.model_job)}), store)
+    return _describe(await jobs.create(to_request("video", fields, files)), conductor)
 
 
 @router.get("")
 async def list_videos(
-    store: TheStore,
+    conductor: TheConductor,
+    jobs: TheJobs,
     after: str | None = None,
     limit: Annotated[int, fastapi.Query(ge=0, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> dict[str, Any]:
-    jobs = list(store.jobs.values())[:: 1 if order == "asc" else -1]
-    if after:
-        jobs = jobs[jobs.index(store.get(after)) + 1 :]
-    page = jobs[:limit]
+    found = await jobs.page(after, limit + 1, newest_first=order == "desc")
+    page = found[:limit]
     return {
         "object": "list",
-        "data": [_describe(job, store) for job in page],
+        "data": [_describe(job, conductor) for job in page],
         "first_id": page[0].id if page else None,
         "last_id": page[-1].id if page else None,
-        "has_more": len(jobs) > limit,
+        "has_more": len(found) > limit,
     }
 
 
 @router.get("/{video_id}")
-async def get_video(video_id: str, store: TheStore) -> dict[str, Any]:
+async def get_video(video_id: str, conductor: TheConductor, jobs: TheJobs) -> dict[str, Any]:
     """200 for a failed job too: its `error` says why."""
-    job = store.get(video_id)
-    job.is_collected |= job.status == "failed"
-    return _describe(job, store)
+    return _describe(await jobs.get(video_id), conductor)
 
 
 @router.get("/{video_id}/content")
 async def get_video_content(
-    video_id: str, store: TheStore, variant: Literal["video"] = "video"
+    video_id: str, jobs: TheJobs, variant: Literal["video"] = "video"
 ) -> FileResponse:
-    job = store.get(video_id)
-    if job.status != "completed" or not job.file:
-        why = f": {job.error.message}" if job.error else ""
+    job = await jobs.get(video_id)
+    if job.status != "completed":
+        why = f": {job.failure.message}" if job.failure else ""
         raise Refused(f"the video is {job.status}{why}", "video_id", status=409, code="video_not_ready")
-    job.is_collected = True
+    path, stat = await jobs.result_of(job)
     suffix = job.details.get("output_format", "mp4")
-    media_type = "video/mp4" if suffix == "mp4" else "application/octet-stream"
     return FileResponse(
-        job.file, media_type=media_type, filename=f"{job.id}.{suffix}", content_disposition_type="inline"
+        path,
+        media_type="video/mp4" if suffix == "mp4" else "application/octet-stream",
+        filename=f"{job.id}.{suffix}",
+        stat_result=stat,
+        content_disposition_type="inline",
     )
 
 
 @router.delete("/{video_id}")
-async def delete_video(video_id: str, store: TheStore) -> dict[str, Any]:
+async def delete_video(video_id: str, jobs: TheJobs) -> dict[str, Any]:
     """Cancels the job if it has not finished."""
-    store.delete(store.get(video_id))
+    await jobs.delete(video_id)
     return {"id": video_id, "object": "video.deleted", "deleted": True}
 
 
-def _describe(job: Job, store: JobStore) -> dict[str, Any]:
+def _describe(job: JobRecord, conductor: Conductor) -> dict[str, Any]:
     return {
         "id": job.id,
         "object": "video",
         "status": job.status,
-        "progress": 100 if job.status == "completed" else min(99, int(100 * (job.ticket or job).progress)),
-        "restarts": job.ticket.restarts if job.ticket else job.restarts,
+        "progress": 100 if job.status == "completed" else job.report.progress,
+        "restarts": job.report.restarts,
         "created_at": int(job.created_at),
         "completed_at": job.finished_at and int(job.finished_at),
-        "expires_at": job.finished_at and int(job.finished_at + store.limits.max_age_s),
-        "error": job.error
-        and {"code": job.error.code or str(job.error.status), "message": job.error.message},
+        "expires_at": job.finished_at and int(job.finished_at + conductor.config.results.max_age_s),
+        "error": job.failure and structs.asdict(job.failure),
         **job.details,
     }

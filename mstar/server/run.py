@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from mstar.cluster.follower import Follower
 from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import Conductor
+from mstar.jobs.service import JobService
 from mstar.server.app import follower_app, leader_app
-from mstar.server.job_store import JobStore
 
 # A failed server answers for a moment more, so that a probe can read the reason.
 FAILED_LINGER_S = 1.0
@@ -49,14 +49,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve_leader(conductor: Conductor, listener: socket.socket, api_key: str | None) -> None:
-    with contextlib.closing(
-        JobStore(lambda: conductor.config.results, conductor.local.paths.folder)
-    ) as store:
-        server = _Server(leader_app(conductor, store, api_key))
-        conductor.keep_running(store.expire(), "the expiry of video jobs")
-        await server.serve_beside(
-            conductor, listener, lambda: server.is_answering or store.has_uncollected_results()
-        )
+    jobs = JobService(conductor)
+    server = _Server(leader_app(conductor, jobs, api_key))
+    conductor.keep_running(jobs.run(), "the runner of video jobs")
+    try:
+        await server.serve_beside(conductor, listener, lambda: server.is_answering or jobs.delays_exit())
+    finally:
+        await jobs.close()
 
 
 async def serve_follower(follower: Follower, listener: socket.socket, api_key: str | None) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 NAME = re.compile(r"(\d+)-[0-9a-f]{32}")
+NO_RANK = 2**31  # as the writer of what the leader itself puts in
 
 
 class Objects(Protocol):
@@ -45,6 +46,9 @@ class ObjectFolder:
             file.seek(offset)
             if file.readinto(out) < len(out):
                 raise OSError(errno.EIO, f"the object {name} is cut short")
+
+    def size_of(self, name: str) -> int:
+        return self._path(name).stat().st_size
 
     def names(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as entries:

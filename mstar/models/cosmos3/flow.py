@@ -1,10 +1,13 @@
 """The Cosmos3 model, in the HTTP process: validates a request and makes a job of it."""
 
+import dataclasses
 import importlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
+
+from msgspec import convert
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh import Layout
@@ -99,16 +102,17 @@ class Cosmos3(Model[Job]):
                     "image: image-to-video needs the node vae_encoder, which is on no rank", "image"
                 )
             check_picture(picture, settings.width, settings.height, self.config.limits.max_input_pixels)
-        guided = settings.guidance_scale != 1
-        return Job(
-            request.modality,
-            settings,
-            request.seed,
-            request.prompt,
-            prompt_ids,
-            negative_ids if guided else None,
-            picture,
-        )
+        return _job_of(request, settings, prompt_ids, negative_ids, picture)
+
+    def settings_of(self, job: Job) -> Mapping[str, Any]:
+        return dataclasses.asdict(job.settings)
+
+    def restore(self, request: Request, settings: Mapping[str, Any]) -> Job:
+        """It has been accepted, so this server's limits do not apply."""
+        resolved, picture = convert(settings, Settings), take_picture(dict(request.params), request.files)
+        prompt_ids = self._prompts.encode(request.prompt, resolved, negative=False)
+        negative_ids = self._prompts.encode(resolved.negative_prompt, resolved, negative=True)
+        return _job_of(request, resolved, prompt_ids, negative_ids, picture)
 
     def cost(self, job: Job) -> float:
         settings = job.settings
@@ -179,6 +183,17 @@ class Cosmos3(Model[Job]):
 
     def _source(self) -> str:
         return self.config.checkpoint or str(self.default_checkpoint)
+
+
+def _job_of(
+    request: Request,
+    settings: Settings,
+    prompt_ids: list[int],
+    negative_ids: list[int],
+    picture: bytes | None,
+) -> Job:
+    guiding_ids = negative_ids if settings.guidance_scale != 1 else None
+    return Job(request.modality, settings, request.seed, request.prompt, prompt_ids, guiding_ids, picture)
 
 
 class Cosmos3Super(Cosmos3):

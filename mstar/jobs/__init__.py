@@ -1,0 +1,1 @@
+"""Durable jobs: the store that outlives a server, and the runner that works through it."""

@@ -1,0 +1,158 @@
+"""The runner: it claims jobs while this server has room, and keeps their leases and their progress fresh."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import socket
+import time
+import uuid
+from typing import TYPE_CHECKING
+
+from mstar.conductor.conductor import Conductor
+from mstar.jobs.access import StoreAccess
+from mstar.jobs.attempt import FRUITLESS_ATTEMPTS_TO_ISOLATE, Attempt
+from mstar.jobs.records import Claim, DatabaseAway, JobRecord, Report
+from mstar.protocol.hosts import SERVING_STATUSES
+
+if TYPE_CHECKING:
+    from mstar.jobs.table import QueueView
+
+log = logging.getLogger("mstar.jobs")
+
+POLL_S = 0.25  # how soon it learns what other servers have done
+RENEWALS_PER_LEASE = 4
+LAST_WRITES_S = 10
+COLLECTION_S = 10  # how long a drain waits for the client of a fresh result that would end with the server
+
+
+class JobRunner:
+    def __init__(self, conductor: Conductor, store: StoreAccess) -> None:
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid.uuid4().hex[:8]}"
+        self.attempts: dict[Attempt, asyncio.Task[None]] = {}
+        self.uncollected: dict[
+            str, float
+        ] = {}  # when each job of a temporary store ended, until its client comes
+        self._conductor = conductor
+        self._store = store
+        self._reported: dict[Claim, Report] = {}
+        self._renewed_at = 0.0
+        self._woken = asyncio.Event()
+
+    @property
+    def _lease_s(self) -> float:
+        return self._conductor.config.heartbeat_timeout_s
+
+    async def run(self) -> None:
+        """Raises `ConfigError` for a store that this server must not use."""
+        await self._conductor.clock.until(lambda: self._conductor.local.prepared)
+        while True:
+            self._woken.clear()
+            try:
+                await self._work_once()
+            except DatabaseAway:
+                self._conductor.scheduler.queue.backlog = 0  # or it might keep other requests out
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), POLL_S)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def cancel(self, job_id: str) -> None:
+        for attempt, task in self.attempts.items():
+            if attempt.job.id == job_id:
+                task.cancel()
+
+    def delays_exit(self) -> bool:
+        if self._store.is_durable:
+            return bool(self.attempts) and not self._store.is_away
+        return any(time.monotonic() - at < COLLECTION_S for at in self.uncollected.values())
+
+    async def report(self) -> None:
+        """Write what has changed. Clients read only the database, so progress never falls between servers."""
+        reports = {each.claim: each.report for each in self.attempts}
+        is_due = time.monotonic() - self._renewed_at > self._lease_s / RENEWALS_PER_LEASE
+        if reports and (is_due or reports != self._reported):
+            began = time.monotonic()
+            await self._store.query(lambda store: store.table.renew(reports, self._lease_s))
+            self._reported, self._renewed_at = reports, began
+
+    async def close(self) -> None:
+        """Once the conductor has stopped. What is not handed back by then waits for its lease to run out."""
+        if tasks := list(self.attempts.values()):
+            await asyncio.wait(tasks, timeout=LAST_WRITES_S)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _work_once(self) -> None:
+        await self.report()
+        model, known = self._conductor.config.model, list(self.attempts)
+        view = await self._store.query(lambda store: store.table.look(model, self.name))
+        for attempt in known:
+            if attempt.claim not in view.held and attempt.is_running and attempt in self.attempts:
+                log.info("stopping %s, which has been deleted or taken over", attempt.job.id)
+                self.attempts[attempt].cancel()
+        await self._claim_from(view)
+
+    async def _claim_from(self, view: "QueueView") -> None:
+        # After an outage every lease has run out, and the owners must get the chance to renew them.
+        abandoned_too = time.monotonic() - self._store.back_at > self._lease_s
+        queue, model = self._conductor.scheduler.queue, self._conductor.config.model
+        queue.backlog = view.unclaimed + view.abandoned + sum(not each.ticket for each in self.attempts)
+        if not (view.unclaimed or (view.abandoned and abandoned_too)) or not self._has_room():
+            return
+        is_alone = not any(each.is_running for each in self.attempts)
+        claimed = await self._store.query(
+            lambda store: store.table.claim(
+                model,
+                self.name,
+                self._lease_s,
+                lambda job: is_alone or job.fruitless_attempts < FRUITLESS_ATTEMPTS_TO_ISOLATE,
+                abandoned_too=abandoned_too,
+            )
+        )
+        if claimed:
+            self._start(*claimed)
+            self.wake()
+
+    def _has_room(self) -> bool:
+        """A job that would only wait here is left for a server that can begin it."""
+        conductor, scheduler = self._conductor, self._conductor.scheduler
+        if not self._store.is_durable:
+            return True
+        running = [each for each in self.attempts if each.is_running]
+        if (
+            conductor.health().status not in SERVING_STATUSES
+            or len(running) >= conductor.config.max_concurrent_requests
+            or any(each.must_run_alone for each in running)
+        ):
+            return False
+        node = next(node for node in conductor.model.nodes if node in conductor.model.needed_nodes())
+        is_one_waiting = any(not (each.ticket and each.ticket.has_started) for each in running)
+        return len(running) < scheduler.count_replicas(node) or (
+            not is_one_waiting and scheduler.has_room_on(node)
+        )
+
+    def _start(self, job: JobRecord, age_s: float) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            del self.attempts[attempt]
+            now = time.monotonic()
+            self.uncollected = {
+                each: now if each == job.id else at
+                for each, at in self.uncollected.items()
+                if now - at < COLLECTION_S
+            }
+            self.wake()
+            self._conductor.clock.notify()
+            if not task.cancelled() and (
+                error := task.exception()
+            ):  # its lease runs out, and it is tried again
+                log.error("the attempt at %s raised", job.id, exc_info=error)
+
+        if not self._store.is_durable:
+            self.uncollected[job.id] = math.inf
+        attempt = Attempt(job, age_s, self._conductor, self._store)
+        self.attempts[attempt] = asyncio.create_task(attempt.run())
+        self.attempts[attempt].add_done_callback(forget)
