@@ -1,0 +1,229 @@
+"""Jobs that outlive servers, and servers that share them."""
+
+import contextlib
+import itertools
+import json
+import resource
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from mstar.jobs.attempt import MOST_FRUITLESS_ATTEMPTS
+from test.support.job_model import answer, create, deployment, files, wait_for_job
+from test.support.llama import openai_client
+from test.support.programs import PASSWORD, nginx
+from test.support.ranks import free_port
+from test.support.server import Server, config_path, run_mstar
+
+
+def stop_half_way(server, folder, name="gate", **params):
+    """Start a job, and wait until its snapshot is stored. Returns its route and what lets it go on."""
+    route = create(server, stop_at=2, until=str(folder / name), **params)
+    wait_for_job(server, route, 50)
+
+    def is_saved():
+        saved = folder.rglob(f"{route.rpartition('/')[2]}.*.snapshot")
+        return any(json.loads(each.read_bytes().partition(b"\n")[0])["progress"] == 0.5 for each in saved)
+
+    server.wait_for(is_saved, "the snapshot")
+    return route, (folder / name).touch
+
+
+def listed(server):
+    jobs = server.http.get("/v1/videos", params={"order": "asc", "limit": 100}).json()["data"]
+    return [f"/v1/videos/{job['id']}" for job in jobs]
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGTERM", "failed"])
+def test_the_next_server_goes_on_with_all_jobs_as_they_were_accepted(tmp_path, ending):
+    with Server(deployment(tmp_path, request_defaults={"steps": 4}, max_restarts=0), tmp_path) as server:
+        result = answer(server, done := create(server))
+        running, release = stop_half_way(server, tmp_path, seed=5)
+        queued = create(server, stop_at=0, until=str(tmp_path / "gate"))
+        seed = server.http.get(queued).json()["seed"]
+        if ending == "failed":
+            psutil.Process(server.pids()[0]).kill()
+        else:
+            server.process.send_signal(signal.Signals[ending])
+        assert server.wait_exit(10) == {"SIGKILL": -9, "SIGTERM": 0, "failed": 1}[ending]
+
+    loading = {"on_load": {"do": "wait", "until": str(tmp_path / "loaded")}}
+    with Server(deployment(tmp_path, model_kwargs=loading), tmp_path, healthy=False) as server:
+        server.wait_for(lambda: listed(server), "the list")
+        assert (listed(server), answer(server, done)) == ([done, running, queued], result)
+        assert (server.http.get(running).json()["progress"], server.health()["status"]) == (50, "starting")
+
+    release()
+    with Server(deployment(tmp_path, request_defaults={"steps": 9}), tmp_path) as server:
+        own = {"steps": 4, "server": server.process.pid}
+        assert answer(server, running) == own | {"seed": 5, "resumed_at": 2}
+        assert answer(server, queued) == own | {"seed": seed, "resumed_at": 0}
+        assert [server.http.get(each).json()["restarts"] for each in (done, running, queued)] == [0, 1, 0]
+        server.wait_for(lambda: files(tmp_path) == [".result"] * 3, "only the results to be left", 5)
+
+
+def test_a_job_that_kills_its_servers_ends_and_takes_no_other_with_it(tmp_path):
+    config, gate = deployment(tmp_path, heartbeat_timeout_s=1), tmp_path / "gate"
+    with Server(config, tmp_path) as server:
+        deadly, _ = stop_half_way(server, tmp_path, kills_server_at=2)
+        innocent = create(server, steps=20, step_seconds=0.02, stop_at=1, until=str(gate))
+    gate.touch()
+    for deaths in itertools.count(1):
+        with Server(config, tmp_path, healthy=False) as server:
+            with contextlib.suppress(AssertionError):  # the server has died
+                job = wait_for_job(server, deadly)
+                assert answer(server, innocent)["steps"] == 20
+                break
+            assert deaths < MOST_FRUITLESS_ATTEMPTS, server.log
+    assert (job["error"]["code"], deaths) == ("servers_lost", MOST_FRUITLESS_ATTEMPTS)
+
+
+def test_a_store_that_cannot_be_used_stops_the_start(tmp_path):
+    def error_of(results, **env):
+        result = run_mstar(
+            "serve", config_path(deployment("", results=results), tmp_path), "--port", 0, env=env
+        )
+        assert result.returncode == 2 and PASSWORD not in result.stderr
+        return result.stderr
+
+    url = f"postgresql://mstar:{PASSWORD}@127.0.0.1/jobs"
+    assert "needs results.folder" in error_of({}, MSTAR_DATABASE_URL=url)
+    assert "write postgresql://" in error_of({"folder": str(tmp_path), "database": url.replace("post", "")})
+    assert "where a mapping belongs" in error_of(url)
+
+
+class TestTwoServers:
+    @pytest.fixture(scope="class", params=["sqlite", "postgresql"])
+    def url(self, request):
+        return request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+
+    @pytest.fixture(scope="class")
+    def folder(self, tmp_path_factory, url):
+        return tmp_path_factory.mktemp("shared")
+
+    @pytest.fixture(scope="class")
+    def servers(self, folder, url):
+        config = deployment(folder, url, max_concurrent_requests=1, max_queued_requests=2)
+        with Server(config, folder, healthy=False) as a, Server(config, folder) as b:
+            a.wait_healthy()
+            yield a, b
+
+    @staticmethod
+    def by_ownership(servers):
+        return sorted(servers, key=lambda each: -each.status()["requests"]["running"])
+
+    def test_share_one_queue_and_answer_for_each_others_jobs(self, servers, folder):
+        a, b = servers
+        (first, release), (second, _) = stop_half_way(a, folder), stop_half_way(a, folder)
+        waiting = [create(a), create(b)]
+        refused = a.http.post("/v1/videos", json={"prompt": "x"})
+        assert (refused.status_code, listed(b)[-4:]) == (429, [first, second, *waiting])
+        assert a.status()["requests"]["running"] == b.status()["requests"]["running"] == 1
+        assert b.http.delete(waiting[0]).status_code == 200 and a.http.get(waiting[0]).status_code == 404
+        release()
+        assert {answer(b, first)["server"], answer(a, second)["server"]} == {a.process.pid, b.process.pid}
+        assert answer(a, waiting[1]) == answer(b, waiting[1])
+
+    def test_a_delete_on_one_stops_the_work_on_the_other(self, servers, folder):
+        route, _ = stop_half_way(servers[0], folder, "never")
+        owner, other = self.by_ownership(servers)
+        assert other.http.delete(route).status_code == 200
+        owner.wait_for(lambda: not owner.status()["requests"]["running"], "the work to stop", 5)
+        assert set(files(folder)) <= {".result"}
+
+    def test_a_frozen_one_loses_its_job_and_cannot_publish(self, servers, folder, url):
+        route, release = stop_half_way(servers[0], folder, "thaw")
+        owner, other = self.by_ownership(servers)
+        while True:  # with SQLite, one that is frozen in a write blocks the other, which the docs say
+            owner.process.send_signal(signal.SIGSTOP)
+            if url or other.http.delete(f"/v1/videos/video_{'0' * 32}").status_code == 404:
+                break
+            owner.process.send_signal(signal.SIGCONT)
+        try:
+            release()
+            result = answer(other, route)
+        finally:
+            owner.process.send_signal(signal.SIGCONT)
+        assert (result["server"], result["resumed_at"]) == (other.process.pid, 2)
+        owner.wait_for_log(f"{route.rpartition('/')[2]}.* deleted or taken over")
+        assert answer(owner, route) == result
+        assert len(list(folder.rglob(f"{route.rpartition('/')[2]}*"))) == 1
+
+
+@pytest.mark.parametrize("outage", ["stopped", "frozen"])
+def test_an_outage_of_the_database_costs_only_the_job_routes_and_heals(postgres, tmp_path, outage):
+    env = {"MSTAR_DATABASE_URL": postgres.new_database()}
+    with Server(deployment(tmp_path), tmp_path, "--log-level", "debug", env=env) as server:
+        route, release = stop_half_way(server, tmp_path)
+        with getattr(postgres, outage)(), ThreadPoolExecutor() as pool:
+            calls = [
+                ("GET", route),
+                ("GET", "/v1/videos"),
+                ("POST", "/v1/videos"),
+                ("GET", f"{route}/content"),
+            ]
+            replies = [pool.submit(server.http.request, *call, json={"prompt": "x"}) for call in calls]
+            release()
+            server.wait_for(lambda: ".result" in files(tmp_path), "the running job to be written")
+            assert server.http.post("/v1/images/generations", json={"prompt": "x"}).status_code == 200
+            assert server.http.get("/health", timeout=1).status_code == 200
+            for reply in (each.result() for each in replies):
+                assert (reply.status_code, reply.headers["x-should-retry"]) == (503, "true")
+                assert "127.0.0.1" not in reply.text
+        assert (answer(server, route)["resumed_at"], answer(server, create(server))["steps"]) == (0, 4)
+        assert server.log.count("the job database is away") == 1
+        assert PASSWORD not in server.log + server.http.get("/status").text
+
+
+def test_a_result_that_finds_no_room_fails_its_job_alone(tmp_path):
+    with Server(deployment(tmp_path), tmp_path) as server:
+        psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
+        job = wait_for_job(server, create(server, bytes=2**22))
+        assert (job["status"], job["error"]["code"]) == ("failed", "storage_failed")
+        assert answer(server, create(server))["steps"] == 4
+        server.wait_for(lambda: files(tmp_path) == [".result"], "the failed job's files to go", 5)
+
+
+def test_the_sdk_behind_nginx_notices_no_rolling_restart(postgres, tmp_path):
+    config, ports = deployment(tmp_path / "results", postgres.new_database()), [free_port(), free_port()]
+    done, answers = threading.Event(), []
+
+    def keep_asking(client):
+        while not done.is_set():
+            fields = {"seed": len(answers), "steps": 10, "step_seconds": 0.05}
+            video = client.videos.create_and_poll(prompt="x", poll_interval_ms=20, extra_body=fields)
+            answers.append(result := client.videos.download_content(video.id).json())
+            assert (video.status, result["seed"]) == ("completed", fields["seed"])
+
+    with contextlib.ExitStack() as stack:
+
+        def start(port):
+            return stack.enter_context(Server(config, tmp_path, "--port", port))
+
+        def wait_for_a_job_on(server):
+            def is_running():
+                assert not any(each.done() and each.exception() for each in clients), clients[0].result()
+                return server.status()["requests"]["running"] and "in attempt" in server.log
+
+            server.wait_for(is_running, "a job to run there")
+
+        servers = list(map(start, ports))
+        front = type("Front", (), {"url": stack.enter_context(nginx(tmp_path, ports))})
+        client = stack.enter_context(openai_client(front).with_options(max_retries=4))
+        pool = stack.enter_context(ThreadPoolExecutor(3))
+        stack.callback(done.set)
+        clients = [pool.submit(keep_asking, client) for _ in range(3)]
+        for old, port in zip(servers, ports, strict=True):
+            wait_for_a_job_on(old)
+            began = time.monotonic()
+            old.process.terminate()
+            assert (old.wait_exit(), time.monotonic() - began < 10) == (0, True)
+            wait_for_a_job_on(start(port))
+        done.set()
+        for each in clients:
+            each.result()
+    assert len({each["server"] for each in answers}) >= 3
