@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Set
 from dataclasses import dataclass
 
-from mstar.mesh import Domain, Ranks
+from mstar.mesh import Domain, Layout, Ranks
 from mstar.supervisor.states import State
 
 
@@ -51,14 +51,18 @@ class Router:
         self._bound_last: Counter[Replica] = Counter()
         self._turns = itertools.count(1)
 
-    def set_state(self, domain: Domain, state: State) -> None:
-        """A replica keeps its index for as long as it lives, and a new one takes the lowest that is free."""
+    def set_state(self, domain: Domain, state: State, configured: Layout) -> None:
+        """A replica keeps its index for as long as it lives. That is its place in the config, if free."""
         is_new = domain.index not in self.states
         self.states[domain.index] = state
         for node in domain.layout.nodes:
             replicas = self._replicas[node]
             for instance in domain.layout.replicas(node) if is_new else ():
-                index = min(set(range(len(replicas) + 1)) - {each.index for each in replicas})
+                taken = {each.index for each in replicas}
+                own = (
+                    at for at, each in enumerate(configured.replicas(node)) if each.ranks == instance.ranks
+                )
+                index = next(at for at in itertools.chain(own, itertools.count()) if at not in taken)
                 replicas.append(Replica(node, index, instance.ranks, domain.index))
             if state is State.RETIRED:
                 replicas[:] = [each for each in replicas if each.domain != domain.index]
@@ -107,6 +111,7 @@ class Router:
                 replica.domain not in near,
                 self._load[replica],
                 self._bound_last[replica],
+                replica.index,
             )
 
         usable = (replica for replica in self._replicas[node] if self.is_usable(replica, route))

@@ -228,7 +228,7 @@ class Scheduler:
             self._drop(changed, "its ranks made way for another mesh")
         elif before is State.STOPPING:
             self._handles.sweep(changed.ranks)
-        self._router.set_state(changed, state)
+        self._router.set_state(changed, state, self._cluster.placement.layout)
         self._router.absent_ranks = self._cluster.absent_ranks()
         if state in (State.SERVING, State.RETIRED):
             self._crashes.record_sound_domain(domain, self._clock.now())

@@ -78,7 +78,7 @@ def test_image_i_uses_seed_plus_i_and_the_prompts_are_read_once(one_rank, monkey
     assert_same_pixels(session.frames()[1], reference(checkpoint(), "a kite", seed=seed + 1, **small))
     assert len(prompts) == 2
     assert session.progress == sorted(set(session.progress))
-    assert 0 < session.progress[0] < 0.3 and 0.95 < session.progress[-1] < 1
+    assert 0 < session.progress[0] < 0.3 and 0.95 < session.progress[-2] < session.progress[-1] == 1
 
 
 def test_requests_that_take_turns_do_not_disturb_each_other(one_rank):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from mstar.supervisor.fault import Fault, FaultKind
-from mstar.supervisor.restart_policy import WINDOW_S, Evidence, RestartPolicy
+from mstar.supervisor.restart_policy import OPEN_FAULTS_TO_DOUBT, WINDOW_S, Evidence, RestartPolicy
 
 CRASH = Fault(FaultKind.CRASHED, "rank 1 exited", [1])
 
@@ -117,7 +117,7 @@ class OneDomain(RuleBasedStateMachine):
             assert self.was_ever_broken or not self.has_canary, "requests have ended a sound domain"
             return
         self.quick_restarts += self.is_broken
-        assert self.quick_restarts <= max(self.budget, 1)
+        assert self.quick_restarts <= max(self.budget, OPEN_FAULTS_TO_DOUBT)  # the canary needs a restart too
         self.restart()
 
     def restart(self):
