@@ -48,3 +48,4 @@ bench: install
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+	$(BIN)/python -m benchmarks.job_kills

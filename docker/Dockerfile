@@ -12,7 +12,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini ${GUARDRAIL:+libgl1 libglib2.0-0} \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home mstar \
-    && install --directory --owner mstar --group mstar /cache
+    && install --directory --owner mstar --group mstar /cache /results
 
 ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /src
@@ -31,9 +31,9 @@ RUN python3 -m venv /opt/venv \
 COPY pyproject.toml README.md ./
 COPY configs configs
 COPY mstar mstar
-RUN pip install --no-cache-dir --constraint constraints.txt . ${GUARDRAIL:+"$GUARDRAIL"}
+RUN pip install --no-cache-dir --constraint constraints.txt ".[postgres]" ${GUARDRAIL:+"$GUARDRAIL"}
 
-# All that is written goes to /cache, /tmp and /dev/shm, so the rest can be mounted read-only.
+# All that is written goes to /cache, /results, /tmp and /dev/shm, so the rest can be mounted read-only.
 ENV XDG_CACHE_HOME=/cache \
     HF_HOME=/cache/huggingface \
     MSTAR_CACHE_DIR=/cache/mstar \

@@ -1,11 +1,12 @@
-# Cosmos3-Nano on 4 GPUs of one host. It needs a Secret:
-#   kubectl create secret generic mstar --from-literal=api-key="$(openssl rand -hex 32)"
+# Two pods of Cosmos3-Nano, each on 4 GPUs, with one queue of jobs. It needs a Secret:
+#   kubectl create secret generic mstar --from-literal=api-key="$(openssl rand -hex 32)" \
+#     --from-literal=database-url=postgresql://USER:PASSWORD@HOST/NAME
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: mstar
 spec:
-  replicas: 1
+  replicas: 2
   progressDeadlineSeconds: 3600 # a first start downloads the weights
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # a surge would wait for 4 spare GPUs
@@ -23,15 +24,19 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # or each start would visit every kept video
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: mstar
           image: mstar:cuda # built with GUARDRAIL=cosmos_guardrail; replace it with where you pushed it
           # args and not command, which would replace the image's init.
-          args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000"]
+          args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000",
+                 --set, results.folder=/results]
           env:
             - name: MSTAR_API_KEY
               valueFrom: {secretKeyRef: {name: mstar, key: api-key}}
+            - name: MSTAR_DATABASE_URL
+              valueFrom: {secretKeyRef: {name: mstar, key: database-url}}
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: mstar, key: hf-token, optional: true}}
           ports:
@@ -63,10 +68,12 @@ spec:
             - {name: shm, mountPath: /dev/shm}
             - {name: tmp, mountPath: /tmp}
             - {name: cache, mountPath: /cache}
+            - {name: results, mountPath: /results}
       volumes:
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
-        - {name: tmp, emptyDir: {}} # the workers' sockets and the finished videos
+        - {name: tmp, emptyDir: {}} # the workers' sockets, and snapshots on their way
         - {name: cache, emptyDir: {}} # a persistent claim saves each new pod the download
+        - {name: results, persistentVolumeClaim: {claimName: mstar-results}}
 ---
 apiVersion: v1
 kind: Service
@@ -90,3 +97,12 @@ spec:
         - podSelector:
             matchLabels: {mstar-client: "true"}
       ports: [{protocol: TCP, port: 8000}]
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: mstar-results
+spec:
+  accessModes: [ReadWriteMany] # every pod serves every job's files
+  resources:
+    requests: {storage: 20Gi} # results.max_bytes, and the snapshots of running jobs

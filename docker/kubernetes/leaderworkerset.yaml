@@ -1,13 +1,17 @@
 # Cosmos3-Nano on 2 hosts with 2 GPUs each. It needs the LeaderWorkerSet controller and a Secret:
 #   kubectl create secret generic mstar \
-#     --from-literal=api-key="$(openssl rand -hex 32)" --from-literal=cluster-token="$(openssl rand -hex 32)"
+#     --from-literal=api-key="$(openssl rand -hex 32)" --from-literal=cluster-token="$(openssl rand -hex 32)" \
+#     --from-literal=database-url=postgresql://USER:PASSWORD@HOST/NAME
 # Every pod runs the same command, and finds its place from the LWS_* variables that the controller sets.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
   name: mstar-hosts
 spec:
-  replicas: 1
+  replicas: 2
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 0, maxUnavailable: 1} # a surge would wait for spare GPUs
   startupPolicy: LeaderCreated # the leader is ready only once the others have joined
   leaderWorkerTemplate:
     size: 2
@@ -24,17 +28,21 @@ spec:
           runAsUser: 10001
           runAsGroup: 10001
           fsGroup: 10001
+          fsGroupChangePolicy: OnRootMismatch # or each start would visit every kept video
           seccompProfile: {type: RuntimeDefault}
         containers:
           - name: mstar
             image: mstar:cuda # built with GUARDRAIL=cosmos_guardrail; replace it with where you pushed it
             # args and not command, which would replace the image's init.
-            args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000"]
+            args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000",
+                   --set, results.folder=/results]
             env:
               - name: MSTAR_API_KEY
                 valueFrom: {secretKeyRef: {name: mstar, key: api-key}}
               - name: MSTAR_CLUSTER_TOKEN
                 valueFrom: {secretKeyRef: {name: mstar, key: cluster-token}}
+              - name: MSTAR_DATABASE_URL
+                valueFrom: {secretKeyRef: {name: mstar, key: database-url}}
               - name: HF_TOKEN
                 valueFrom: {secretKeyRef: {name: mstar, key: hf-token, optional: true}}
             ports:
@@ -67,10 +75,12 @@ spec:
               - {name: shm, mountPath: /dev/shm}
               - {name: tmp, mountPath: /tmp}
               - {name: cache, mountPath: /cache}
+              - {name: results, mountPath: /results}
         volumes:
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
-          - {name: tmp, emptyDir: {}} # the workers' sockets and the finished videos
+          - {name: tmp, emptyDir: {}} # the workers' sockets, and snapshots on their way
           - {name: cache, emptyDir: {}} # a persistent claim saves each new pod the download
+          - {name: results, persistentVolumeClaim: {claimName: mstar-hosts-results}}
 ---
 apiVersion: v1
 kind: Service
@@ -100,3 +110,12 @@ spec:
         - podSelector:
             matchLabels: {mstar-client: "true"}
       ports: [{protocol: TCP, port: 8000}]
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: mstar-hosts-results
+spec:
+  accessModes: [ReadWriteMany] # every pod serves every job's files
+  resources:
+    requests: {storage: 20Gi} # results.max_bytes, and the snapshots of running jobs

@@ -152,7 +152,7 @@ class DeploymentConfig(Section):
     step_timeout_s: Seconds = 300
     """One step. It is kept below dist_timeout_s."""
     heartbeat_timeout_s: Seconds = 30
-    """A silent idle rank, a stopped process or a silent host."""
+    """A silent idle rank, a stopped process, a silent host, or the lease on a job."""
     drain_timeout_s: Seconds = 900
     """How long running requests may go on after SIGTERM."""
     max_restarts: Count = 3

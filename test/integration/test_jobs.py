@@ -213,7 +213,7 @@ def test_the_sdk_behind_nginx_notices_no_rolling_restart(postgres, tmp_path):
 
         servers = list(map(start, ports))
         front = type("Front", (), {"url": stack.enter_context(nginx(tmp_path, ports))})
-        client = stack.enter_context(openai_client(front).with_options(max_retries=4))
+        client = stack.enter_context(openai_client(front).with_options(max_retries=2))
         pool = stack.enter_context(ThreadPoolExecutor(3))
         stack.callback(done.set)
         clients = [pool.submit(keep_asking, client) for _ in range(3)]

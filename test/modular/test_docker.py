@@ -31,13 +31,13 @@ def served_config(arguments):
     """The config of a `serve` line that listens where the probes and the Services look."""
     flags = dict(zip(arguments[2::2], arguments[3::2], strict=True))
     assert (arguments[0], flags["--host"], flags["--port"]) == ("serve", "0.0.0.0", "8000")
-    return load_config(arguments[1], device=flags.get("--device"))
+    return load_config(arguments[1], device=flags.get("--device"), overrides=[flags["--set"]])
 
 
 class Manifest:
     def __init__(self, name):
         documents = YAML(typ="safe").load_all(ROOT / f"docker/kubernetes/{name}.yaml")
-        self.workload, self.service, self.policy = documents
+        self.workload, self.service, self.policy, self.claim = documents
         spec = self.workload["spec"]
         self.group = spec.get("leaderWorkerTemplate", {})
         self.template = self.group.get("workerTemplate") or spec["template"]
@@ -110,13 +110,15 @@ def test_the_build_stops_on_a_torch_for_another_device(monkeypatch):
             check(variant)
 
 
-@pytest.mark.parametrize("name", COMPOSE["services"])
+@pytest.mark.parametrize("name", ["tiny", "nano", "first", "second"])
 def test_compose(name):
     service = COMPOSE["services"][name]
-    config = served_config(service.get("command") or json.loads(instructions("CMD")[-1]))
+    config = served_config(service["command"])
+    assert f"results:{config.results.folder}" in service["volumes"]
     assert int(service["stop_grace_period"].removesuffix("s")) > config.drain_timeout_s
     assert service["shm_size"].endswith("gb")
-    assert service["ports"] == ["127.0.0.1:8000:8000"]
+    is_behind_nginx = f" {name}:8000 " in (ROOT / "docker/nginx.conf").read_text()
+    assert service["ports"] == ([] if is_behind_nginx else ["127.0.0.1:8000:8000"])
     assert "MSTAR_API_KEY" in service["environment"]  # with no value, since an empty key is refused
     if config.device != "cpu":
         assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == config.world_size
@@ -136,6 +138,19 @@ def test_shared_memory_is_memory_and_what_is_written_has_a_volume(manifest):
     assert manifest.volume_at("/dev/shm")["emptyDir"]["medium"] == "Memory"
     assert manifest.volume_at("/tmp") != manifest.volume_at("/cache")
     assert re.search(r"HF_HOME=/cache/.*MSTAR_CACHE_DIR=/cache/", DOCKERFILE)
+
+
+def test_a_rolling_update_leaves_a_server_that_has_every_job(manifest):
+    spec, volume = manifest.workload["spec"], manifest.volume_at(manifest.config.results.folder)
+    strategy = (
+        spec["rolloutStrategy"]["rollingUpdateConfiguration"]
+        if manifest.group
+        else spec["strategy"]["rollingUpdate"]
+    )
+    assert spec["replicas"] > strategy["maxUnavailable"]
+    assert volume["persistentVolumeClaim"]["claimName"] == manifest.claim["metadata"]["name"]
+    assert manifest.claim["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert "[postgres]" in DOCKERFILE
 
 
 def test_the_grace_period_fits_the_drain(manifest):
@@ -169,7 +184,9 @@ def test_only_peers_reach_more_than_the_api(manifest):
 def test_secrets_are_required_and_not_written_out(manifest):
     secrets = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in manifest.container["env"]}
     required = {name for name, source in secrets.items() if not source.get("optional")}
-    assert required == {"MSTAR_API_KEY"} | ({"MSTAR_CLUSTER_TOKEN"} if manifest.group else set())
+    assert required == {"MSTAR_API_KEY", "MSTAR_DATABASE_URL"} | (
+        {"MSTAR_CLUSTER_TOKEN"} if manifest.group else set()
+    )
 
 
 def test_the_set_leaves_recovery_to_the_server():

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from test.support.ranks import free_port
-from test.support.server import wait_until
+from test.support.server import ROOT, wait_until
 
 PASSWORD = "s3cret-of-the-tests"
 
@@ -120,16 +120,14 @@ class Postgres(contextlib.AbstractContextManager):
 
 @contextlib.contextmanager
 def nginx(folder, ports):
-    """Round robin over `ports`, as docker/nginx.conf has it. Yields its URL."""
+    """docker/nginx.conf before the two servers on `ports`. Yields its URL."""
     program, port = find_program("nginx", "nginx"), free_port()
-    upstreams = " ".join(f"server 127.0.0.1:{each} max_fails=0;" for each in ports)
-    temporary = " ".join(
-        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
+    site = (ROOT / "docker/nginx.conf").read_text()
+    for name, each in zip(("first:8000", "second:8000", "8000;"), (*ports, f"{port};"), strict=True):
+        site = site.replace(f" {name}", f" 127.0.0.1:{each}")
+    paths = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log access.log; {temporary} "
-        f"upstream mstar {{ {upstreams} }} server {{ listen 127.0.0.1:{port}; location / {{ proxy_buffering off;"
-        " proxy_pass http://mstar; proxy_next_upstream error timeout http_503; } } }"
+        f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {paths}\n{site} }}"
     )
     with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "error.log"]) as process:
         try:
