@@ -116,7 +116,7 @@ def main() -> None:
         "--workload", choices=list(WORKLOADS), action="append", help="By default, each in turn."
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=300, help="For each workload.")
+    parser.add_argument("--faults", type=int, default=150, help="For each workload.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -96,64 +97,6 @@ def test_a_store_that_cannot_be_used_stops_the_start(tmp_path):
     assert "where a mapping belongs" in error_of(url)
 
 
-class TestTwoServers:
-    @pytest.fixture(scope="class", params=["sqlite", "postgresql"])
-    def url(self, request):
-        return request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
-
-    @pytest.fixture(scope="class")
-    def folder(self, tmp_path_factory, url):
-        return tmp_path_factory.mktemp("shared")
-
-    @pytest.fixture(scope="class")
-    def servers(self, folder, url):
-        config = deployment(folder, url, max_concurrent_requests=1, max_queued_requests=2)
-        with Server(config, folder, healthy=False) as a, Server(config, folder) as b:
-            a.wait_healthy()
-            yield a, b
-
-    @staticmethod
-    def by_ownership(servers):
-        return sorted(servers, key=lambda each: -each.status()["requests"]["running"])
-
-    def test_share_one_queue_and_answer_for_each_others_jobs(self, servers, folder):
-        a, b = servers
-        (first, release), (second, _) = stop_half_way(a, folder), stop_half_way(a, folder)
-        waiting = [create(a), create(b)]
-        refused = a.http.post("/v1/videos", json={"prompt": "x"})
-        assert (refused.status_code, listed(b)[-4:]) == (429, [first, second, *waiting])
-        assert a.status()["requests"]["running"] == b.status()["requests"]["running"] == 1
-        assert b.http.delete(waiting[0]).status_code == 200 and a.http.get(waiting[0]).status_code == 404
-        release()
-        assert {answer(b, first)["server"], answer(a, second)["server"]} == {a.process.pid, b.process.pid}
-        assert answer(a, waiting[1]) == answer(b, waiting[1])
-
-    def test_a_delete_on_one_stops_the_work_on_the_other(self, servers, folder):
-        route, _ = stop_half_way(servers[0], folder, "never")
-        owner, other = self.by_ownership(servers)
-        assert other.http.delete(route).status_code == 200
-        owner.wait_for(lambda: not owner.status()["requests"]["running"], "the work to stop", 5)
-        assert set(files(folder)) <= {".result"}
-
-    def test_a_frozen_one_loses_its_job_and_cannot_publish(self, servers, folder, url):
-        route, release = stop_half_way(servers[0], folder, "thaw")
-        owner, other = self.by_ownership(servers)
-        while True:  # with SQLite, one that is frozen in a write blocks the other, which the docs say
-            owner.process.send_signal(signal.SIGSTOP)
-            if url or other.http.delete(f"/v1/videos/video_{'0' * 32}").status_code == 404:
-                break
-            owner.process.send_signal(signal.SIGCONT)
-        try:
-            release()
-            result = answer(other, route)
-        finally:
-            owner.process.send_signal(signal.SIGCONT)
-        assert (result["server"], result["resumed_at"]) == (other.process.pid, 2)
-        owner.wait_for_log(f"{route.rpartition('/')[2]}.* deleted or taken over")
-        assert answer(owner, route) == result
-        assert len(list(folder.rglob(f"{route.rpartition('/')[2]}*"))) == 1
-
-
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
 def test_an_outage_of_the_database_costs_only_the_job_routes_and_heals(postgres, tmp_path, outage):
     env = {"MSTAR_DATABASE_URL": postgres.new_database()}
@@ -188,13 +131,15 @@ def test_a_result_that_finds_no_room_fails_its_job_alone(tmp_path):
         server.wait_for(lambda: files(tmp_path) == [".result"], "the failed job's files to go", 5)
 
 
+@pytest.mark.filterwarnings("ignore:The Sora API")
 def test_the_sdk_behind_nginx_notices_no_rolling_restart(postgres, tmp_path):
-    config, ports = deployment(tmp_path / "results", postgres.new_database()), [free_port(), free_port()]
+    slow, ports = {"steps": 10, "step_seconds": 0.05}, [free_port(), free_port()]
+    config = deployment(tmp_path / "results", postgres.new_database(), request_defaults=slow)
     done, answers = threading.Event(), []
 
     def keep_asking(client):
         while not done.is_set():
-            fields = {"seed": len(answers), "steps": 10, "step_seconds": 0.05}
+            fields = {"seed": len(answers)}
             video = client.videos.create_and_poll(prompt="x", poll_interval_ms=20, extra_body=fields)
             answers.append(result := client.videos.download_content(video.id).json())
             assert (video.status, result["seed"]) == ("completed", fields["seed"])
@@ -212,7 +157,7 @@ def test_the_sdk_behind_nginx_notices_no_rolling_restart(postgres, tmp_path):
             server.wait_for(is_running, "a job to run there")
 
         servers = list(map(start, ports))
-        front = type("Front", (), {"url": stack.enter_context(nginx(tmp_path, ports))})
+        front = SimpleNamespace(url=stack.enter_context(nginx(tmp_path, ports)))
         client = stack.enter_context(openai_client(front).with_options(max_retries=2))
         pool = stack.enter_context(ThreadPoolExecutor(3))
         stack.callback(done.set)
@@ -227,3 +172,65 @@ def test_the_sdk_behind_nginx_notices_no_rolling_restart(postgres, tmp_path):
         for each in clients:
             each.result()
     assert len({each["server"] for each in answers}) >= 3
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def url(request):
+    return request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, url):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="module")
+def servers(folder, url):
+    config = deployment(folder, url, max_concurrent_requests=1, max_queued_requests=2)
+    with Server(config, folder, healthy=False) as a, Server(config, folder) as b:
+        a.wait_healthy()
+        yield a, b
+
+
+def by_ownership(servers):
+    return sorted(servers, key=lambda each: -each.status()["requests"]["running"])
+
+
+def test_two_servers_share_one_queue_and_answer_for_each_others_jobs(servers, folder):
+    a, b = servers
+    (first, release), (second, _) = stop_half_way(a, folder), stop_half_way(a, folder)
+    waiting = [create(a), create(b)]
+    refused = a.http.post("/v1/videos", json={"prompt": "x"})
+    assert (refused.status_code, listed(b)[-4:]) == (429, [first, second, *waiting])
+    assert a.status()["requests"]["running"] == b.status()["requests"]["running"] == 1
+    assert b.http.delete(waiting[0]).status_code == 200 and a.http.get(waiting[0]).status_code == 404
+    release()
+    assert {answer(b, first)["server"], answer(a, second)["server"]} == {a.process.pid, b.process.pid}
+    assert answer(a, waiting[1]) == answer(b, waiting[1])
+
+
+def test_a_delete_on_one_server_stops_the_work_on_the_other(servers, folder):
+    route, _ = stop_half_way(servers[0], folder, "never")
+    owner, other = by_ownership(servers)
+    assert other.http.delete(route).status_code == 200
+    owner.wait_for(lambda: not owner.status()["requests"]["running"], "the work to stop", 5)
+    assert set(files(folder)) <= {".result"}
+
+
+def test_a_frozen_server_loses_its_job_and_cannot_publish(servers, folder, url):
+    route, release = stop_half_way(servers[0], folder, "thaw")
+    owner, other = by_ownership(servers)
+    while True:  # with SQLite, one that is frozen in a write blocks the other, which the docs say
+        owner.process.send_signal(signal.SIGSTOP)
+        if url or other.http.delete(f"/v1/videos/video_{'0' * 32}").status_code == 404:
+            break
+        owner.process.send_signal(signal.SIGCONT)
+    try:
+        release()
+        result = answer(other, route)
+    finally:
+        owner.process.send_signal(signal.SIGCONT)
+    assert (result["server"], result["resumed_at"]) == (other.process.pid, 2)
+    owner.wait_for_log(f"{route.rpartition('/')[2]}.* deleted or taken over")
+    assert answer(owner, route) == result
+    assert len(list(folder.rglob(f"{route.rpartition('/')[2]}*"))) == 1
