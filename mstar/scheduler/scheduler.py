@@ -13,12 +13,13 @@ from mstar.protocol.ranks import Stored
 from mstar.scheduler.admission import admit
 from mstar.scheduler.canaries import Canaries
 from mstar.scheduler.crash_tracker import Crash, CrashTracker, retry_decision
-from mstar.scheduler.dispatcher import Call
 from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
+from mstar.scheduler.evidence import gather_evidence
 from mstar.scheduler.executor import Executor
 from mstar.scheduler.handles import Handles
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.queue import RequestQueue
+from mstar.scheduler.retirement import Retirement
 from mstar.scheduler.routing import Route, Router
 from mstar.scheduler.session import (
     FlowEnded,
@@ -74,7 +75,7 @@ class Scheduler:
         self._canaries = Canaries(needed_nodes)
         self._sessions: dict[Ticket, MeshSession] = {}
         self._probes: dict[Ticket, CanaryWanted] = {}  # the canaries under way, which are not in the queue
-        self._retiring: dict[int, Domain] = {}
+        self._retirement = Retirement(self._context)
         self._timers: dict[Ticket, asyncio.TimerHandle] = {}
         self._cancellations: asyncio.Queue[Ticket] = asyncio.Queue()
         self._request_numbers = itertools.count(1)
@@ -83,7 +84,7 @@ class Scheduler:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._read_cancellations())
-            tasks.create_task(self._vacate_retiring_domains())
+            tasks.create_task(self._retirement.run(self._sessions.values()))
             while True:
                 self._handle_session_event(await self._context.events.get())
 
@@ -147,14 +148,15 @@ class Scheduler:
                 self._change_state(event.domain, event.state)
             case CanaryWanted():
                 self._probe(event)
-        if self._retiring:
+        if self._retirement.domains:
             self._clock.notify()
 
     def interrupt(self, failed: DomainFailed) -> Evidence:
         """Deal with the requests on a failed domain, and say what they had to do with its fault."""
         domain, fault = failed.domain.index, failed.fault
         calls = [call for call in self._executor.calls_in(fault.steps) if call.ticket not in self._probes]
-        evidence = self._weigh(failed, calls)
+        has_canary = self._canaries.choose(failed.domain.layout.nodes) is not None
+        evidence = gather_evidence(domain, calls, self._sessions.values(), has_canary=has_canary)
         self._drop(failed.domain, fault.reason)
         for fingerprint, call in {call.ticket.job.fingerprint: call for call in calls}.items():
             crash = Crash(
@@ -218,35 +220,10 @@ class Scheduler:
         for session in self._sessions.values():
             session.lose_domain(domain.index, reason)
 
-    async def _vacate_retiring_domains(self) -> None:
-        while True:
-            await self._clock.tick()
-            for index, domain in list(self._retiring.items()):
-                is_busy = not self._executor.is_idle(index) or self._handles.is_writing(domain.ranks)
-                if not is_busy and not any(each.must_finish_on(index) for each in self._sessions.values()):
-                    self._supervisor.confirm_vacated(self._retiring.pop(index))
-
-    def _weigh(self, failed: DomainFailed, calls: list[Call]) -> Evidence:
-        suspects = {call.ticket for call in calls}
-        sharing = {
-            ticket
-            for ticket, session in self._sessions.items()
-            if any(replica.domain == failed.domain.index for replica in session.replicas_used)
-        }
-        return Evidence(
-            frozenset(ticket.number for ticket in suspects),
-            frozenset(ticket.job.fingerprint for ticket in suspects),
-            was_alone=len(suspects | sharing) == 1,
-            is_abandoned=all(ticket.is_finished for ticket in suspects),
-            has_canary=self._canaries.choose(failed.domain.layout.nodes) is not None,
-        )
-
     def _change_state(self, changed: Domain, state: State) -> None:
         domain, before = changed.index, self._router.states.get(changed.index)
-        self._retiring.pop(domain, None)
-        if state is State.RETIRING:
-            self._retiring[domain] = changed
-        elif state is State.STOPPING and before is not State.DIAGNOSING:
+        self._retirement.set_state(changed, state)
+        if state is State.STOPPING and before is not State.DIAGNOSING:
             self._drop(changed, "its ranks made way for another mesh")
         elif before is State.STOPPING:
             self._handles.sweep(changed.ranks)
