@@ -76,6 +76,9 @@ class Deployment(contextlib.ExitStack):
     def wait_until_whole(self) -> None:
         def is_whole() -> bool:
             status = self.leader.status()
+            if "its mesh failed to start" in (status["config"]["error"] or ""):  # it was struck twice
+                self._edit(self._text(), "applying", "applied")
+                return False
             return status["status"] == "healthy" and status["config"]["state"] != "applying"
 
         self.leader.wait_for(is_whole, "every rank to serve")

@@ -24,7 +24,7 @@ from mstar.scheduler.intake import make_job
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.scheduler import Scheduler
 from mstar.scheduler.ticket import Job, Snapshot, Ticket
-from mstar.storage.manifest import check_small_files
+from mstar.storage.manifest import check_small_files, check_weight_files
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
@@ -144,7 +144,7 @@ class Conductor(Leader):
 
     def _check_ready(self) -> None:
         health = self.health()
-        # A change of mesh is soon over, so its requests wait in the queue.
+        # A change of mesh is planned and no fault, so requests wait in the queue for it.
         can_wait = health.status == "recovering" and self.supervisor.is_changing_mesh
         if health.status not in SERVING_STATUSES and not can_wait:
             raise Unserved(f"the server is {health.status}: {health.reason}", 503, "not_ready", retry=True)
@@ -183,7 +183,9 @@ class Conductor(Leader):
     def _open_edited(self, model: Model[Any]) -> OpenModel:
         check_live_edit(self.config, model.config)
         self.cluster.check_room_for(model.config.world_size)
-        check_small_files(self.cluster.present[0].manifest)
+        check_small_files((host := self.cluster.present[0]).manifest)
+        if model.config.node_groups != self.config.node_groups and not host.kept_capacity:
+            check_weight_files(host.manifest)  # or not even the old mesh could start again
         return self._open(model)
 
     def _settle_edit(self, failure: str | None) -> None:

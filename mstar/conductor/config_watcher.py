@@ -1,6 +1,7 @@
 """`--watch-config`: noticing an edit of the deployment file, and reporting what became of it."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
@@ -36,12 +37,13 @@ class ConfigWatcher:
 
     async def edits(self) -> AsyncIterator[None]:
         """Yields after each edit. It polls, since a swapped link or a network volume sends no event."""
-        before = self._text
+        before, tried_at = self._text, None
         while True:
             await asyncio.sleep(POLL_S)
-            text = await asyncio.to_thread(self._read)
-            if text == before != self._text:  # the same twice, so that it is not still being written
-                self._text = text
+            text, modified_at = await asyncio.to_thread(self._read)
+            is_retry = self.status.state == "rejected" and modified_at != tried_at  # as after `touch`
+            if text == before and (text != self._text or is_retry):  # twice, so it is not still being written
+                self._text, tried_at = text, modified_at
                 yield
             before = text
 
@@ -56,8 +58,11 @@ class ConfigWatcher:
             log.info("the edit of %s is applied", self._path)
         self.status = EditStatus("rejected" if error else "applied", error, time.time())
 
-    def _read(self) -> str:
+    def _read(self) -> tuple[str, int | None]:
+        modified_at = None
+        with contextlib.suppress(OSError):
+            modified_at = self._path.stat().st_mtime_ns
         try:
-            return read_file(self._path)
+            return read_file(self._path), modified_at
         except ConfigError as error:  # `load` reports it
-            return str(error)
+            return str(error), modified_at

@@ -28,6 +28,7 @@ class Domain:
     index: int
     ranks: Ranks  # ascending
     instances: tuple[Instance, ...]
+    rehearsed: tuple[Instance, ...] = ()  # in place of `instances`: they load and warm up, but serve nothing
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Domain) and self._identity == other._identity
@@ -38,6 +39,10 @@ class Domain:
     @cached_property
     def layout(self) -> Layout:
         return Layout(len(self.ranks), self.instances)
+
+    def as_launched(self) -> "Domain":
+        """What its ranks run."""
+        return Domain(self.index, self.ranks, self.rehearsed) if self.rehearsed else self
 
     def torch_ranks(self, ranks: Iterable[int]) -> Ranks:
         return tuple(self._torch_rank_of[rank] for rank in ranks)
@@ -72,7 +77,7 @@ class Domain:
     @cached_property
     def _identity(self) -> frozenset[object]:
         meshes = ((node, each.ranks, each.tp_size) for each in self.instances for node in each.nodes)
-        return frozenset([*self.ranks, *meshes])
+        return frozenset([*self.ranks, *meshes, self.rehearsed])
 
     @cached_property
     def _torch_rank_of(self) -> dict[int, int]:

@@ -45,3 +45,23 @@ def _without(instance: Instance, lost: Set[int]) -> Instance | None:
     if len(rows) < instance.fewest_rows:
         return None
     return dataclasses.replace(instance, ranks=sum(rows, ()), sp_size=len(rows))
+
+
+def rehearsals(layout: Layout, taken: Set[int], returning: Set[int], failed: Set[int]) -> list[Domain]:
+    """Domains in which rows load and warm up beside a shrunk mesh, before it is stopped to take them back.
+
+    That proves their devices, and fills their host's kept weights. A failed device's row is tried apart.
+    """
+    parts = []
+    for instance in layout.instances:
+        rows = [row for row in instance.tp_groups if taken.isdisjoint(row)]
+        together = [row for row in rows if failed.isdisjoint(row) and not returning.isdisjoint(row)]
+        for part in filter(None, [together, *([row] for row in rows if not failed.isdisjoint(row))]):
+            parts.append(
+                dataclasses.replace(instance, ranks=sum(part, ()), sp_size=len(part), min_sp_size=None)
+            )
+    # A rank whose row is not free can only try its device.
+    alone = set(range(layout.world_size)).intersection({*returning, *failed}) - {*taken}
+    alone.difference_update(*(each.ranks for each in parts))
+    in_rows = [Domain(0, each.ranks, (), rehearsed=each.instances) for each in find_domains(parts)]
+    return in_rows + [Domain(0, (rank,), ()) for rank in sorted(alone)]

@@ -81,7 +81,10 @@ class CrashTracker:
         return crashes[-1].has_canary and crashes[-1].recovered_at is None
 
     def quarantine_error(self, fingerprint: str, request: int | None) -> Unserved:
-        last = self.crashes_of(fingerprint)[-1]
+        *_, before, last = self.crashes_of(fingerprint)
+        has_raised_twice = before.fault.kind is last.fault.kind is FaultKind.RAISED
+        if has_raised_twice and before.requests == last.requests and request in last.requests:
+            return Unserved(str(last.fault), 500, "step_failed", retry=False)
         if request in last.requests:
             message = f"this request was hit twice or more, the last time running alone: {last.fault}"
             return Unserved(message, 500, "hit_twice", retry=False)
@@ -103,7 +106,7 @@ def _repeats(crash: Crash, earlier: list[Crash]) -> bool:
 
 def retry_decision(ticket: Ticket, reason: str) -> Unserved | None:
     """For a request that has lost its session to a fault: its error, or None where it runs again."""
-    if ticket.is_streamed and ticket.has_unsaved_outputs:
+    if ticket.has_streamed_unsaved_outputs:
         return Unserved(f"the answer broke off: {reason}", 500, "interrupted", retry=True)
     if ticket.restarts_in_place >= MOST_RESTARTS_IN_PLACE:
         message = f"this request was hit twice or more, by {ticket.restarts} faults. In the last, {reason}"

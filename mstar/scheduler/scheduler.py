@@ -169,8 +169,7 @@ class Scheduler:
         )
         for ticket in dict.fromkeys(call.ticket for call in calls if call.ticket in self._sessions):
             # One that has come as far as a snapshot has more likely met a device's error than made its own.
-            may_resume = ticket.snapshot and len(self._crashes.crashes_of(ticket.job.fingerprint)) == 1
-            if fault.kind is FaultKind.RAISED and len(evidence.requests) == 1 and not may_resume:
+            if fault.kind is FaultKind.RAISED and len(evidence.requests) == 1 and not ticket.snapshot:
                 self._finish(ticket, Unserved(str(fault), 500, "step_failed", retry=False))
             else:
                 self._retry(ticket, fault.reason)
@@ -232,7 +231,7 @@ class Scheduler:
         if state in (State.SERVING, State.RETIRED):
             self._crashes.record_sound_domain(domain, self._clock.now())
             self._refuse_quarantined()
-            self._requeue_unstarted(list(self._sessions))  # or they would all stay queued for the others
+            self._requeue_unstarted(list(self._sessions))  # so that they can choose this domain too
         elif state is State.SPENT or (
             state is State.DIAGNOSING and before in (State.STARTING, State.PROBING)
         ):

@@ -266,7 +266,7 @@ class MeshSession:
 
     async def _start_over(self, reason: str) -> NoReturn:
         self._context.events.put_nowait(StateLost(self, reason))
-        while True:  # until `close` cancels the flow. An exception would be the flow's to catch
+        while True:  # until `close` cancels the flow. Raising would let the flow catch it and go on
             await self._context.cluster.clock.tick()
             self._check_open()
 

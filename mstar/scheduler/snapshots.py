@@ -20,6 +20,7 @@ class SnapshotWriter:
     handles: Handles
     on_commit: Callable[[], None] | None  # until it is closed
     _pending: Snapshot | None = None
+    _latest: Snapshot | None = None  # it may still be waiting to become the pending one
     _has_warned: bool = False
 
     @property
@@ -35,7 +36,9 @@ class SnapshotWriter:
         handles: list[Handle] = []
         packed = values.pack(value, handles=handles)
         snapshot = Snapshot(packed, handles, progress, len(self.ticket.outputs), len(self.ticket.files))
+        self._latest = snapshot
         if unfinished := [write for write in map(self.handles.write_of, handles) if not write.done()]:
+            self.ticket.withhold_unsaved_outputs(True)
             await self.flush(timeout_s)
             for write in unfinished:
                 write.add_done_callback(lambda _: self.commit())
@@ -61,7 +64,9 @@ class SnapshotWriter:
         elif isinstance(failure, Refusal) and not self._has_warned:
             self._has_warned = True
             log.warning("request %d goes on without a snapshot: %s", self.ticket.number, failure.message)
+        if not isinstance(failure, str):  # after a fault they stay withheld, to be made again
+            self.ticket.withhold_unsaved_outputs(snapshot is not self._latest)
 
     def close(self) -> None:
         self.commit()
-        self._pending = self.on_commit = None
+        self._pending = self._latest = self.on_commit = None

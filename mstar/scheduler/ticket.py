@@ -51,6 +51,8 @@ class Ticket:
     snapshot: Snapshot | None = None
     outputs: list[Output] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+    sent: int = 0  # of the outputs
+    withheld_from: int | None = None  # the first output that waits for its snapshot to be stored
     is_cancelled: bool = False
     is_finished: bool = False
     error: Refused | None = None
@@ -62,7 +64,25 @@ class Ticket:
 
     @property
     def has_unsaved_outputs(self) -> bool:
-        return len(self.outputs) > (self.snapshot.outputs if self.snapshot else 0)
+        return len(self.outputs) > self._saved_outputs
+
+    @property
+    def has_streamed_unsaved_outputs(self) -> bool:
+        return self.is_streamed and self._sendable_outputs > self._saved_outputs
+
+    @property
+    def _saved_outputs(self) -> int:
+        return self.snapshot.outputs if self.snapshot else 0
+
+    @property
+    def _sendable_outputs(self) -> int:
+        return len(self.outputs) if self.withheld_from is None or self.is_finished else self.withheld_from
+
+    def withhold_unsaved_outputs(self, withhold: bool) -> None:
+        """A stream cannot take an output back, so it may have to wait until a fault cannot undo it."""
+        self.withheld_from = max(self.sent, self._saved_outputs) if withhold else None
+        if self.is_streamed:
+            self._changed.set()
 
     def keep(self, snapshot: Snapshot) -> None:
         if snapshot.progress > (self.snapshot.progress if self.snapshot else 0):
@@ -74,7 +94,7 @@ class Ticket:
         outputs, files = (self.snapshot.outputs, self.snapshot.files) if self.snapshot else (0, 0)
         for file in self.files[files:]:
             file.unlink(missing_ok=True)
-        self.outputs, self.files = self.outputs[:outputs], self.files[:files]
+        self.outputs, self.files, self.withheld_from = self.outputs[:outputs], self.files[:files], None
 
     def emit(self, output: Output) -> None:
         self.outputs.append(output)
@@ -88,13 +108,13 @@ class Ticket:
 
     async def stream(self) -> AsyncIterator[Output]:
         """The outputs, as they come if it was submitted as streamed. Raises `Refused` where it failed."""
-        sent = 0
+        self.sent = 0
         while True:
             await self._changed.wait()
             self._changed.clear()
-            while sent < len(self.outputs) and (self.is_streamed or not self.error):
-                sent += 1
-                yield self.outputs[sent - 1]
+            while self.sent < self._sendable_outputs and (self.is_streamed or not self.error):
+                self.sent += 1
+                yield self.outputs[self.sent - 1]
             if self.error:
                 raise self.error
             if self.is_finished:

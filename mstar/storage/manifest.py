@@ -54,6 +54,13 @@ def check_small_files(manifest: Manifest | None) -> None:
         ManifestChecker(manifest).check(manifest.small_files)
 
 
+def check_weight_files(manifest: Manifest | None) -> None:
+    if manifest:
+        ManifestChecker(manifest).check(
+            name for name in manifest.other_files if name.endswith(WEIGHT_SUFFIXES)
+        )
+
+
 class ManifestChecker:
     """Compares files with a manifest. It opens a file only once something has touched it."""
 

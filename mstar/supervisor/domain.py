@@ -136,7 +136,7 @@ class DomainSupervisor:
         return True
 
     async def _keep_running(self) -> None:
-        if self.spent:  # it was made to try a device that has been given up
+        if self.spent:  # it is the rehearsal of a device that has been given up
             await self._give_up(self.spent)
             self._enter(State.WAITING_FOR_HOSTS)
         if self._cluster.stuck_ranks.intersection(self.domain.ranks):
@@ -149,7 +149,7 @@ class DomainSupervisor:
             if number:
                 log.info("starting generation %d: %s", number, name_ranks(self.domain.ranks))
             self.generation = generation = Generation(
-                number, self.domain, self._cluster, self._context.events
+                number, self.domain.as_launched(), self._cluster, self._context.events
             )
             self._enter(State.STARTING)
             await generation.run_until_failure(self._serve(generation))
@@ -223,7 +223,7 @@ class DomainSupervisor:
             await self._give_up(Spent(reason, [], decision.delay_s))
             return
         limit = self.policy.max_restarts
-        is_over_budget = self.policy.charged(self._clock.now()) > limit and self.domain.instances
+        is_over_budget = self.policy.charged(self._clock.now()) > limit > 0
         why = (
             f"and the {limit} restarts per hour of max_restarts are spent"
             if is_over_budget

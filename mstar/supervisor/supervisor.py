@@ -16,7 +16,7 @@ from mstar.config import DeploymentConfig
 from mstar.mesh import Domain, Instance, Ranks, name_ranks
 from mstar.protocol.hosts import Health
 from mstar.protocol.ranks import FromRank, Release, RunStep
-from mstar.supervisor.domain import DomainContext, DomainSupervisor
+from mstar.supervisor.domain import DomainContext, DomainSupervisor, Spent
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged, SupervisorEvent
 from mstar.supervisor.fault import Fault, FaultKind
 from mstar.supervisor.generation import Generation
@@ -63,7 +63,7 @@ class Supervisor:
 
     @property
     def is_changing_mesh(self) -> bool:
-        """Whether domains are being replaced by others, which takes one start and no more."""
+        """Whether domains are being replaced by others, and none of those has failed so far."""
         is_replacing = any(
             each.is_unwanted or each.is_coming_up for each in self.domains if each.domain.instances
         )
@@ -127,6 +127,7 @@ class Supervisor:
 
     def handle(self, event: FromRank | HostLost) -> None:
         if isinstance(event, HostLost):
+            self._inventory.record_absence()
             for each in self.domains:
                 if each.generation:
                     each.generation.lose_host(event)
@@ -139,8 +140,7 @@ class Supervisor:
             case StateChanged(state=State.SERVING):
                 self.has_served |= all(each.state is State.SERVING for each in self.domains)
                 self._proven.add(event.domain)
-                for rank in event.domain.ranks:
-                    self._inventory.failed_devices.pop(rank, None)
+                self._inventory.record_serving(event.domain.ranks)
                 self._cluster.clock.notify()
             case StateChanged(state=State.SPENT) if spent := self.supervisor_of(event.domain.ranks[0]):
                 self._go_on_without(spent)
@@ -160,12 +160,14 @@ class Supervisor:
 
     def recover(self, failed: DomainFailed, evidence: Evidence) -> None:
         """Raises `Fatal` where there is to be no recovery."""
-        fault = failed.fault
-        if self._is_on_trial(failed.domain) and fault.kind not in FROM_OUTSIDE:
+        fault, domain = failed.fault, self._by_rank[failed.domain.ranks[0]]
+        # One kill may be chance. A second is more likely the OOM killer's verdict on the new mesh.
+        may_be_chance = fault.kind in FROM_OUTSIDE and not domain.policy.charged(self._cluster.clock.now())
+        if self._is_on_trial(failed.domain) and not (may_be_chance and self._cluster.config.max_restarts):
             self._roll_back(str(fault))
         elif not self.has_served or not self._cluster.config.max_restarts:
             raise Fatal(fault.reason, str(fault))
-        self._by_rank[failed.domain.ranks[0]].recover(evidence)
+        domain.recover(evidence)
 
     def record_success(self, request: int, ranks: Set[int]) -> None:
         for each in self.domains:
@@ -218,22 +220,29 @@ class Supervisor:
     def _add(self, domain: Domain) -> DomainSupervisor:
         numbers = {each.domain.index for each in self.domains}
         domain = dataclasses.replace(domain, index=next(n for n in itertools.count() if n not in numbers))
-        budget = self._cluster.config.max_restarts if domain.instances else 0
-        policy = self._policies.setdefault(domain, RestartPolicy(budget))
+        policy = self._policies.setdefault(domain, RestartPolicy(0))
+        policy.max_restarts = self._budget_of(domain)
         added = DomainSupervisor(domain, policy, self._context, is_first=not self.has_served)
         if not domain.instances:
-            added.spent = self._inventory.failed_devices[domain.ranks[0]]
+            added.spent = self._failure_in(domain)
         elif self.has_served:
             log.info("the mesh changes: %s", "; ".join(map(describe_instance, domain.instances)))
         bisect.insort(self.domains, added, key=lambda each: each.domain.ranks)
         self._by_rank |= dict.fromkeys(domain.ranks, added)
         return added
 
+    def _failure_in(self, domain: Domain) -> Spent | None:
+        return next(filter(None, map(self._inventory.failed_devices.get, domain.ranks)), None)
+
+    def _budget_of(self, domain: Domain) -> int:
+        """A device that has been given up gets only the slow retries."""
+        return 0 if not domain.instances and self._failure_in(domain) else self._cluster.config.max_restarts
+
     def _apply(self, config: DeploymentConfig) -> None:
         self._has_stale_weights |= config.node_groups != self._cluster.config.node_groups
         self._cluster.reconfigure(config)
         for domain, policy in self._policies.items():
-            policy.max_restarts = config.max_restarts if domain.instances else 0
+            policy.max_restarts = self._budget_of(domain)
         for each in self.domains:
             if each.generation:
                 each.generation.reconfigure()
@@ -252,13 +261,15 @@ class Supervisor:
 
     def _go_on_without(self, domain: DomainSupervisor) -> None:
         spent = domain.spent
-        if not spent or not domain.domain.instances or domain.domain not in self._wanted():
+        if not spent or domain.domain not in self._wanted():
             return
         if self._is_on_trial(domain.domain):
             self._roll_back(spent.reason)
             return
         self._inventory.failed_devices |= dict.fromkeys(spent.devices, spent)
         self._cluster.clock.notify()
+        if not domain.domain.instances:
+            return
         hopeless = (each for each, policy in self._policies.items() if policy.is_spent)
         if self._needed_nodes - self._nodes_without(hopeless):
             error = domain.fault and " ".join(domain.fault.error.split())

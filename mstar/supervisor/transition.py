@@ -23,13 +23,20 @@ def next_moves(running: Mapping[Domain, State], wanted: Sequence[Domain], absent
     missing = [domain for domain in wanted if domain not in running]
     taken = {rank for domain in running for rank in domain.ranks}
     start = [domain for domain in missing if taken.isdisjoint(domain.ranks)]
-    # A domain that serves nothing costs nothing to end.
-    retire = [
-        each for each in stale if running[each] not in (State.SERVING, State.PAUSED) or not each.instances
-    ]
+    startable = [domain for domain in missing if absent_ranks.isdisjoint(domain.ranks)]
+
+    def is_useless(domain: Domain) -> bool:
+        """One that is down costs nothing to end, unless it can come back sooner than its successors."""
+        if not domain.instances:
+            return True
+        successors = [each for each in missing if not set(each.ranks).isdisjoint(domain.ranks)]
+        must_stand_in = successors and set(successors).isdisjoint(startable)
+        is_down = running[domain] not in (State.SERVING, State.PAUSED)
+        return is_down and not (must_stand_in and absent_ranks.isdisjoint(domain.ranks))
+
+    retire = list(filter(is_useless, stale))
     is_at_rest = not start and all(state in AT_REST for domain, state in running.items() if domain.instances)
     if is_at_rest and not retire:
-        startable = [domain for domain in missing if absent_ranks.isdisjoint(domain.ranks)]
         if startable:
             retire = [domain for domain in stale if not set(domain.ranks).isdisjoint(startable[0].ranks)]
         elif not missing:  # last of all go those that nothing replaces

@@ -134,6 +134,20 @@ def test_a_video_is_carried_over_to_a_larger_mesh(server, file, config, undistur
     assert (server.health()["world_size"], meshes(server)[0]) == (3, ("dit", [0, 1, 2]))
 
 
+def test_a_new_mesh_waits_until_weights_that_are_not_kept_are_as_they_were(tmp_path):
+    folder, file = cosmos3.edited_checkpoint(tmp_path / "model", {}), tmp_path / "deployment.json"
+    write(file, config := cosmos3.deployment(folder, keep_weights=False))
+    with Server(file, tmp_path, "--watch-config") as server:
+        (weights,), pids = folder.glob("transformer/*.safetensors"), server.pids()
+        weights.rename(tmp_path / "aside")
+        outcome = edit(server, file, config | {"node_groups": cosmos3.deployment("", 2)["node_groups"]})
+        assert (weights.name in outcome["error"], server.pids()) == (True, pids)
+        (tmp_path / "aside").rename(weights)
+        file.touch()
+        server.wait_for(lambda: server.status()["config"]["state"] == "applied", "the second try")
+        assert server.health()["world_size"] == 2
+
+
 def test_a_video_goes_on_without_the_host_that_made_its_snapshots_and_grows_back(undisturbed, tmp_path):
     dit = {"node_names": ["dit"], "ranks": [2, 3, 0, 1], "tp_size": 2, "sp_size": 2, "min_sp_size": 1}
     groups = [dit, {"node_names": ["vae_decoder"], "ranks": [3]}]

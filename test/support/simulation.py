@@ -10,6 +10,7 @@ import selectors
 import signal
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from unittest import mock
 
 from mstar.cluster.clock import Clock
@@ -326,7 +327,7 @@ class Simulation(contextlib.AbstractContextManager):
         self.loop = VirtualTimeLoop()
         self._errors = []
         self.loop.set_exception_handler(lambda _, context: self._errors.append(context))
-        model, watcher = load(), ConfigWatcher("a file", str(self._file), load)
+        model, watcher = load(), ConfigWatcher(Path("/nonexistent"), str(self._file), load)
         self.host = SimulatedHost(model.config, hosts, self.loop)
         self.link = SimulatedLink(self.host) if hosts > 1 else None
         self._patches = contextlib.ExitStack()

@@ -54,7 +54,7 @@ class TestASnapshot:
     def test_gives_a_request_that_raises_one_more_try_and_then_its_error(self):
         with Simulation("one") as server:
             ticket = server.submit(steps=5, saves="inline", deed="raise")
-            assert (server.outcome(ticket), ticket.error.code, ticket.restarts) == (500, "step_failed", 1)
+            assert (server.outcome(ticket), ticket.error.code, server.restarts) == (500, "step_failed", 2)
             assert "it went wrong" in ticket.error.message
 
     def test_is_deleted_without_waiting_for_the_garbage_collector(self, monkeypatch, request):
@@ -72,6 +72,20 @@ class TestASnapshot:
             ticket.close()
             server.wait(1)
             assert server.host.stored <= deleted
+
+    @pytest.mark.parametrize("delay_s", [0, 0.04, 0.08, 0.12])
+    def test_that_is_slow_to_store_holds_a_stream_back_so_that_it_never_breaks(self, delay_s):
+        async def read():
+            return [(int(each.data), server.loop.now) async for each in ticket.stream()]
+
+        with Simulation("one") as server:
+            ticket = server.submit(steps=20, saves="by_handle", stream=True)
+            reading = server.loop.create_task(read())
+            server.wait(1 + delay_s)
+            server.host.kill(0)
+            server.wait_until(reading.done)
+            counts, times = zip(*reading.result(), strict=True)
+            assert (counts, len(set(times)) > 15) == (tuple(range(1, 21)), True)
 
     def test_frees_a_batch_of_suspects_as_soon_as_each_has_got_further(self):
         with Simulation("one") as server:
@@ -96,10 +110,33 @@ class TestShrinking:
             assert "host 1 (rank 2 and rank 3) has not joined" in health.reason
             server.wait(1)
             server.link.connect()
-            server.wait_until(lambda: server.status == "healthy", 2 * LOAD_S)
+            server.wait_until(lambda: server.status == "healthy", 3 * LOAD_S)
             assert (server.meshes, ticket.is_finished) == (WHOLE, False)
             assert (server.outcome(ticket), ticket.restarts) == (200, 2)
             assert server.host.steps_run["core"] <= 102
+
+    @pytest.mark.parametrize("trouble", ["slow", "broken"])
+    def test_the_shrunk_mesh_serves_on_until_a_returning_host_has_loaded(self, trouble):
+        with Simulation("elastic", hosts=2) as server:
+            server.link.disconnect()
+            server.wait_until(lambda: server.meshes == SHRUNK)
+            launches = server.host.launches[0]
+            server.host.load_s = 100 if trouble == "slow" else LOAD_S
+            server.host.unloadable = {3} if trouble == "broken" else set()
+            server.link.connect()
+            server.wait(50)
+            assert (server.status, server.ask(), server.host.launches[0]) == ("degraded", 200, launches)
+            server.call(server.link.disconnect)
+            server.host.load_s, server.host.unloadable = LOAD_S, set()
+            server.link.connect()
+            server.wait_until(lambda: server.meshes == WHOLE, 3 * LOAD_S)
+
+    def test_a_request_outlives_a_device_that_raises_until_it_is_left_out(self):
+        with Simulation("rows") as server:
+            ticket = server.submit(steps=30, saves="inline", stream=True)
+            server.wait(1)
+            server.host.broken[2] = "raise"
+            assert (server.outcome(ticket), server.meshes["core"]) == (200, [(0, 1, 3)])
 
     def test_without_the_key_the_server_waits_for_the_host(self):
         with Simulation("joined", hosts=2, startup_timeout_s=60) as server:
@@ -115,9 +152,9 @@ class TestShrinking:
                 server.wait(20)
                 assert (server.status, server.ask()) == ("degraded", 200)
                 server.link.connect()
-                server.wait_until(lambda: server.status == "healthy", 2 * LOAD_S)
+                server.wait_until(lambda: server.status == "healthy", 3 * LOAD_S)
 
-    def test_a_dead_device_is_tried_alone_and_taken_back_when_it_works(self):
+    def test_a_dead_device_is_tried_apart_and_taken_back_when_it_works(self):
         with Simulation("elastic") as server:
             ticket = server.submit(steps=20, saves="inline", stream=True)
             server.wait(1)
@@ -215,6 +252,26 @@ class TestAnEdit:
             assert "rank 4 raised MemoryError while loading" in server.edit_status.error
             assert (server.outcome(stream), server.meshes) == (200, before)
             assert server.conductor.config.max_queued_requests == 64
+
+    @pytest.mark.parametrize(("max_restarts", "kills"), [(0, 1), (3, 2)])
+    def test_whose_mesh_is_killed_while_it_loads_is_rolled_back(self, max_restarts, kills):
+        with Simulation("one", max_restarts=max_restarts) as server:
+            server.edit("two")
+            for _ in range(kills):
+                server.wait_until(lambda: 3 in server.host.living)
+                server.host.kill(3)
+            server.wait_until(lambda: server.edit_status.state == "rejected", 1)
+            assert (server.ask(), server.host.launches[0]) == (200, 1)
+
+    def test_that_needs_an_absent_host_leaves_the_old_mesh_its_restarts(self):
+        with Simulation("elastic", hosts=2) as server:
+            server.link.disconnect()
+            server.wait_until(lambda: server.meshes == SHRUNK)
+            server.edit("joined")
+            server.call(server.host.kill, 0)
+            server.wait_until(lambda: server.meshes == SHRUNK, 2 * LOAD_S)
+            server.link.connect()
+            server.wait_until(lambda: server.edit_status.state == "applied", 3 * LOAD_S)
 
     @pytest.mark.parametrize(
         ("fields", "words"),
