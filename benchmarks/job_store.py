@@ -51,7 +51,12 @@ def fill(folder: Path, url: str | None, count: int) -> list[str]:
     """Completed jobs, each with its file."""
     (folder / ROOT).mkdir()
     store, ids = JobStore.open(folder / ROOT, url), [f"video_{uuid.uuid4().hex}" for _ in range(count)]
-    row = {"model": deployment(folder)["model"], "details": '{"prompt": "a fox"}', "attempt": 1}
+    row = {
+        "model": deployment(folder)["model"],
+        "details": '{"prompt": "a fox"}',
+        "attempt": 1,
+        "optional_nodes": "[]",
+    }
     with store.database.writing() as connection:
         now = time.time()
         connection.execute(

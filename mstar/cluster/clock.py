@@ -53,9 +53,14 @@ class Clock:
 
     async def tick(self, at_most_s: float = TICK_S) -> None:
         """Wait until `notify` is called, or a tick has passed."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(at_most_s, TICK_S)):
-                await self._changed.wait()
+        await wait_at_most(self._changed, min(at_most_s, TICK_S))
 
     async def sleep(self, seconds: float) -> None:
         await self.until(lambda: False, seconds)
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    """Not `asyncio.wait_for`, which in Python 3.11 swallows a cancellation that comes with the event."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

@@ -166,7 +166,8 @@ class Cluster:
         # Longer than a host may be silent, so that a lost host is a fault and the request runs again.
         timeout_s = 2 * self.config.heartbeat_timeout_s + 5
         try:
-            chunk = await asyncio.wait_for(self._chunks[number], timeout_s)
+            async with asyncio.timeout(timeout_s):
+                chunk = await self._chunks[number]
         except TimeoutError:
             raise OSError(f"host {host} sent no part of a result within {timeout_s:g} s") from None
         finally:

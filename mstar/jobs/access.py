@@ -31,7 +31,8 @@ MOST_THREADS = 8
 class StoreAccess:
     def __init__(self, root: Path, url: str | None, *, is_durable: bool) -> None:
         self.is_durable = is_durable  # if not, it ends with this server and no other shares it
-        self.is_away = False
+        self.is_away = False  # the database
+        self.is_folder_away = False
         self.back_at = -float("inf")  # when it last returned, by `time.monotonic`
         self._full_at = -float("inf")
         self._root, self._url = root, url
@@ -67,7 +68,7 @@ class StoreAccess:
         except DatabaseAway as error:
             self._note(error)
             raise
-        if self.is_away:
+        if self.is_away and not for_client:  # a poll may pass while no write does
             log.info("the job database is back")
             self.is_away, self.back_at = False, time.monotonic()
         return result
@@ -78,6 +79,17 @@ class StoreAccess:
             return await self._run(work, timeout_s, asyncio.Semaphore())
         except TimeoutError:
             raise TimeoutError(f"results.folder did not answer within {timeout_s:g} s") from None
+
+    async def is_folder_usable(self) -> bool:
+        try:
+            await self.transfer(lambda store: store.folder.check(), QUERY_TIMEOUT_S)
+        except OSError as error:
+            if not self.is_folder_away:
+                log.error("results.folder is away, and this server claims no job until it is back: %s", error)
+            self.is_folder_away = True
+        else:
+            self.is_folder_away = False
+        return not self.is_folder_away
 
     async def close(self) -> None:
         """SQLite then folds its log into the one file."""
@@ -100,9 +112,17 @@ class StoreAccess:
 
         async with asyncio.timeout(timeout_s):
             await lane.acquire()
-            thread = asyncio.create_task(on_daemon_thread(lambda: work(self._store or self._open())))
+            thread = asyncio.create_task(on_daemon_thread(lambda: self._do(work)))
             thread.add_done_callback(release)
             return await asyncio.shield(thread)
+
+    def _do(self, work: Callable[["JobStore"], T]) -> T:
+        try:
+            return work(self._store or self._open())
+        except DatabaseAway as error:
+            if not error.is_full:
+                raise
+        return work(self._store or self._open())  # the database has let go of its reserve
 
     def _open(self) -> "JobStore":
         with self._opening:

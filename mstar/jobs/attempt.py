@@ -12,10 +12,11 @@ from msgspec import DecodeError
 
 from mstar.conductor.conductor import Conductor
 from mstar.jobs.access import StoreAccess
+from mstar.jobs.folder import is_out_of_room
 from mstar.jobs.records import DatabaseAway, Failure, JobRecord, Report
 from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
 from mstar.models import Output, Refused
-from mstar.models.model import status_of_failure
+from mstar.protocol.hosts import SERVING_STATUSES
 from mstar.scheduler.intake import restore_job
 from mstar.scheduler.ticket import Job, Snapshot, Ticket
 
@@ -31,11 +32,15 @@ FRUITLESS_ATTEMPTS_TO_ISOLATE = 2
 MOST_FRUITLESS_ATTEMPTS = 5
 TICK_S = 0.05
 RETRY_S = 0.5
+MOST_FILE_ERRORS = 5  # in a folder that otherwise works
 SAVING_SHARE = 0.2  # of the time, at most, so that a slow volume gets fewer snapshots
 
 
 class HandBack(Exception):
-    """This server is stopping, and another can go on with the job."""
+    """This server cannot go on with the job for now, and another may."""
+
+    def __init__(self, *, is_blameless: bool) -> None:
+        self.is_blameless = is_blameless  # the job cannot be the cause
 
 
 class Attempt:
@@ -71,8 +76,8 @@ class Attempt:
         """Cancel it once the claim is void."""
         try:
             await self._finish(await self._outcome())
-        except HandBack:
-            is_blameless = not self._conductor.failure
+        except HandBack as hand_back:
+            is_blameless = hand_back.is_blameless
             await self._insist(
                 lambda store: store.table.hand_back(self.claim, self.report, is_blameless=is_blameless)
             )
@@ -87,7 +92,7 @@ class Attempt:
             return await self._write_result(await self._generate())
         except Refused as error:
             if self._store.is_durable and error.code in ("draining", "stopped"):
-                raise HandBack from None
+                raise HandBack(is_blameless=not self._conductor.failure) from None
             return Failure(error.code or str(error.status), error.message)
 
     async def _generate(self) -> Output:
@@ -98,37 +103,36 @@ class Attempt:
         self._saved = await self._load_snapshot()
         self.ticket = ticket = self._conductor.resume(job, self._saved, self._age_s)
         log.info("%s is request %d, in attempt %d", self.job.id, ticket.number, self.claim.attempt)
-        while not await ticket.wait_until_finished(TICK_S):
-            if self._store.is_durable and self._conductor.draining:
-                await self._stop_at_snapshot(ticket)
-            if self._store.is_durable and time.monotonic() >= self._may_save_at:
-                await self._save(ticket.snapshot)
+        if self._store.is_durable:
+            await self._keep_snapshots(ticket)
         if len(outputs := await ticket.result()) != 1:
             message = f"a job has one output, but the model gave {len(outputs)}"
             raise Refused(message, status=500, code="flow_failed")
         return outputs[0]
 
-    async def _stop_at_snapshot(self, ticket: Ticket) -> None:
-        """The step under way is given up, since waiting for it would delay the next server as long."""
-        snapshot = ticket.snapshot
-        ticket.cancel()
-        await self._save(snapshot)
-        raise HandBack
+    async def _keep_snapshots(self, ticket: Ticket) -> None:
+        """Until it has finished. Raises `HandBack` in a drain, or when a recovery outlasts a lease."""
+        conductor, served_at = self._conductor, time.monotonic()
+        while not await ticket.wait_until_finished(TICK_S):
+            if conductor.health().status in SERVING_STATUSES:
+                served_at = time.monotonic()
+            if conductor.draining or time.monotonic() - served_at > conductor.config.heartbeat_timeout_s:
+                # The step under way is given up, since waiting for it would delay the next server as long.
+                snapshot, is_drain = ticket.snapshot, conductor.draining and not conductor.failure
+                ticket.cancel()
+                await self._save(snapshot)
+                raise HandBack(is_blameless=is_drain)
+            if time.monotonic() >= self._may_save_at:
+                await self._save(ticket.snapshot)
 
     async def _restore_job(self) -> Job:
         model = self._conductor.model
-        while True:
-            try:
-                given = await self._transfer(lambda store: store.read_input(self.job.id))
-                break
-            except (FileNotFoundError, DecodeError, UnicodeError):
-                message = "the job's input in results.folder is missing or damaged"
-                raise Refused(message, status=500, code="input_lost") from None
-            except OSError as error:  # the volume may come back
-                self._warn("its input cannot be read yet", error)
-                if self._conductor.draining:
-                    raise HandBack from None
-                await asyncio.sleep(RETRY_S)
+        try:
+            given = await self._transfer_patiently(lambda store: store.read_input(self.job.id))
+        except (OSError, DecodeError, UnicodeError) as error:
+            log.error("the input of %s cannot be read: %s", self.job.id, error)
+            message = "the job's input in results.folder is missing or damaged"
+            raise Refused(message, status=500, code="input_lost") from None
         try:
             return await asyncio.to_thread(
                 restore_job, model, given.request, given.settings, given.fingerprint
@@ -160,7 +164,7 @@ class Attempt:
         return scheduler.adopt_snapshot(*found) if found else None
 
     async def _save(self, snapshot: Snapshot | None) -> None:
-        """Not one that follows an output, which lies only on this server."""
+        """A snapshot that counts on emitted outputs is skipped, since no other server has those."""
         if not snapshot or snapshot is self._saved or snapshot.outputs:
             return
         self._saved, began = snapshot, time.monotonic()
@@ -189,14 +193,14 @@ class Attempt:
             try:
                 store.write_result(self.claim, data)
             except OSError as error:
-                if status_of_failure(error) != 507:
+                if not is_out_of_room(error):
                     raise
                 store.folder.delete_work(self.job.id, ("snapshot",))  # which is larger than most results
                 store.write_result(self.claim, data)
             return size
 
         try:
-            return await self._transfer(write)
+            return await self._transfer_patiently(write)
         except OSError as error:
             log.error("the result of %s could not be stored: %s", self.job.id, error)
             message = f"the result could not be stored: {error.strerror or error}"
@@ -218,6 +222,22 @@ class Attempt:
 
     async def _transfer(self, work: Callable[["JobStore"], T]) -> T:
         return await self._store.transfer(work, self._conductor.config.step_deadline_s)
+
+    async def _transfer_patiently(self, work: Callable[["JobStore"], T]) -> T:
+        """A volume that is away is no reason to fail a job. After a lease, another server gets its turn."""
+        deadline, errors = time.monotonic() + self._conductor.config.heartbeat_timeout_s, 0
+        while True:
+            try:
+                return await self._transfer(work)
+            except OSError as error:
+                if is_out_of_room(error) or not self._store.is_durable:
+                    raise
+                if await self._store.is_folder_usable():
+                    if (errors := errors + 1) == MOST_FILE_ERRORS:
+                        raise
+                elif self._conductor.draining or time.monotonic() > deadline:
+                    raise HandBack(is_blameless=True) from None
+            await asyncio.sleep(RETRY_S)
 
     def _warn(self, what: str, error: OSError) -> None:
         if not self._has_warned:

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import os
+import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -18,6 +20,11 @@ from mstar.jobs.schema import FORMAT, VERSION_TABLE
 TIMEOUT_S = 4  # to connect, or to get the lock
 WRITE_LOCK = int.from_bytes(b"mstarjob")  # the key of PostgreSQL's advisory lock
 SETTING = "results.database (or MSTAR_DATABASE_URL)"
+RESERVE_BYTES = 2**20  # more than SQLite's log grows to
+FULL_CODES = ("53100", "SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
+LASTING_CODES = ("42501", "SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_READONLY")
+# libpq gives a refused connection no code.
+LASTING_WORDS = ("authentication failed", "no password supplied", "does not exist", "no pg_hba.conf entry")
 
 
 class Database:
@@ -28,6 +35,7 @@ class Database:
         self._url = _parse(url) if isinstance(url, str) else sa.URL.create("sqlite", database=str(url))
         self._is_sqlite = self._url.get_backend_name() == "sqlite"
         self.name = self._url.database if self._is_sqlite else without_password(str(self._url.set(query={})))
+        self._reserve = Path(f"{self._url.database}-reserve") if self._is_sqlite else None
         options: dict[str, Any] = (
             {"timeout": TIMEOUT_S}
             if self._is_sqlite
@@ -47,6 +55,21 @@ class Database:
 
     def open(self) -> None:
         """Make the tables, or bring them to this release's format."""
+        try:
+            self._open()
+        except DatabaseAway as error:
+            if error.is_lasting:  # a server that went on would pass for ready, and replace a sound one
+                raise ConfigError(f"the job database cannot be used: {error}") from None
+            raise
+
+    def keep_reserve(self) -> None:
+        """Room that SQLite gets when its disk is full, since even deleting a job is a write."""
+        if self._reserve and not self._reserve.exists():
+            with contextlib.suppress(OSError):
+                if shutil.disk_usage(self._reserve.parent).free > 2 * RESERVE_BYTES:
+                    self._reserve.write_bytes(os.urandom(RESERVE_BYTES))  # which no file system compresses
+
+    def _open(self) -> None:
         with self.reading() as connection:
             is_current = self._check_format(connection)
             if self._is_sqlite:
@@ -70,6 +93,7 @@ class Database:
         with self.reading() as connection, connection.begin():
             if self._is_sqlite:
                 connection.exec_driver_sql("PRAGMA synchronous = FULL")
+                connection.exec_driver_sql("PRAGMA wal_autocheckpoint = 64")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:  # the second setting takes the lock from a server that freezes with it
                 connection.exec_driver_sql(
@@ -101,7 +125,10 @@ class Database:
         for secret in filter(None, (self._url.password, *self._url.normalized_query.get("password", ()))):
             message = message.replace(secret, "***")
         code = getattr(error, "sqlstate", None) or getattr(error, "sqlite_errorname", None)
-        return DatabaseAway(f"{self.name}: {message}", is_full=code in ("53100", "SQLITE_FULL"))
+        if code in FULL_CODES and self._reserve:
+            self._reserve.unlink(missing_ok=True)
+        is_lasting = code in LASTING_CODES or any(words in message for words in LASTING_WORDS)
+        return DatabaseAway(f"{self.name}: {message}", is_full=code in FULL_CODES, is_lasting=is_lasting)
 
 
 def _parse(text: str) -> sa.URL:

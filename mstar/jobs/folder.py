@@ -1,8 +1,10 @@
 """The store's files. Only the attempt that a name carries ever writes it, so no two servers collide."""
 
 import contextlib
+import errno
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,6 +38,16 @@ class JobFolder:
         for folder in (self.path, self.path.parent, self.path.parent.parent):
             _sync_folder(folder)
 
+    def check(self) -> None:
+        """Raises if the volume is away or cannot be written. One that is merely full passes."""
+        try:
+            for folder in (self._work, self._results):
+                folder.mkdir(exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            if not is_out_of_room(error):
+                raise
+
     def input_of(self, job_id: str) -> Path:
         return self._work / f"{job_id}.0.input"
 
@@ -58,6 +70,10 @@ class JobFolder:
 
     def files(self) -> list[JobFile]:
         return [*_files_in(self._work), *_files_in(self._results)]
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_orphan(file: JobFile, job: JobRecord | None) -> bool:

@@ -23,6 +23,15 @@ class JobInput(Struct, frozen=True):
     fingerprint: str
 
 
+class NewJob(NamedTuple):
+    model: str
+    optional_nodes: frozenset[str]
+    details: dict[str, Any]
+    deadline: (
+        float  # by `time.monotonic`. After it, its client is told to try again, so it must not be stored
+    )
+
+
 class Claim(NamedTuple):
     """A server's right to run a job. It is void once the job has a later attempt."""
 
@@ -42,11 +51,13 @@ class Report(NamedTuple):
 class JobRecord:
     id: str
     attempt: int
+    optional_nodes: frozenset[str]  # that it needs
     details: dict[str, Any]  # for its client
     report: Report
     fruitless_attempts: int
     created_at: float
     finished_at: float | None
+    result_bytes: int
     failure: Failure | None
 
     @property
@@ -63,6 +74,7 @@ class JobRecord:
 class DatabaseAway(Exception):
     """The database did not do what was asked, or did not say so. Another try may work."""
 
-    def __init__(self, message: str, *, is_full: bool = False) -> None:
+    def __init__(self, message: str, *, is_full: bool = False, is_lasting: bool = False) -> None:
         super().__init__(message)
         self.is_full = is_full
+        self.is_lasting = is_lasting  # such as a wrong password

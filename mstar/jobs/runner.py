@@ -1,7 +1,6 @@
 """The runner: it claims jobs while this server has room, and keeps their leases and their progress fresh."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import os
@@ -10,6 +9,7 @@ import time
 import uuid
 from typing import TYPE_CHECKING
 
+from mstar.cluster.clock import wait_at_most
 from mstar.conductor.conductor import Conductor
 from mstar.jobs.access import StoreAccess
 from mstar.jobs.attempt import FRUITLESS_ATTEMPTS_TO_ISOLATE, Attempt
@@ -23,6 +23,7 @@ log = logging.getLogger("mstar.jobs")
 
 POLL_S = 0.25  # how soon it learns what other servers have done
 RENEWALS_PER_LEASE = 4
+HEAD_START_S = 4 * POLL_S  # that idle servers get over one that is busy with other requests
 LAST_WRITES_S = 10
 COLLECTION_S = 10  # how long a drain waits for the client of a fresh result that would end with the server
 
@@ -38,6 +39,8 @@ class JobRunner:
         self._store = store
         self._reported: dict[Claim, Report] = {}
         self._renewed_at = 0.0
+        self._has_reported = asyncio.Event()
+        self._nothing_waited_at = 0.0  # when there last was no job for it to claim
         self._woken = asyncio.Event()
 
     @property
@@ -52,9 +55,8 @@ class JobRunner:
             try:
                 await self._work_once()
             except DatabaseAway:
-                self._conductor.scheduler.queue.backlog = 0  # or it might keep other requests out
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), POLL_S)
+                self._conductor.scheduler.queue.backlog = 0  # a stale count could turn other requests away
+            await wait_at_most(self._woken, POLL_S)
 
     def wake(self) -> None:
         self._woken.set()
@@ -65,18 +67,27 @@ class JobRunner:
                 task.cancel()
 
     def delays_exit(self) -> bool:
-        if self._store.is_durable:
-            return bool(self.attempts) and not self._store.is_away
         return any(time.monotonic() - at < COLLECTION_S for at in self.uncollected.values())
 
-    async def report(self) -> None:
+    async def report_soon(self) -> None:
+        """For a poll, which should show the latest progress but never wait long for a write."""
+        if self._has_news() and not self._store.is_away:
+            self.wake()
+            await wait_at_most(self._has_reported, POLL_S)
+
+    def _has_news(self) -> bool:
+        return any(self._reported.get(each.claim) != each.report for each in self.attempts)
+
+    async def _report(self) -> None:
         """Write what has changed. Clients read only the database, so progress never falls between servers."""
+        waiting, self._has_reported = self._has_reported, asyncio.Event()
         reports = {each.claim: each.report for each in self.attempts}
         is_due = time.monotonic() - self._renewed_at > self._lease_s / RENEWALS_PER_LEASE
-        if reports and (is_due or reports != self._reported):
+        if reports and (is_due or self._has_news()):
             began = time.monotonic()
             await self._store.query(lambda store: store.table.renew(reports, self._lease_s))
             self._reported, self._renewed_at = reports, began
+        waiting.set()
 
     async def close(self) -> None:
         """Once the conductor has stopped. What is not handed back by then waits for its lease to run out."""
@@ -87,13 +98,15 @@ class JobRunner:
             await asyncio.wait(tasks)
 
     async def _work_once(self) -> None:
-        await self.report()
+        await self._report()
         model, known = self._conductor.config.model, list(self.attempts)
         view = await self._store.query(lambda store: store.table.look(model, self.name))
         for attempt in known:
             if attempt.claim not in view.held and attempt.is_running and attempt in self.attempts:
                 log.info("stopping %s, which has been deleted or taken over", attempt.job.id)
                 self.attempts[attempt].cancel()
+        if self._store.is_folder_away:
+            await self._store.is_folder_usable()
         await self._claim_from(view)
 
     async def _claim_from(self, view: "QueueView") -> None:
@@ -101,15 +114,24 @@ class JobRunner:
         abandoned_too = time.monotonic() - self._store.back_at > self._lease_s
         queue, model = self._conductor.scheduler.queue, self._conductor.config.model
         queue.backlog = view.unclaimed + view.abandoned + sum(not each.ticket for each in self.attempts)
-        if not (view.unclaimed or (view.abandoned and abandoned_too)) or not self._has_room():
+        if not (view.unclaimed or (view.abandoned and abandoned_too)):
+            self._nothing_waited_at = time.monotonic()
             return
-        is_alone = not any(each.is_running for each in self.attempts)
+        if self._store.is_durable and not (self._has_room() and await self._store.is_folder_usable()):
+            return
+        conductor, is_alone = self._conductor, not any(each.is_running for each in self.attempts)
+        nodes = {
+            node
+            for node in conductor.model.optional_nodes
+            if conductor.scheduler.count_replicas(node) or not self._store.is_durable
+        }
         claimed = await self._store.query(
             lambda store: store.table.claim(
                 model,
                 self.name,
                 self._lease_s,
-                lambda job: is_alone or job.fruitless_attempts < FRUITLESS_ATTEMPTS_TO_ISOLATE,
+                nodes=nodes,
+                most_fruitless=math.inf if is_alone else FRUITLESS_ATTEMPTS_TO_ISOLATE - 1,
                 abandoned_too=abandoned_too,
             )
         )
@@ -120,8 +142,6 @@ class JobRunner:
     def _has_room(self) -> bool:
         """A job that would only wait here is left for a server that can begin it."""
         conductor, scheduler = self._conductor, self._conductor.scheduler
-        if not self._store.is_durable:
-            return True
         running = [each for each in self.attempts if each.is_running]
         if (
             conductor.health().status not in SERVING_STATUSES
@@ -130,9 +150,12 @@ class JobRunner:
         ):
             return False
         node = next(node for node in conductor.model.nodes if node in conductor.model.needed_nodes())
-        is_one_waiting = any(not (each.ticket and each.ticket.has_started) for each in running)
-        return len(running) < scheduler.count_replicas(node) or (
-            not is_one_waiting and scheduler.has_room_on(node)
+        if len(running) < (replicas := scheduler.count_replicas(node)):
+            return (
+                len(scheduler.queue) < replicas or time.monotonic() - self._nothing_waited_at > HEAD_START_S
+            )
+        return all(each.ticket and each.ticket.has_started for each in running) and scheduler.has_room_on(
+            node
         )
 
     def _start(self, job: JobRecord, age_s: float) -> None:

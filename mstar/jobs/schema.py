@@ -21,6 +21,7 @@ jobs = sa.Table(
     sa.Column("number", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
     sa.Column("id", sa.Text, nullable=False, unique=True),
     sa.Column("model", sa.Text, nullable=False),
+    sa.Column("optional_nodes", sa.Text, nullable=False),
     sa.Column("details", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("attempt", sa.Integer, nullable=False, default=0),

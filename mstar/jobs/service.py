@@ -10,13 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from prometheus_client import Gauge
+
 from mstar.conductor.conductor import Conductor
 from mstar.config import ConfigError
-from mstar.jobs.access import StoreAccess
-from mstar.jobs.records import JOB_ID, DatabaseAway, JobInput, JobRecord
+from mstar.jobs.access import QUERY_TIMEOUT_S, StoreAccess
+from mstar.jobs.folder import is_out_of_room
+from mstar.jobs.records import JOB_ID, DatabaseAway, JobInput, JobRecord, NewJob
 from mstar.jobs.runner import JobRunner
 from mstar.models import Refused, Request
-from mstar.models.model import status_of_failure
 from mstar.scheduler.errors import Unserved
 
 if TYPE_CHECKING:
@@ -36,6 +38,16 @@ class JobService:
         self._conductor = conductor
         self._store = StoreAccess.of(conductor.config.results, conductor.local.paths.folder)
         self._runner = JobRunner(conductor, self._store)
+        gauge = Gauge(
+            "mstar_job_store_up", "0 while the job database or folder is away.", registry=conductor.registry
+        )
+        gauge.set_function(lambda: self.store_state == "ok")
+
+    @property
+    def store_state(self) -> str:
+        return (
+            "database_away" if self._store.is_away else "folder_away" if self._store.is_folder_away else "ok"
+        )
 
     async def run(self) -> None:
         if self._store.is_durable or "video" in self._conductor.model.modalities:
@@ -58,9 +70,9 @@ class JobService:
         job_input = JobInput(job.request, dict(job.model.settings_of(job.model_job)), job.fingerprint)
         jobs_here = sum(bool(each.ticket) and each.is_running for each in self._runner.attempts)
         room = queue.capacity - (len(queue) - jobs_here)
-        created = await self._ask(
-            lambda store: store.create(model, job_input, details, self._runner.name, room)
-        )
+        nodes = frozenset(job.model.optional_nodes_of(job.model_job))
+        new = NewJob(model, nodes, details, deadline=time.monotonic() + QUERY_TIMEOUT_S - 1)
+        created = await self._ask(lambda store: store.create(new, job_input, self._runner.name, room))
         if not created:
             raise queue.full_error()
         queue.backlog += 1
@@ -88,11 +100,15 @@ class JobService:
         def find(store: "JobStore") -> tuple[Path, os.stat_result] | None:
             with contextlib.suppress(FileNotFoundError):
                 return (path := store.folder.result_of(job.claim)), path.stat()
+            store.folder.check()  # a volume that is away has lost nothing
             return None
 
-        if not (found := await self._ask(find)):
+        if not (found := await self._ask(find)) or found[1].st_size != job.result_bytes:
             raise Refused(
-                "the video's file is gone from results.folder", "video_id", status=404, code="video_not_found"
+                "the video's file in results.folder is gone or cut short",
+                "video_id",
+                status=404,
+                code="video_not_found",
             )
         self._runner.uncollected.pop(job.id, None)
         return found
@@ -107,9 +123,7 @@ class JobService:
 
     async def _ask_afresh(self, work: Callable[["JobStore"], T]) -> T:
         """With the progress that this server's own jobs have made since its last report."""
-        if not self._store.is_away:
-            with contextlib.suppress(DatabaseAway):
-                await self._runner.report()
+        await self._runner.report_soon()
         return await self._ask(work)
 
     async def _ask(self, work: Callable[["JobStore"], T]) -> T:
@@ -123,7 +137,7 @@ class JobService:
                 ) from None
         except OSError as error:
             log.error("results.folder failed: %s", error)
-            if status_of_failure(error) != 507:
+            if not is_out_of_room(error):
                 raise Unserved(
                     "results.folder is away for now", 503, "store_unavailable", retry=True
                 ) from None

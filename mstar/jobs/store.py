@@ -3,16 +3,15 @@
 import contextlib
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from msgspec import json
 
 from mstar.config import ConfigError, Results
 from mstar.jobs.database import Database
 from mstar.jobs.folder import ROOT, JobFolder, is_orphan, writing_whole
-from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, Report
+from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, NewJob, Report
 from mstar.jobs.table import BATCH, JobTable
 
 
@@ -48,14 +47,12 @@ class JobStore:
             on_failure.pop_all()
         return cls(database, table, JobFolder(folder))
 
-    def create(
-        self, model: str, job_input: JobInput, details: Mapping[str, Any], owner: str, room: int
-    ) -> JobRecord | None:
+    def create(self, new: NewJob, job_input: JobInput, owner: str, room: int) -> JobRecord | None:
         """None if the queue is full. After `DatabaseAway` the row may exist, so the input stays."""
         job_id = f"video_{uuid.uuid4().hex}"
         with writing_whole(self.folder.input_of(job_id)) as file:
             file.write(json.encode(job_input))
-        if not (job := self.table.insert(job_id, model, details, owner, room)):
+        if not (job := self.table.insert(job_id, new, owner, room)):
             self.folder.input_of(job_id).unlink()
         return job
 
@@ -87,6 +84,7 @@ class JobStore:
         return bool(gone)
 
     def expire(self, limits: Results) -> None:
+        self.database.keep_reserve()
         while gone := self.table.expire(limits.max_age_s, limits.max_bytes):
             self._delete_results(gone)
 

@@ -1,14 +1,15 @@
 """The queries on the table of jobs. Each method is one transaction, and blocks."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from msgspec import structs
 
 from mstar.jobs.database import Database
-from mstar.jobs.records import Claim, Failure, JobRecord, Report
+from mstar.jobs.records import Claim, DatabaseAway, Failure, JobRecord, NewJob, Report
 from mstar.jobs.schema import is_finished, is_unfinished, jobs, store
 
 BATCH = 500
@@ -34,17 +35,24 @@ class JobTable:
             if not row.has_folder:
                 connection.execute(store.update().values(has_folder=True))
 
-    def insert(
-        self, job_id: str, model: str, details: Mapping[str, Any], owner: str, room: int
-    ) -> JobRecord | None:
+    def insert(self, job_id: str, job: NewJob, owner: str, room: int) -> JobRecord | None:
         """None if there are `room` jobs already that wait, or that `owner` runs."""
         waiting = jobs.c.owner.is_(None) | (jobs.c.owner == owner) | self._is_abandoned
-        count = sa.select(sa.func.count()).where(is_unfinished, jobs.c.model == model, waiting)
-        values = {"id": job_id, "model": model, "details": json.dumps(details), "created_at": self._now}
+        count = sa.select(sa.func.count()).where(is_unfinished, jobs.c.model == job.model, waiting)
+        insertion = jobs.insert().values(
+            id=job_id,
+            model=job.model,
+            optional_nodes=json.dumps(sorted(job.optional_nodes)),
+            details=json.dumps(job.details),
+            created_at=self._now,
+        )
         with self._database.writing() as connection:
             if connection.execute(count).scalar_one() >= room:
                 return None
-            return _record(connection.execute(jobs.insert().values(values).returning(jobs)).one())
+            row = connection.execute(insertion.returning(jobs)).one()
+            if time.monotonic() > job.deadline:
+                raise DatabaseAway("it was too slow to store a job")
+        return _record(row)
 
     def get(self, job_id: str) -> JobRecord | None:
         with self._database.reading() as connection:
@@ -85,21 +93,27 @@ class JobTable:
         model: str,
         owner: str,
         lease_s: float,
-        wants: Callable[[JobRecord], bool],
         *,
+        nodes: Set[str],
+        most_fruitless: float,
         abandoned_too: bool,
     ) -> tuple[JobRecord, float] | None:
-        """The oldest job that nobody holds, if the caller `wants` it, with its age in seconds."""
+        """The oldest job that nobody holds and that `nodes` can run, with its age in seconds.
+
+        None too if that one has had more than `most_fruitless` attempts, so that no younger one overtakes it.
+        """
         is_free = jobs.c.owner.is_(None) | (self._is_abandoned if abandoned_too else sa.false())
         oldest = sa.select(jobs).where(is_unfinished, jobs.c.model == model, is_free).order_by(jobs.c.number)
         with self._database.writing() as connection:
-            if not (row := connection.execute(oldest.limit(1)).first()) or not wants(_record(row)):
+            rows = connection.execute(oldest).all()
+            row = next((each for each in rows if _record(each).optional_nodes <= nodes), None)
+            if not row or row.fruitless_attempts > most_fruitless:
                 return None
             update = jobs.update().values(
                 owner=owner,
                 leased_until=self._now + lease_s,
                 attempt=row.attempt + 1,
-                fruitless_attempts=row.fruitless_attempts + 1,  # until it shows otherwise
+                fruitless_attempts=row.fruitless_attempts + 1,  # now, since a server that dies cannot
                 restarts=row.restarts + row.has_started,
             )
             row = connection.execute(update.where(jobs.c.id == row.id).returning(jobs)).one()
@@ -119,7 +133,10 @@ class JobTable:
             connection.execute(jobs.update().where(_is_held(claim)).values(free | count))
 
     def finish(self, claim: Claim, report: Report, outcome: int | Failure, max_bytes: int) -> list[Claim]:
-        """`outcome` is the result's size. Returns the results that go to make room, or else this one."""
+        """`outcome` is the result's size. Returns the results whose files are to be deleted.
+
+        Those are the oldest, if the size limit is passed, or this one if the claim is void.
+        """
         ending: dict[str, Any] = {"finished_at": self._now, "owner": None, "leased_until": None}
         if isinstance(outcome, Failure):
             ending["failure"] = json.dumps(structs.asdict(outcome))
@@ -187,10 +204,12 @@ def _record(row: sa.Row[Any]) -> JobRecord:
     return JobRecord(
         row.id,
         row.attempt,
+        frozenset(json.loads(row.optional_nodes)),
         json.loads(row.details),
         Report(row.has_started, row.progress, row.restarts),
         row.fruitless_attempts,
         row.created_at,
         row.finished_at,
+        row.result_bytes,
         row.failure and Failure(**json.loads(row.failure)),
     )

@@ -3,7 +3,7 @@
 import copy
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
@@ -168,6 +168,10 @@ class Model(ABC, Generic[Job]):
     def describe(self, job: Job) -> Mapping[str, Any]:
         """Fields for a client that polls the job, such as its size."""
         return {}
+
+    def optional_nodes_of(self, job: Job) -> Collection[str]:
+        """Those of `optional_nodes` that it needs. A stored job is left for a server that runs them."""
+        return ()
 
     def settings_of(self, job: Job) -> Mapping[str, Any]:
         """What `accept` took from the config, as JSON values. A stored job keeps them beside its request."""

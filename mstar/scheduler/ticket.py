@@ -1,12 +1,12 @@
 """One accepted request, as its client waits on it."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mstar.cluster.clock import wait_at_most
 from mstar.models import Model, Output, Refused, Request
 from mstar.protocol.values import Handle
 
@@ -125,9 +125,7 @@ class Ticket:
 
     async def wait_until_finished(self, timeout_s: float) -> bool:
         """For a ticket that is not streamed."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._changed.wait()
+        await wait_at_most(self._changed, timeout_s)
         return self.is_finished
 
     def discard_outputs(self) -> None:

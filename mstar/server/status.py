@@ -18,6 +18,7 @@ from mstar.conductor.status import status
 from mstar.models import Refused
 from mstar.protocol.hosts import Status
 from mstar.protocol.ranks import PHASES
+from mstar.server.jobs import TheJobs
 from mstar.server.parsing import TheConductor
 from mstar.supervisor.states import State
 
@@ -76,9 +77,11 @@ class PresentState(Collector):
 
 
 @router.get("/status")
-async def get_status(conductor: TheConductor) -> fastapi.Response:
+async def get_status(conductor: TheConductor, jobs: TheJobs) -> fastapi.Response:
     """The health body, with every rank, group and failure domain, and the last fault."""
-    return fastapi.Response(json.encode(status(conductor)), media_type="application/json")
+    return fastapi.Response(
+        json.encode(status(conductor) | {"job_store": jobs.store_state}), media_type="application/json"
+    )
 
 
 @router.get("/metrics")

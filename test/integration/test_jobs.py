@@ -5,9 +5,11 @@ import itertools
 import json
 import resource
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -18,7 +20,7 @@ from test.support.job_model import answer, create, deployment, files, wait_for_j
 from test.support.llama import openai_client
 from test.support.programs import PASSWORD, nginx
 from test.support.ranks import free_port
-from test.support.server import Server, config_path, run_mstar
+from test.support.server import MSTAR, Server, config_path, run_mstar
 
 
 def stop_half_way(server, folder, name="gate", **params):
@@ -118,8 +120,63 @@ def test_an_outage_of_the_database_costs_only_the_job_routes_and_heals(postgres,
                 assert (reply.status_code, reply.headers["x-should-retry"]) == (503, "true")
                 assert "127.0.0.1" not in reply.text
         assert (answer(server, route)["resumed_at"], answer(server, create(server))["steps"]) == (0, 4)
+        assert len(listed(server)) == 2  # the one that got a 503 has not been stored after all
         assert server.log.count("the job database is away") == 1
         assert PASSWORD not in server.log + server.http.get("/status").text
+
+
+def test_a_volume_that_is_away_fails_no_job(postgres, tmp_path):
+    with Server(deployment(volume := tmp_path / "volume", postgres.new_database()), tmp_path) as server:
+        result = answer(server, done := create(server))
+        (running, release), queued = stop_half_way(server, tmp_path), create(server)
+        volume.rename(tmp_path / "away")
+        release()
+        server.wait_for_log("handed video_.* back")
+        assert (server.status()["job_store"], server.http.get(f"{done}/content").status_code) == (
+            "folder_away",
+            503,
+        )
+        (tmp_path / "away").rename(volume)
+        assert [answer(server, each)["resumed_at"] for each in (running, queued)] == [2, 0]
+        assert answer(server, done) == result
+
+
+def test_a_full_disk_fails_one_job_and_sqlite_can_still_make_room(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=6m none "$0" && exec "$@"',
+        disk,
+    ]
+    if subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no mount namespace, in which to make a small disk")
+    with Server(deployment(disk), tmp_path, command=[*mount, *MSTAR]) as server:
+        answer(server, kept := create(server, bytes=2**21))
+        route = create(server, stop_at=2, until=str(tmp_path / "gate"), bytes=2**21)
+        wait_for_job(server, route, 50)
+        with pytest.raises(OSError, match="No space"):
+            Path(f"/proc/{server.process.pid}/root{disk}/filler").write_bytes(bytes(6 * 2**20))
+        assert server.http.post("/v1/videos", json={"prompt": "x"}).status_code == 507
+        (tmp_path / "gate").touch()
+        assert wait_for_job(server, route)["error"]["code"] == "storage_failed"
+        assert server.http.delete(kept).status_code == 200
+        assert answer(server, create(server))["steps"] == 4
+
+
+def test_a_recovery_that_drags_on_hands_its_job_to_another_server(tmp_path):
+    stuck = {"on_load": {"do": "wait", "only_if": str(tmp_path / "stuck")}}
+    with Server(deployment(tmp_path, model_kwargs=stuck), tmp_path) as first:
+        route, release = stop_half_way(first, tmp_path)
+        (tmp_path / "stuck").touch()
+        psutil.Process(first.pids()[0]).kill()
+        first.wait_for_health("recovering")
+        release()
+        with Server(deployment(tmp_path), tmp_path) as second:
+            assert answer(first, route)["server"] == second.process.pid
 
 
 def test_a_result_that_finds_no_room_fails_its_job_alone(tmp_path):

@@ -104,6 +104,9 @@ class Cosmos3(Model[Job]):
             check_picture(picture, settings.width, settings.height, self.config.limits.max_input_pixels)
         return _job_of(request, settings, prompt_ids, negative_ids, picture)
 
+    def optional_nodes_of(self, job: Job) -> list[str]:
+        return [] if job.picture is None else ["vae_encoder"]
+
     def settings_of(self, job: Job) -> Mapping[str, Any]:
         return dataclasses.asdict(job.settings)
 

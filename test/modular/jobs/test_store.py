@@ -1,6 +1,7 @@
 """The job store, on SQLite and on PostgreSQL."""
 
 import itertools
+import math
 import os
 import signal
 import subprocess
@@ -14,10 +15,11 @@ from alembic.migration import MigrationContext
 
 from mstar.config import ConfigError, Results
 from mstar.jobs import schema
-from mstar.jobs.records import DatabaseAway, Failure, JobInput, Report
+from mstar.jobs.records import DatabaseAway, Failure, JobInput, NewJob, Report
 from mstar.jobs.store import JobStore
 from mstar.models import Request
 from test.support.programs import PASSWORD
+from test.support.ranks import free_port
 from test.support.server import environment
 
 INPUT = JobInput(Request("video", "a \0 föx'); --", {"big": 2**70}, (b"\xff\0",), 7), {"fps": 24.0}, "abc")
@@ -45,12 +47,15 @@ def store(open_store):
     return open_store()
 
 
-def create(store, model="m", room=100):
-    return store.create(model, INPUT, {"prompt": INPUT.request.prompt}, "a", room)
+def create(store, model="m", room=100, nodes=(), deadline=math.inf):
+    return store.create(
+        NewJob(model, frozenset(nodes), {"prompt": INPUT.request.prompt}, deadline), INPUT, "a", room
+    )
 
 
-def claim(store, owner="a", lease_s=60, model="m"):
-    claimed = store.table.claim(model, owner, lease_s, lambda _: True, abandoned_too=True)
+def claim(store, owner="a", lease_s=60, **options):
+    options = {"nodes": set(), "most_fruitless": math.inf, "abandoned_too": True} | options
+    claimed = store.table.claim("m", owner, lease_s, **options)
     return claimed and claimed[0]
 
 
@@ -77,6 +82,23 @@ def test_a_job_comes_back_as_it_went_in(store, open_store):
 def test_the_oldest_job_of_the_model_is_claimed_first(store):
     _, first, second = create(store, "another"), create(store), create(store)
     assert [claim(store).id, claim(store).id, claim(store)] == [first.id, second.id, None]
+
+
+def test_a_job_is_left_for_a_server_with_the_nodes_that_it_needs(store):
+    special, plain = create(store, nodes=["encoder"]), create(store)
+    assert [claim(store).id, claim(store), claim(store, nodes={"encoder"}).id] == [plain.id, None, special.id]
+
+
+def test_a_job_that_must_run_alone_is_not_overtaken_while_it_waits(store):
+    suspect, _ = create(store), create(store)
+    claim(store, lease_s=EXPIRED)
+    assert [claim(store, most_fruitless=0), claim(store).id] == [None, suspect.id]
+
+
+def test_a_job_whose_client_has_been_told_to_try_again_is_not_stored(store):
+    with pytest.raises(DatabaseAway):
+        create(store, deadline=0)
+    assert listed(store) == []
 
 
 def test_servers_that_start_and_claim_at_once_get_each_job_once(open_store):
@@ -110,7 +132,7 @@ def test_after_a_takeover_the_old_owner_can_change_nothing(store):
 def test_a_lease_that_has_run_out_can_be_renewed_until_another_takes_it(store):
     create(store)
     job = claim(store, lease_s=EXPIRED)
-    assert not store.table.claim("m", "b", 60, lambda _: True, abandoned_too=False)
+    assert not claim(store, "b", abandoned_too=False)
     store.table.renew({job.claim: AT_START}, 60)
     assert not claim(store, "b")
 
@@ -227,8 +249,10 @@ def test_a_server_that_freezes_in_a_transaction_loses_its_lock(postgres, tmp_pat
 @pytest.mark.parametrize(
     ("template", "kind"),
     [
-        ("postgresql://mstar:wrong-{secret}@127.0.0.1:{port}/postgres", DatabaseAway),
-        ("postgresql://127.0.0.1:{port}/postgres?user=mstar&password=wrong-{secret}", DatabaseAway),
+        ("postgresql://mstar:wrong-{secret}@127.0.0.1:{port}/postgres", ConfigError),
+        ("postgresql://127.0.0.1:{port}/postgres?user=mstar&password=wrong-{secret}", ConfigError),
+        ("postgresql://mstar:{secret}@127.0.0.1:{port}/no_such_database", ConfigError),
+        ("postgresql://mstar:{secret}@127.0.0.1:{unused}/postgres", DatabaseAway),
         ("postgresql://mstar:at@{secret}@127.0.0.1:{port}/postgres", ConfigError),
         ("postgresql://mstar:{secret}/postgres", ConfigError),
         ("mysql://mstar:{secret}@127.0.0.1/postgres", ConfigError),
@@ -237,6 +261,6 @@ def test_a_server_that_freezes_in_a_transaction_loses_its_lock(postgres, tmp_pat
 )
 def test_no_error_holds_the_password(postgres, tmp_path, template, kind):
     with pytest.raises(kind) as error:
-        JobStore.open(tmp_path, template.format(secret=PASSWORD, port=postgres.port))
+        JobStore.open(tmp_path, template.format(secret=PASSWORD, port=postgres.port, unused=free_port()))
     assert PASSWORD not in str(error.value)
     assert error.value.__context__ is None or error.value.__suppress_context__

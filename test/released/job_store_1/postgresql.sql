@@ -14,6 +14,7 @@ CREATE TABLE public.mstar_jobs (
     number bigint NOT NULL,
     id text NOT NULL,
     model text NOT NULL,
+    optional_nodes text NOT NULL,
     details text NOT NULL,
     created_at double precision NOT NULL,
     attempt integer NOT NULL,
@@ -43,11 +44,11 @@ CREATE TABLE public.mstar_version (
     version_num character varying(32) NOT NULL
 );
 ALTER TABLE ONLY public.mstar_jobs ALTER COLUMN number SET DEFAULT nextval('public.mstar_jobs_number_seq'::regclass);
-INSERT INTO public.mstar_jobs VALUES (1, 'video_bdce27b37cef4165adc140d4c8c3edaf', 'cosmos3', '{"model": "cosmos3", "prompt": "a f\u00f6x", "seed": 1, "size": "64x48", "seconds": "0.208", "output_format": "mp4"}', 1798213501.9119992, 1, 1, NULL, NULL, true, 99, 0, 1798213502.5010123, 7202, NULL);
-INSERT INTO public.mstar_jobs VALUES (2, 'video_03c5186c3c8c4498a2a3b6b6447a8637', 'cosmos3', '{"model": "cosmos3", "prompt": "too large", "seed": 2, "size": "64x48", "seconds": "0.208", "output_format": "npy"}', 1798213502.5210083, 1, 1, NULL, NULL, true, 99, 0, 1798213502.9020162, 0, '{"code": "result_too_large", "message": "the result has 46208 bytes, and results.max_bytes is 40000"}');
-INSERT INTO public.mstar_jobs VALUES (3, 'video_79b8da79c622455f9a62afacb40736de', 'cosmos3', '{"model": "cosmos3", "prompt": "a kite", "seed": 3, "size": "64x48", "seconds": "0.208", "output_format": "npy"}', 1798213518.9370127, 1, 0, NULL, NULL, true, 24, 0, NULL, 0, NULL);
-INSERT INTO public.mstar_jobs VALUES (4, 'video_d7da5757d38644f188debf5a7f4c017e', 'cosmos3', '{"model": "cosmos3", "prompt": "a boat", "seed": 1366218435, "size": "64x48", "seconds": "0.208", "output_format": "npy"}', 1798213518.9920113, 0, 0, NULL, NULL, false, 0, 0, NULL, 0, NULL);
-INSERT INTO public.mstar_store VALUES ('49fe05108350400b', true, 7202);
+INSERT INTO public.mstar_jobs VALUES (1, 'video_55cc1bbdc76344a4aac096365cd273cb', 'cosmos3', '[]', '{"model": "cosmos3", "prompt": "a f\u00f6x", "seed": 1, "size": "64x48", "seconds": "0.208", "output_format": "mp4"}', 1798214745.521991, 1, 1, NULL, NULL, true, 99, 0, 1798214746.044016, 7202, NULL);
+INSERT INTO public.mstar_jobs VALUES (2, 'video_b061faa232084a4da81a33dee0694b6e', 'cosmos3', '[]', '{"model": "cosmos3", "prompt": "too large", "seed": 2, "size": "64x48", "seconds": "0.208", "output_format": "npy"}', 1798214746.0830019, 1, 1, NULL, NULL, true, 99, 0, 1798214746.5260088, 0, '{"code": "result_too_large", "message": "the result has 46208 bytes, and results.max_bytes is 40000"}');
+INSERT INTO public.mstar_jobs VALUES (3, 'video_e8bb3bcb7f8b4ce5a5081aa464907f46', 'cosmos3', '[]', '{"model": "cosmos3", "prompt": "a kite", "seed": 3, "size": "64x48", "seconds": "0.208", "output_format": "npy"}', 1798214752.8599918, 1, 0, NULL, NULL, true, 29, 0, NULL, 0, NULL);
+INSERT INTO public.mstar_jobs VALUES (4, 'video_a2129a438cb149e59cf8703c0ed25dd2', 'cosmos3', '["vae_encoder"]', '{"model": "cosmos3", "prompt": "a boat", "seed": 1557035726, "size": "64x48", "seconds": "0.208", "output_format": "npy"}', 1798214752.9050126, 0, 0, NULL, NULL, false, 0, 0, NULL, 0, NULL);
+INSERT INTO public.mstar_store VALUES ('9626d9dc92874d5d', true, 7202);
 INSERT INTO public.mstar_version VALUES ('1');
 SELECT pg_catalog.setval('public.mstar_jobs_number_seq', 4, true);
 ALTER TABLE ONLY public.mstar_jobs
