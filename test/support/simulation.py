@@ -378,11 +378,9 @@ class Simulation(contextlib.AbstractContextManager):
 
     def edit(self, layout=None, **fields):
         """Change the deployment file, and wait until the server has noticed."""
-        before, old = self.edit_status, self._file
-        self._file = old | fields | ({"node_groups": node_groups(layout)} if layout else {})
-        self.wait_until(
-            lambda: self.edit_status is not before or self._file == old or self.conductor.draining
-        )
+        self._file = self._file | fields | ({"node_groups": node_groups(layout)} if layout else {})
+        self.wait_until(lambda: self.conductor.watcher._text == str(self._file) or self.conductor.draining)
+        self.wait(0)
 
     def submit(self, prompt="hello", *, stream=False, **params):
         """The ticket, or the refusal."""
