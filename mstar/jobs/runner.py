@@ -32,9 +32,8 @@ class JobRunner:
     def __init__(self, conductor: Conductor, store: StoreAccess) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid.uuid4().hex[:8]}"
         self.attempts: dict[Attempt, asyncio.Task[None]] = {}
-        self.uncollected: dict[
-            str, float
-        ] = {}  # when each job of a temporary store ended, until its client comes
+        # When each job of a temporary store ended, until its client has fetched it.
+        self.uncollected: dict[str, float] = {}
         self._conductor = conductor
         self._store = store
         self._reported: dict[Claim, Report] = {}
@@ -110,8 +109,9 @@ class JobRunner:
         await self._claim_from(view)
 
     async def _claim_from(self, view: "QueueView") -> None:
-        # After an outage every lease has run out, and the owners must get the chance to renew them.
-        abandoned_too = time.monotonic() - self._store.back_at > self._lease_s
+        # After an outage every lease has run out, and after a pause our own have. Owners renew first.
+        is_renewal_late = bool(self.attempts) and time.monotonic() - self._renewed_at > self._lease_s / 2
+        abandoned_too = time.monotonic() - self._store.back_at > self._lease_s and not is_renewal_late
         queue, model = self._conductor.scheduler.queue, self._conductor.config.model
         queue.backlog = view.unclaimed + view.abandoned + sum(not each.ticket for each in self.attempts)
         if not (view.unclaimed or (view.abandoned and abandoned_too)):
@@ -154,9 +154,8 @@ class JobRunner:
             return (
                 len(scheduler.queue) < replicas or time.monotonic() - self._nothing_waited_at > HEAD_START_S
             )
-        return all(each.ticket and each.ticket.has_started for each in running) and scheduler.has_room_on(
-            node
-        )
+        have_all_started = all(each.ticket and each.ticket.has_started for each in running)
+        return have_all_started and scheduler.has_room_on(node)
 
     def _start(self, job: JobRecord, age_s: float) -> None:
         def forget(task: asyncio.Task[None]) -> None:
@@ -169,10 +168,8 @@ class JobRunner:
             }
             self.wake()
             self._conductor.clock.notify()
-            if not task.cancelled() and (
-                error := task.exception()
-            ):  # its lease runs out, and it is tried again
-                log.error("the attempt at %s raised", job.id, exc_info=error)
+            if not task.cancelled() and (error := task.exception()):
+                log.error("%s raised, and waits for its lease to run out", job.id, exc_info=error)
 
         if not self._store.is_durable:
             self.uncollected[job.id] = math.inf
