@@ -70,13 +70,13 @@ class Conductor(Leader):
         """Accept a request into the queue, or raise `Refused`. The field `chosen_by` set its modality."""
         return self.scheduler.add(await self.accept(request, chosen_by=chosen_by), stream=stream)
 
-    async def accept(self, request: Request, *, chosen_by: str = "model", is_job: bool = False) -> Job:
-        """Check a request, or raise `Refused`. The job store counts the room for its own."""
+    async def accept(self, request: Request, *, chosen_by: str = "model", check_room: bool = True) -> Job:
+        """Check a request, or raise `Refused`."""
         if request.modality not in self.model.modalities:
             gives = " and ".join(sorted(self.model.modalities))
             raise Refused(f"the model {self.config.model} gives {gives}, not {request.modality}", chosen_by)
         self._check_ready()
-        if not is_job:
+        if check_room:
             self.scheduler.queue.check_room()
         job = await asyncio.to_thread(make_job, self.model, request)
         if self.draining or self.failure:

@@ -81,11 +81,12 @@ class JobRunner:
         """Write what has changed. Clients read only the database, so progress never falls between servers."""
         waiting, self._has_reported = self._has_reported, asyncio.Event()
         reports = {each.claim: each.report for each in self.attempts}
-        is_due = time.monotonic() - self._renewed_at > self._lease_s / RENEWALS_PER_LEASE
-        if reports and (is_due or self._has_news()):
-            began = time.monotonic()
-            await self._store.query(lambda store: store.table.renew(reports, self._lease_s))
-            self._reported, self._renewed_at = reports, began
+        is_due = (began := time.monotonic()) - self._renewed_at > self._lease_s / RENEWALS_PER_LEASE
+        if news := {
+            claim: each for claim, each in reports.items() if is_due or self._reported.get(claim) != each
+        }:
+            await self._store.query(lambda store: store.table.renew(news, self._lease_s))
+        self._reported, self._renewed_at = reports, began if is_due else self._renewed_at
         waiting.set()
 
     async def close(self) -> None:

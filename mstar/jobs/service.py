@@ -38,6 +38,7 @@ class JobService:
         self._conductor = conductor
         self._store = StoreAccess.of(conductor.config.results, conductor.local.paths.folder)
         self._runner = JobRunner(conductor, self._store)
+        self._was_full = False
         gauge = Gauge(
             "mstar_job_store_up", "0 while the job database or folder is away.", registry=conductor.registry
         )
@@ -64,7 +65,8 @@ class JobService:
 
     async def create(self, request: Request) -> JobRecord:
         conductor, queue = self._conductor, self._conductor.scheduler.queue
-        job = await conductor.accept(request, is_job=True)
+        # The queue's count lags, so only the store may say "full" first. After that a refusal costs no write.
+        job = await conductor.accept(request, check_room=self._was_full)
         model, prompt, seed = conductor.config.model, job.request.prompt[:1000], job.request.seed
         details = {"model": model, "prompt": prompt, "seed": seed, **job.model.describe(job.model_job)}
         job_input = JobInput(job.request, dict(job.model.settings_of(job.model_job)), job.fingerprint)
@@ -73,6 +75,7 @@ class JobService:
         nodes = frozenset(job.model.optional_nodes_of(job.model_job))
         new = NewJob(model, nodes, details, deadline=time.monotonic() + QUERY_TIMEOUT_S - 1)
         created = await self._ask(lambda store: store.create(new, job_input, self._runner.name, room))
+        self._was_full = not created
         if not created:
             raise queue.full_error()
         queue.backlog += 1
@@ -118,6 +121,7 @@ class JobService:
         if not await self._ask(lambda store: store.delete(job_id)):
             raise _not_found()
         self._runner.uncollected.pop(job_id, None)
+        self._was_full = False
         self._runner.cancel(job_id)
         self._runner.wake()
 
