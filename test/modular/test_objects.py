@@ -7,6 +7,7 @@ import queue
 
 import pytest
 import torch
+import zmq
 from msgspec import structs
 
 from mstar.protocol import values
@@ -68,7 +69,8 @@ def test_only_whole_objects_of_the_store_are_read(objects, tmp_path):
 
 
 def test_a_client_without_the_key_is_never_answered(access, folder):
-    stranger = RemoteObjects(structs.replace(access, key=access.key[::-1].replace(access.key[-1], "0")), 0.3)
+    another_key, _ = zmq.curve_keypair()
+    stranger = RemoteObjects(structs.replace(access, key=another_key.decode()), 0.3)
     with pytest.raises(TimeoutError, match=r"object store at 127\.0\.0\.1"):
         stranger.write(new_name(0), memoryview(b"12"))
     assert folder.names() == []
