@@ -4,7 +4,7 @@ A suspect, which is a request that has been in a crash, gets a domain to itself.
 it is the cause, and no other request is hit. The other domains go on as usual.
 
 It moves at once to a domain that is idle. A busy one is emptied for it, unless that is the last one serving
-and another is restarting: then the suspect waits for that restart, and not everyone else for the suspect.
+and another is restarting. It then shares that one at once, and waits for the restart only if it crashes again.
 """
 
 from collections.abc import Iterable, Mapping
@@ -67,12 +67,17 @@ class _Planner:
             self._start(ticket, Route())
 
     def _must_isolate(self, ticket: Ticket, crashes: list[Crash]) -> bool:
-        """One kill from outside is too little to stall a request in mid-flow, or all the others, for."""
-        node = crashes[-1].node
-        is_weak = len(crashes) == 1 and crashes[0].fault.kind is FaultKind.KILLED
-        can_spare_one = any(map(self._can_spare, self._shared & self._router.domains_with(node)))
-        return not is_weak or (
-            not ticket.snapshot and (can_spare_one or not self._router.is_restarting(node))
+        """One crash is too little to wait for a restart, and one kill to stall anything in mid-flow."""
+        if len(crashes) > 1:
+            return True
+        node, was_killed = crashes[0].node, crashes[0].fault.kind is FaultKind.KILLED
+        if was_killed and ticket.snapshot:
+            return False
+        candidates = self._shared & self._router.domains_with(node)
+        return (
+            any(map(self._can_spare, candidates))
+            or not self._router.is_restarting(node)
+            or (not was_killed and any(map(self._is_idle, candidates)))
         )
 
     def _isolate(self, ticket: Ticket, crashes: list[Crash]) -> None:

@@ -1,5 +1,7 @@
 """What each kind of fault costs, on the real conductor with simulated ranks."""
 
+import signal
+
 import pytest
 
 from mstar.models import Refused
@@ -36,6 +38,29 @@ class TestOneOfTwoReplicasFails:
             ticket = server.submit(steps=3)
             server.host.kill(rank_with_state(server))
             assert (server.outcome(ticket), server.status) == (200, "degraded")
+
+    @pytest.mark.parametrize("saves", [None, "inline"])
+    @pytest.mark.parametrize("code", [-signal.SIGKILL, -signal.SIGSEGV, 7])
+    def test_its_request_moves_without_waiting_though_the_other_is_busy(self, code, saves):
+        with Simulation("two") as server:
+            server.host.load_s = 600
+            _, ticket = (server.submit(name, steps=10, saves=saves) for name in "ab")
+            server.submit("c", steps=3000)
+            server.wait(0.55)
+            server.host.kill(2, code)
+            assert (server.outcome(ticket), ticket.restarts, server.status) == (200, 1, "degraded")
+
+    @pytest.mark.parametrize("method", ["count", "count_batch"])
+    @pytest.mark.parametrize("deed", ["exit", "hang"])
+    def test_a_bad_request_that_moves_there_is_found_out_and_the_other_finishes(self, deed, method):
+        with Simulation("two") as server:
+            server.host.load_s = 20
+            good = server.submit("good", steps=100, saves="inline", method=method)
+            bad = server.submit("bad", steps=3, deed=deed, method=method)
+            server.wait(100)
+            assert (server.outcome(good), server.outcome(bad)) == (200, 500)
+            # In a batch the second crash cannot be told from its neighbours', so it takes a third.
+            assert server.conductor.health().generation <= 2 + (method == "count_batch")
 
     def test_state_that_it_held_between_two_steps_is_made_again(self):
         with Simulation("two") as server:
@@ -112,7 +137,7 @@ class TestABadDevice:
             server.call(server.link.connect)
             server.wait_until(lambda: server.status == "healthy", 5)
 
-    def test_that_cannot_start_again_keeps_its_request_from_a_busy_replica_for_one_try_only(self):
+    def test_that_cannot_start_again_leaves_its_request_to_a_busy_replica(self):
         with Simulation("two", max_restarts=10) as server:
             _, ticket = (server.submit(name, steps=steps) for name, steps in (("a", 30), ("b", 10)))
             server.wait(0.5)
