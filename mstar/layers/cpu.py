@@ -6,6 +6,7 @@ Each choice applies to float32 on the CPU only, and changes results by no more t
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,20 +14,36 @@ from torch.overrides import TorchFunctionMode
 
 # For these token counts, typical of decoding, numpy's BLAS beats torch's on one thread.
 FEW_TOKENS = frozenset([1, *range(4, 33)])
+DECODED_AT_ONCE = frozenset(range(1, 17))
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` on any device, through numpy where that is faster."""
-    if (
-        x.is_cpu
-        and not torch.compiler.is_dynamo_compiling()  # a compiler picks its own kernels
-        and x.size(0) in FEW_TOKENS
-        and x.dtype == torch.float32
-        and torch.get_num_threads() == 1
-    ):
+    if is_bound_by_overhead(x, FEW_TOKENS):
         result = torch.from_numpy(x.numpy() @ weight.numpy().T)
         return result if bias is None else result.add_(bias)
     return F.linear(x, weight, bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`torch.rms_norm` on any device, through numpy where that is faster."""
+    if x.ndim > 1 and is_bound_by_overhead(x) and weight.dtype == x.dtype and not weight.requires_grad:
+        values = x.numpy()
+        mean_square = np.add.reduce(values * values, -1, keepdims=True) / values.shape[-1]
+        return torch.from_numpy(values / np.sqrt(mean_square + eps) * weight.numpy())
+    return torch.rms_norm(x, weight.shape, weight, eps)
+
+
+def is_bound_by_overhead(x: Tensor, token_counts: frozenset[int] = DECODED_AT_ONCE) -> bool:
+    """Whether `x` is a few tokens on one CPU thread, where calling a torch op costs more than its work."""
+    return (
+        x.is_cpu
+        and not torch.compiler.is_dynamo_compiling()  # a compiler picks its own kernels
+        and x.size(0) in token_counts
+        and x.dtype == torch.float32
+        and not x.requires_grad
+        and torch.get_num_threads() == 1
+    )
 
 
 def prefers_column_major(device: torch.device, dtype: torch.dtype) -> bool:

@@ -17,7 +17,13 @@ class Registered:
         self.name = name
 
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        return self if module is None else nn.Module.__getattr__(module, self.name)
+        if module is None:
+            return self
+        if (found := module._modules.get(self.name)) is not None:
+            return found
+        if self.name in module._parameters:
+            return module._parameters[self.name]
+        return nn.Module.__getattr__(module, self.name)
 
 
 def registered() -> Any:

@@ -1,8 +1,8 @@
 """RMSNorm."""
 
-import torch
 from torch import Tensor
 
+from mstar.layers.cpu import rms_norm
 from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
 
@@ -15,5 +15,4 @@ class RMSNorm(Layer):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        return torch.rms_norm(x, weight.shape, weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)

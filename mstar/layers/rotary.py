@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mstar.layers.cpu import is_bound_by_overhead
+
 
 def rotary_frequencies(head_dim: int, theta: float) -> Tensor:
     """RoPE's inverse frequencies, [head_dim / 2], in float32 on the CPU."""
@@ -16,7 +18,13 @@ class Rotation:
         cos, sin = angles.cos(), angles.sin()
         self.cos = torch.cat([cos, cos], -1).unsqueeze(1).to(device, dtype)
         self.signed_sin = torch.cat([-sin, sin], -1).unsqueeze(1).to(device, dtype)
+        self._matrices = None
+        if is_bound_by_overhead(self.cos):  # then one product is quicker than three elementwise ops
+            swap = self.signed_sin[:, 0].diag_embed().roll(angles.size(-1), 1)
+            self._matrices = self.cos[:, 0].diag_embed() + swap
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply RoPE to [tokens, heads, head_dim]."""
+        if self._matrices is not None and x.shape[:-2] == self.cos.shape[:1] and x.dtype == self.cos.dtype:
+            return torch.bmm(x, self._matrices)
         return (x * self.cos).addcmul_(x.roll(x.size(-1) // 2, -1), self.signed_sin)

@@ -139,14 +139,19 @@ def test_weights_that_are_not_as_the_config_says_are_named(tmp_path):
         weights_in(tmp_path)
 
 
-def test_rms_norm_scales_each_row(tmp_path):
+@pytest.fixture(params=[1, 2], ids=["tuned_for_one_thread", "plain"])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+
+
+def test_rms_norm_scales_each_row(tmp_path, threads):
     save_file({"norm.weight": noise(6)}, tmp_path / "model.safetensors")
     x = noise(3, 2, 6, seed=1)
     expected = x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * noise(6)
     torch.testing.assert_close(RMSNorm(weights_in(tmp_path), "norm", 6, 0.1)(x), expected)
 
 
-def test_a_rotation_multiplies_by_a_complex_phase():
+def test_a_rotation_multiplies_by_a_complex_phase(threads):
     torch.testing.assert_close(rotary_frequencies(4, 100.0), torch.tensor([1.0, 0.1]))
     x, angles = noise(5, 2, 8), 4 * noise(5, 4, seed=1)
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(5, 4), angles).unsqueeze(1)
