@@ -88,6 +88,7 @@ class Prepared(Message):
     manifest: Manifest | None = None  # of a checkpoint in a folder
     kept_capacity: int = 0  # the most bytes of weights that it keeps beside its ranks' own copies
     time_ns: int = 0  # by its own clock. Files that are older are those that the server started with
+    device_bytes: tuple[int, ...] = ()  # the size of each accelerator that it can see
 
 
 class HostFailed(Message):
