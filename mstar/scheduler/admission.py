@@ -4,7 +4,7 @@ A suspect, which is a request that has been in a crash, gets a domain to itself.
 it is the cause, and no other request is hit. The other domains go on as usual.
 
 It moves at once to a domain that is idle. A busy one is emptied for it, unless that is the last one serving
-and another is restarting. It then shares that one at once, and waits for the restart only if it crashes again.
+and another is restarting. It then shares that one at once, and waits only after a second crash.
 """
 
 from collections.abc import Iterable, Mapping
