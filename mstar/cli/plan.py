@@ -9,10 +9,11 @@ import typer
 from msgspec import json
 
 from mstar.cli import options
-from mstar.config import ConfigError, DeploymentConfig
+from mstar.config import DeploymentConfig
 from mstar.logs import printable
 from mstar.mesh import AXES, Layout, Placement, Step, Strategy, creation_steps, resolve_strategy
 from mstar.mesh.single_points import single_points_of_failure
+from mstar.sizes import name_bytes
 
 log = logging.getLogger("mstar")
 
@@ -32,12 +33,24 @@ def plan(
     ] = None,
     hosts: options.HostCount = 1,
     checkpoint: Annotated[str | None, typer.Option(help="Estimate memory for this checkpoint.")] = None,
+    device_memory: Annotated[
+        str | None, typer.Option(metavar="24GB", help="Say whether it fits in that much for each rank.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="1280x720", help="Of the request to plan for.")] = None,
+    frames: Annotated[int | None, typer.Option(min=1, help="Of that request; 1 for an image.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, max=2**31, help="Of its prompt, and for text of the reply too.")
+    ] = None,
+    image: Annotated[bool, typer.Option("--image", help="It brings a first frame.")] = False,
     device: options.Device = None,
     group_strategy: options.GroupStrategy = None,
     overrides: options.Overrides = None,
     log_level: options.LogLevel = "info",
 ) -> None:
-    """Print the mesh, its failure domains and each rank's steps. Starts nothing and needs no device."""
+    """Print the mesh, its failure domains, and each rank's steps and memory. Needs no device."""
+    from mstar.cli.plan_memory import memory_lines, report_memory
+    from mstar.models import ShapeFlags
+
     options.start_logging(log_level)
     deployment = options.read_config(
         options.one_config(config, config_option),
@@ -46,11 +59,16 @@ def plan(
         device=device,
         group_strategy=group_strategy,
         checkpoint=checkpoint,
+        device_memory=device_memory,
     )
     placement = Placement.of(deployment, hosts)
     device_type = "cuda" if deployment.device == "auto" else deployment.device  # the stricter of two alike
     strategy = resolve_strategy(deployment.group_strategy, device_type)
     report = describe(deployment, placement, strategy)
+    memory = report_memory(deployment, placement.layout, device_type, ShapeFlags(size, frames, tokens, image))
+    report |= memory.overall
+    for rank in report["ranks"]:
+        rank |= memory.ranks[rank["rank"]]
     for warning in report["warnings"]:
         log.warning("%s", warning)
     explanation = None
@@ -61,14 +79,14 @@ def plan(
     if as_json:
         print(json.encode(report | ({"explain": explanation.as_json()} if explanation else {})).decode())
         return
-    print("\n".join(printable(line) for line in _lines(deployment, report, with_steps=not explanation)))
+    lines = *_lines(deployment, report, with_steps=not explanation), *memory_lines(report)
+    print("\n".join(map(printable, lines)))
     if explanation:
         print(f"\n{explanation.text()}")
 
 
 def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy) -> dict[str, Any]:
     layout, blocks = placement.layout, placement.ranks_by_host
-    weights = _weight_bytes(config, layout)
     as_dict = functools.cache(Step._asdict)  # most steps are the same on every rank
     tp_groups = dict.fromkeys(group for instance in layout.instances for group in instance.tp_groups)
     return {
@@ -103,7 +121,6 @@ def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy)
                 ],
             }
             | ({"host": placement.host_of(rank)} if len(blocks) > 1 else {})
-            | ({"weight_bytes": weights[rank]} if weights else {})
             for rank in range(layout.world_size)
         ],
         "hosts": [{"host": host, "ranks": list(ranks)} for host, ranks in enumerate(blocks)],
@@ -121,28 +138,6 @@ def _needed_nodes(config: DeploymentConfig, layout: Layout) -> Collection[str]:
     from mstar.models.registry import MODELS, model_class
 
     return model_class(config.model).needed_nodes() if config.model in MODELS else layout.nodes
-
-
-def _weight_bytes(config: DeploymentConfig, layout: Layout) -> list[int] | None:
-    """For the built-in models, where the checkpoint's config is at hand."""
-    from mstar.models.registry import MODELS, load_model
-
-    if config.model not in MODELS:
-        return None
-    try:
-        model = load_model(config)
-    except ConfigError as error:  # the mesh can still be planned
-        log.warning("`mstar serve` would refuse this: %s", error)
-        return None
-    totals = [0] * layout.world_size
-    for node in model.nodes:
-        for instance in layout.replicas(node):
-            for position, rank in enumerate(instance.ranks):
-                size = model.weight_bytes(node, instance.tp_size, position)
-                if size is None:
-                    return None
-                totals[rank] += size
-    return totals
 
 
 def _lines(config: DeploymentConfig, report: dict[str, Any], *, with_steps: bool) -> Iterator[str]:
@@ -167,12 +162,8 @@ def _lines(config: DeploymentConfig, report: dict[str, Any], *, with_steps: bool
     for rank in report["ranks"]:
         yield ""
         host = f" on host {rank['host']}" if "host" in rank else ""
-        weights = f", about {_size(rank['weight_bytes'])} of weights" if "weight_bytes" in rank else ""
+        weights = f", about {name_bytes(rank['weight_bytes'])} of weights" if "weight_bytes" in rank else ""
         yield f"rank {rank['rank']}{host}{weights}"
         for number, step in enumerate(rank["steps"] if with_steps else (), start=1):
             role = "" if rank["rank"] in step["ranks"] else "  as a non-member"
             yield f"  {number:>3}  {step['kind']:<8}  {tuples([step['ranks']])}{role}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

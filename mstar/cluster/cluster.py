@@ -36,6 +36,7 @@ class Cluster:
         self.uncompared_facts: Collection[str] = ()  # in which a follower may differ from host 0
         self._link = link
         self._unchecked: dict[int, hosts.Join] = {}  # followers that came before host 0 knew its own facts
+        self._device_bytes: dict[int, tuple[int, ...]] = {}  # by host, as of when it was last there
         self._is_first_start = True
         self._joins: Counter[int] = Counter()  # by host
         self._ids = itertools.count()
@@ -63,6 +64,16 @@ class Cluster:
 
     def reconfigure(self, config: DeploymentConfig) -> None:
         self.config, self.placement = config, Placement.of(config, self.local.host_count)
+
+    def memory_limit(self, rank: int, placement: Placement | None = None) -> int | None:
+        """`device_memory`, or the rank's share of its device if that is less. None on CPU by default."""
+        placement, limits = placement or self.placement, [self.config.device_memory]
+        host = placement.host_of(rank)
+        if sizes := self._device_bytes.get(host):
+            block = placement.ranks_by_host[host]
+            device = (rank - block.start) % len(sizes)
+            limits.append(sizes[device] // max(1, len(block[device :: len(sizes)])))
+        return min(filter(None, limits), default=None)
 
     def absent_ranks(self) -> set[int]:
         blocks = enumerate(self.placement.ranks_by_host)
@@ -201,7 +212,7 @@ class Cluster:
                 self._ends[event.id] = event
                 self.clock.notify()
             case hosts.Prepared() if host == 0:
-                self.present[0] = event
+                self.present[0], self._device_bytes[0] = event, event.device_bytes
                 self._admit_followers()
                 self.clock.notify()
             case hosts.HostFailed() if host == 0 or self._is_first_start:
@@ -220,7 +231,7 @@ class Cluster:
                 if theirs.get(field) != value and field not in self.uncompared_facts
             ]
             if not differences:
-                self.present[host] = join.prepared
+                self.present[host], self._device_bytes[host] = join.prepared, join.prepared.device_bytes
                 self._joins[host] += 1
                 if self._is_first_start and host == 1:
                     self.local.address = address_towards(join.address)

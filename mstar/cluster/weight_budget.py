@@ -11,7 +11,9 @@ from safetensors import SafetensorError, safe_open
 from mstar.config import ConfigError
 from mstar.mesh import Layout
 from mstar.models import Model
+from mstar.models.memory_plan import estimate_weights
 from mstar.protocol.manifest import Manifest
+from mstar.sizes import name_bytes
 from mstar.storage.weight_store import UNLIMITED
 
 # Host memory for an accelerator's rank: the driver, the tensor that it is loading, and decoded frames.
@@ -32,7 +34,7 @@ def choose_budget(
     available: int,
     ranks: int,
 ) -> Budget:
-    size = "the weights" if estimate is None else f"about {_size(estimate)} of weights"
+    size = "the weights" if estimate is None else f"about {name_bytes(estimate)} of weights"
     if setting is False:
         return Budget(0, "keep_weights: false, so a recovery reads the weights from disk")
     if not has_memfd:
@@ -40,19 +42,21 @@ def choose_budget(
             raise ConfigError("keep_weights: true needs Linux's memfd_create, which fails here; use auto")
         return Budget(0, "keep_weights: auto keeps nothing, since memfd_create is not available")
     if setting is True:
-        return Budget(UNLIMITED, f"keep_weights: true keeps {size}; {_size(available)} is available")
+        return Budget(UNLIMITED, f"keep_weights: true keeps {size}; {name_bytes(available)} is available")
     if device_type == "cpu":
         if (estimate or 0) > available:
             return Budget(
-                0, f"keep_weights: auto keeps nothing, since {size} would not fit in {_size(available)}"
+                0, f"keep_weights: auto keeps nothing, since {size} would not fit in {name_bytes(available)}"
             )
         # Weights that the ranks use in place are not bounded. This is for a model that copies them, so
         # that a copy on each rank, the kept one and some room for the work all fit.
-        why = f"which CPU ranks share in place of their own copies; {_size(available)} is available"
+        why = f"which CPU ranks share in place of their own copies; {name_bytes(available)} is available"
         return Budget(available // (ranks + 2), f"keep_weights: auto keeps {size}, {why}")
     reserve = ranks * RANK_RESERVE_BYTES
     room = max(0, available - reserve)
-    numbers = f"{_size(room)} ({_size(available)} available, less {_size(reserve)} for the ranks)"
+    numbers = (
+        f"{name_bytes(room)} ({name_bytes(available)} available, less {name_bytes(reserve)} for the ranks)"
+    )
     if not room or (estimate or 0) > room:
         return Budget(0, f"keep_weights: auto keeps nothing, since {size} would not fit in {numbers}")
     return Budget(room, f"keep_weights: auto keeps {size}, up to {numbers}")
@@ -76,8 +80,8 @@ def estimate_bytes(model: Model[Any], ranks: Collection[int], manifest: Manifest
 
 def _weight_bytes(model: Model[Any], node: str, tp_size: int, place: int) -> int | None:
     try:
-        return model.weight_bytes(node, tp_size, place)
-    except Exception:  # a model's own code, which may count on `open`; an estimate must not stop a start
+        return estimate_weights(model, node, tp_size, place)
+    except ConfigError:  # `open` will say the same
         return None
 
 
@@ -100,7 +104,3 @@ def _count_weights(file: Path) -> int:
             return sum(math.prod(tensors.get_slice(key).get_shape()) for key in tensors.keys())  # noqa: SIM118
     except (OSError, SafetensorError):  # the load will say what is wrong
         return 0
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -13,6 +13,7 @@ from mstar.cluster.leader_link import HostLost
 from mstar.cluster.local import LocalHost
 from mstar.conductor.config_watcher import ConfigWatcher
 from mstar.conductor.leader import Leader
+from mstar.conductor.memory_check import MemoryCheck
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.live import LIVE_FIELDS, check_live_edit
 from mstar.models import Model, Refused, Request
@@ -35,7 +36,8 @@ NOT_BEGUN = "the server is stopping and had not begun this request"
 
 class OpenModel(NamedTuple):
     model: Model[Any]
-    canary: Job | None
+    canary: Job | None = None
+    memory: MemoryCheck | None = None
 
 
 class Conductor(Leader):
@@ -51,7 +53,7 @@ class Conductor(Leader):
         super().__init__(config, local, endpoint)
         self.model = model
         self.watcher = watcher
-        self._good = OpenModel(model, None)  # what an edit that fails goes back to
+        self._good = OpenModel(model)  # what an edit that fails goes back to
         self._latest = self._good
         if watcher:  # the leader's file then rules, and a follower's copy may lag behind it
             self.cluster.uncompared_facts = LIVE_FIELDS
@@ -78,7 +80,7 @@ class Conductor(Leader):
         self._check_ready()
         if check_room:
             self.scheduler.queue.check_room()
-        job = await asyncio.to_thread(make_job, self.model, request)
+        job = await asyncio.to_thread(self._make_job, self._latest, request)
         if self.draining or self.failure:
             self._check_ready()
         self.scheduler.check_not_quarantined(job)
@@ -93,14 +95,12 @@ class Conductor(Leader):
     def model_identity(self) -> dict[str, str]:
         """What two servers must have in common for one to go on from the other's snapshot."""
         host = self.cluster.present[0]
-        usual_dtype = "float32" if host.device_type == "cpu" else "bfloat16"
-        dtype = usual_dtype if self.config.dtype == "auto" else self.config.dtype
         # A hash, since options may hold a token.
         options = hashlib.sha256(host.facts["model_kwargs"].encode()).hexdigest()[:16]
         return {
             "version": __version__,
             "checkpoint": host.facts["checkpoint"],
-            "dtype": dtype,
+            "dtype": self.config.dtype_on(host.device_type),
             "model_kwargs": options,
         }
 
@@ -142,6 +142,13 @@ class Conductor(Leader):
         self.scheduler.turn_away(Unserved(f"the server {why}", 503, "stopped", retry=True), started_too=True)
         super().notify_shutdown()
 
+    @staticmethod
+    def _make_job(opened: OpenModel, request: Request) -> Job:
+        job = make_job(opened.model, request)
+        if opened.memory:
+            opened.memory.check(job)
+        return job
+
     def _check_ready(self) -> None:
         health = self.health()
         # A change of mesh is planned and no fault, so requests wait in the queue for it.
@@ -151,7 +158,9 @@ class Conductor(Leader):
 
     async def _open_model(self) -> None:
         await self.clock.until(lambda: self.local.prepared)
-        self._good = await on_daemon_thread(lambda: self._open(self.model))
+        opened = await on_daemon_thread(lambda: self._open(self.model))
+        await self.clock.until(lambda: not self.cluster.absent_ranks())  # the supervisor holds the deadline
+        self._good = await on_daemon_thread(lambda: self._plan_memory(opened))
         self._use(self._good)
         self.supervisor.allow_loading()
 
@@ -161,9 +170,15 @@ class Conductor(Leader):
         model.open(Path(checkpoint[0]) if checkpoint else None)
         return OpenModel(model, make_canary(model))
 
+    def _plan_memory(self, opened: OpenModel) -> OpenModel:
+        if memory := MemoryCheck.of(opened.model, self.cluster):
+            memory.log_what_fits()
+        return opened._replace(memory=memory)
+
     def _use(self, opened: OpenModel) -> None:
         self._latest, self.model, self.config = opened, opened.model, opened.model.config
         self.scheduler.use_canary(opened.canary)
+        self.scheduler.memory.use(opened.memory.planner if opened.memory else None)
         self.scheduler.reconfigure(self.config)
 
     async def _apply_edits(self, watcher: ConfigWatcher) -> None:
@@ -186,7 +201,7 @@ class Conductor(Leader):
         check_small_files((host := self.cluster.present[0]).manifest)
         if model.config.node_groups != self.config.node_groups and not host.kept_capacity:
             check_weight_files(host.manifest)  # or not even the old mesh could start again
-        return self._open(model)
+        return self._plan_memory(self._open(model))
 
     def _settle_edit(self, failure: str | None) -> None:
         assert self.watcher

@@ -22,6 +22,7 @@ from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
 from mstar.config.spellings import (
     Anything,
     AutoSwitch,
+    Bytes,
     Choice,
     Count,
     Names,
@@ -137,6 +138,8 @@ class DeploymentConfig(Section):
         Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(DTYPE.read), DTYPE.json_schema()
     ] = "auto"
     """auto is float32 on CPU and bfloat16 on accelerators."""
+    device_memory: Bytes = None
+    """What one rank may use, such as 80GB. By default its device's size, and no limit on CPU."""
     group_strategy: Annotated[
         Literal["auto", "two_pass", "mixed"], BeforeValidator(STRATEGY.read), STRATEGY.json_schema()
     ] = "auto"
@@ -203,6 +206,10 @@ class DeploymentConfig(Section):
     def step_deadline_s(self) -> float:
         """`step_timeout_s`, kept below the timeout whose expiry crashes the ranks that wait."""
         return min(self.step_timeout_s, 0.8 * self.dist_timeout_s)
+
+    def dtype_on(self, device_type: str) -> str:
+        usual = "float32" if device_type == "cpu" else "bfloat16"
+        return usual if self.dtype == "auto" else self.dtype
 
     def notices(self) -> list[str]:
         """What the file asks for that has no effect here."""

@@ -17,6 +17,7 @@ MAX_NAMES = 64
 MAX_SECONDS = 30 * 86400
 
 NUMBER = r"[-+]?(?:[0-9][0-9_]{0,40}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+BYTES = rf"({NUMBER}) ?([kKmMgGtT])([iI])?[bB]?"
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 DASH = "[-\N{EN DASH}]"
 SPAN = rf"[0-9]{{1,9}}(?:(?:{DASH}| {DASH} )[0-9]{{1,9}})?"
@@ -53,6 +54,22 @@ def read_seconds(value: object) -> float:
     if not 0 < number <= MAX_SECONDS:
         raise ValueError(f"{name_value(value)} is out of range; use seconds above 0 and up to {MAX_SECONDS}")
     return float(number)
+
+
+def read_bytes(value: object) -> int | None:
+    """From 80GB, 24 GiB, 512Mi or a number of bytes. auto is None."""
+    if str(value).strip().lower() == "auto":
+        return None
+    found = re.fullmatch(BYTES, value.strip()) if isinstance(value, str) else None
+    number = read_number(found[1] if found else value)
+    if number is None:
+        raise ValueError(f"{name_value(value)} is not a size; write it as in 80GB, 24GiB or 512MB")
+    if found:
+        number *= (1024 if found[3] else 1000) ** (1 + "kmgt".index(found[2].lower()))
+    if not 10**6 <= number < 2**60:
+        mend = "it is out of range" if found or number > 10**6 else "give its unit, as in 80GB"
+        raise ValueError(f"{name_value(value)} is no size for a device; {mend}")
+    return round(number)
 
 
 def read_switch(value: object) -> bool:
@@ -194,6 +211,19 @@ Count = Annotated[int, BeforeValidator(lambda value: read_count(value, 0)), _num
 Size = Annotated[int, BeforeValidator(lambda value: read_count(value, 1)), _number("integer", minimum=1)]
 Seconds = Annotated[
     float, BeforeValidator(read_seconds), _number("number", exclusiveMinimum=0, maximum=MAX_SECONDS)
+]
+Bytes = Annotated[
+    int | None,
+    BeforeValidator(lambda value: value if value is None else read_bytes(value)),
+    WithJsonSchema(
+        {
+            "anyOf": [
+                {"type": ["number", "null"], "minimum": 10**6},
+                _matching(f"{BYTES}|{NUMBER}"),
+                _any_case("auto"),
+            ]
+        }
+    ),
 ]
 Switch = Annotated[
     bool,

@@ -1,6 +1,7 @@
 """A model is a flow, which runs in the HTTP process, and its nodes, which run on the ranks."""
 
 from mstar.models.checkpoint import Checkpoint
+from mstar.models.memory import MemoryModel, Place, ShapeFlags, Usage
 from mstar.models.model import Model, Output, Refused, Request, Session
 from mstar.models.node import Call, Node, NodeContext, RequestState, batched_step, step
 from mstar.protocol.values import ResultFile
@@ -8,15 +9,19 @@ from mstar.protocol.values import ResultFile
 __all__ = [
     "Call",
     "Checkpoint",
+    "MemoryModel",
     "Model",
     "Node",
     "NodeContext",
     "Output",
+    "Place",
     "Refused",
     "Request",
     "RequestState",
     "ResultFile",
     "Session",
+    "ShapeFlags",
+    "Usage",
     "batched_step",
     "step",
 ]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from mstar.config import DeploymentConfig
 from mstar.models.checkpoint import Checkpoint, locate
+from mstar.models.memory import MemoryModel
 from mstar.protocol.values import ResultFile
 
 Job = TypeVar("Job")
@@ -66,6 +67,9 @@ class Session(Protocol):
 
     def replica(self, node: str) -> int:
         """Which replica of `node` serves this request. The answer holds for this whole run."""
+
+    def pieces(self, node: str) -> int:
+        """Into how many pieces the `MemoryModel` cuts this request's work on `node`, to make it fit."""
 
     async def fetch(self, file: ResultFile) -> Path:
         """Bring a node's file to this host. It is deleted once the request has been answered."""
@@ -126,17 +130,23 @@ class Model(ABC, Generic[Job]):
         """After an edit of the config: take over what must be shared with the requests of the old model."""
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
-        """The bytes of weights on one rank, for `mstar plan`. None where that needs a download.
+        """The bytes of weights on one rank, for the memory plan. None where that needs a download.
 
         `place` is the rank's position in its instance, so its TP rank is `place % tp_size`.
+        """
+        return None
+
+    def memory_model(self) -> MemoryModel[Job, Any] | None:
+        """What requests take of a device. With it, those that cannot fit are refused and others take turns.
+
+        It is called on a copy whose `config.device` is not auto.
         """
         return None
 
     @property
     def bytes_per_weight(self) -> int:
         """For `weight_bytes`. `device: auto` counts as an accelerator."""
-        dtype, device = self.config.dtype, self.config.device
-        return 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
+        return 4 if self.config.dtype_on(self.config.device) == "float32" else 2
 
     def check_text(self, text: str, param: str) -> None:
         """For `accept`: refuse text that is too long or is not valid Unicode."""

@@ -15,6 +15,7 @@ PHASES = (
     "ready",
 )
 WARM_UP = "warm_up"
+OUT_OF_MEMORY = "out_of_memory"  # the code of a refusal
 
 
 class Message(Struct, tag=True):
@@ -40,6 +41,7 @@ class RunStep(Message):
     node: str
     method: str
     calls: list[tuple[int, bytes]]  # each request's number and packed arguments
+    is_canary: bool = False  # then running out of memory is the rank's fault
 
 
 class Release(Message):
@@ -121,6 +123,7 @@ class Done(Message):
     step: int
     outcomes: list[Outcome]
     holds_state: list[bool]  # whether this rank now keeps anything for the request in this node
+    had_collective: bool = False
 
 
 class BackgroundDone(Message):
@@ -145,6 +148,17 @@ class Failed(Message):
     step: int | None = None
     is_secondary: bool = False  # raised while it waited for a peer
     missing_ranks: tuple[int, ...] = ()
+
+
+class OutOfMemory(Message):
+    """In place of `Done`, from a rank that ran out of memory before any collective of the step.
+
+    If its peers enter none either, the groups are in step and only the calls fail. If not, it is `failed`.
+    """
+
+    done: Done
+    failed: Failed
+    collectives: dict[tuple[int, ...], int]
 
 
 # A rank's host reports the rest on its behalf.
@@ -178,6 +192,7 @@ Report = (
     | BackgroundDone
     | Stored
     | Failed
+    | OutOfMemory
     | Spawned
     | Paused
     | Exited

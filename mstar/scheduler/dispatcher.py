@@ -30,6 +30,7 @@ class Call:
     method: str
     args: bytes
     handles: Sequence[Handle] = ()  # those in `args`, kept alive until the ranks have read them
+    is_canary: bool = False
 
     @property
     def replica(self) -> Replica:

@@ -143,5 +143,6 @@ class Executor:
                     call.ticket.has_started = True
                     self._metrics.queue_wait.observe(self._clock.now() - call.ticket.accepted_at)
             calls = [(call.session, call.args) for call in step.calls]
-            order = RunStep(step.id, step.replica.node, step.calls[0].method, calls)
+            is_canary = all(call.is_canary for call in step.calls)
+            order = RunStep(step.id, step.replica.node, step.calls[0].method, calls, is_canary)
             self._supervisor.start_step(step.replica.ranks, order)

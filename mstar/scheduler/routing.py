@@ -99,17 +99,24 @@ class Router:
             return replica.domain in route.finishes_on
         return state is State.SERVING or (state is State.PROBING and bool(route.probed_ranks))
 
-    def choose(self, node: str, route: Route, others: Collection[Replica]) -> Replica | None:
-        """The best usable replica for a session that has `others` of other nodes."""
+    def replicas_of(self, node: str) -> list[Replica]:
+        return self._replicas[node]
+
+    def candidates(self, node: str, route: Route, others: Collection[Replica]) -> list[Replica]:
+        """The replicas that a session may have, the best first. It has `others` of other nodes."""
         # Staying in one domain leaves a request exposed to one domain's faults. But a node that not all
         # of them have, such as a single VAE, must not draw every request to its own.
         near = {each.domain for each in others if self.domains_with(each.node) >= self.domains_with(node)}
 
-        def drawbacks(replica: Replica) -> tuple[int, ...]:
+        def strays(replica: Replica) -> tuple[bool, ...]:
             return (
                 route.probed_ranks.isdisjoint(replica.ranks),
                 replica.domain != route.isolated_on,
                 replica.domain in self.reserved,
+            )
+
+        def drawbacks(replica: Replica) -> tuple[int, ...]:
+            return (
                 replica.domain in route.finishes_on,
                 replica.domain not in near,
                 self._load[replica],
@@ -117,8 +124,9 @@ class Router:
                 replica.index,
             )
 
-        usable = (replica for replica in self._replicas[node] if self.is_usable(replica, route))
-        return min(usable, key=drawbacks, default=None)
+        usable = [replica for replica in self._replicas[node] if self.is_usable(replica, route)]
+        least = min(map(strays, usable), default=None)
+        return sorted((replica for replica in usable if strays(replica) == least), key=drawbacks)
 
     def bind(self, replica: Replica) -> Binding:
         self._load[replica] += 1

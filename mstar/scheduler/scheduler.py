@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Set
 
 from mstar.cluster.cluster import Cluster
@@ -17,10 +18,11 @@ from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
 from mstar.scheduler.evidence import gather_evidence
 from mstar.scheduler.executor import Executor
 from mstar.scheduler.handles import Handles
+from mstar.scheduler.memory_ledger import MemoryLedger
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.queue import RequestQueue
 from mstar.scheduler.retirement import Retirement
-from mstar.scheduler.routing import Route, Router
+from mstar.scheduler.routing import Replica, Route, Router
 from mstar.scheduler.session import (
     FlowEnded,
     MeshSession,
@@ -47,6 +49,9 @@ from mstar.supervisor.supervisor import Supervisor
 
 log = logging.getLogger("mstar.requests")
 
+# After this many requests in a row have run out of memory on a replica, the device may be at fault.
+OUT_OF_MEMORY_TO_DOUBT = 3
+
 
 class Scheduler:
     def __init__(
@@ -68,8 +73,10 @@ class Scheduler:
         self.objects = ObjectFolder(cluster.local.paths.objects)
         self._handles = Handles(self.objects)
         self._executor = Executor(supervisor, cluster.clock, self._handles, metrics)
+        self.memory = MemoryLedger(cluster.memory_limit)
+        self._out_of_memory: Counter[Replica] = Counter()
         self._context = SessionContext(
-            cluster, supervisor, self._router, self._executor, self._handles, asyncio.Queue()
+            cluster, supervisor, self._router, self._executor, self._handles, self.memory, asyncio.Queue()
         )
         self._crashes = CrashTracker()
         self._canaries = Canaries(needed_nodes)
@@ -195,6 +202,8 @@ class Scheduler:
         match event:
             case FlowEnded():
                 self._finish(ticket, event.error)
+                if event.error and session.ran_out_of_memory_on:
+                    self._doubt_memory_of(session.ran_out_of_memory_on)
             case StateLost():
                 self._retry(ticket, event.reason)
             case SnapshotKept():
@@ -203,6 +212,15 @@ class Scheduler:
                 self._clear_suspect(session)
                 self._end_isolation(session)
         self._admit()
+
+    def _doubt_memory_of(self, replica: Replica) -> None:
+        """Running out of memory restarts nothing, unless even the canary does, as after a leak."""
+        self._out_of_memory[replica] += 1
+        domain = self._supervisor.supervisor_of(replica.ranks[0])
+        is_serving = self._router.states.get(replica.domain) is State.SERVING
+        if domain and is_serving and self._out_of_memory[replica] >= OUT_OF_MEMORY_TO_DOUBT:
+            del self._out_of_memory[replica]
+            self._probe(CanaryWanted(domain.domain, frozenset(replica.ranks)))
 
     def _end_isolation(self, session: MeshSession) -> None:
         """It has got past its crash. The other suspects of its batch must not wait for it to finish."""
@@ -226,6 +244,7 @@ class Scheduler:
             self._drop(changed, "its ranks made way for another mesh")
         elif before is State.STOPPING:
             self._handles.sweep(changed.ranks)
+        self.memory.set_state(changed, state)
         self._router.set_state(changed, state, self._cluster.placement.layout)
         self._router.absent_ranks = self._cluster.absent_ranks()
         if state in (State.SERVING, State.RETIRED):
@@ -236,7 +255,7 @@ class Scheduler:
             state is State.DIAGNOSING and before in (State.STARTING, State.PROBING)
         ):
             self._crashes.record_broken_domain(domain)
-        if before is State.PROBING:
+        if before in (State.PROBING, State.SERVING):
             for canary in [each for each, probe in self._probes.items() if probe.domain.index == domain]:
                 self._finish(canary, Unserved("its domain failed", 500, "interrupted", retry=True))
         self._admit()
@@ -329,6 +348,8 @@ class Scheduler:
     def _record_success(self, session: MeshSession, seconds: float) -> None:
         job, replicas = session.ticket.job, session.replicas_used
         self._crashes.record_success(job.fingerprint)
+        for replica in replicas:
+            self._out_of_memory.pop(replica, None)
         self._canaries.record_success(job, (each.node for each in replicas), seconds)
         self._clear_suspect(session)
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import uuid
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,12 +15,13 @@ from mstar.cluster.cluster import Cluster
 from mstar.models import Output, Refused, ResultFile
 from mstar.models.model import status_of_failure
 from mstar.protocol import values
-from mstar.protocol.ranks import Refusal
+from mstar.protocol.ranks import OUT_OF_MEMORY, Refusal
 from mstar.protocol.values import Handle
 from mstar.scheduler.dispatcher import Call, Stage
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.executor import Executor, ReplicaLost
 from mstar.scheduler.handles import Handles
+from mstar.scheduler.memory_ledger import MemoryLedger
 from mstar.scheduler.routing import Binding, Replica, Route, Router
 from mstar.scheduler.snapshots import SnapshotWriter
 from mstar.scheduler.ticket import Ticket
@@ -61,6 +63,7 @@ class SessionContext:
     router: Router
     executor: Executor
     handles: Handles
+    memory: MemoryLedger
     events: asyncio.Queue[SessionEvent]
 
 
@@ -77,6 +80,8 @@ class MeshSession:
         self.route = route
         self._context = context
         self._router = context.router
+        self._memory = context.memory
+        self.ran_out_of_memory_on: Replica | None = None
         self._bindings: dict[str, Binding] = {}
         self._call_numbers = itertools.count()
         self._fetches: Counter[int] = Counter()  # by domain
@@ -111,12 +116,14 @@ class MeshSession:
         for node in list(self._bindings):
             self._unbind(node)
         self._context.executor.end_session(self.number)
+        self._stop_waiting_for_memory()
 
     def lose_domain(self, domain: int, reason: str) -> None:
         for binding in self._bindings.values():
             if binding.replica.domain == domain and not binding.lost_to:
                 binding.lost_to = reason
                 self._router.unbind(binding)
+                self._memory.release(binding)
         if self._fetches[domain]:
             self._context.events.put_nowait(StateLost(self, reason))
 
@@ -124,9 +131,12 @@ class MeshSession:
         self._check_usable(node)
         if node not in self._bindings:
             nowhere = Binding(Replica(node, 0, (), -1), lost_to=f"no replica of {node} was serving")
-            self._bindings[node] = self._router.bind(replica) if (replica := self._choose(node)) else nowhere
+            self._bindings[node] = self._bind(replica) if (replica := self._choose(node)) else nowhere
         self._bindings[node].is_pinned = True
         return self._bindings[node].replica.index
+
+    def pieces(self, node: str) -> int:
+        return self._memory.pieces(self.ticket, node, self._router.replicas_of(node))
 
     async def call(self, node: str, method: str, /, **args: object) -> Any:
         handles: list[Handle] = []
@@ -138,10 +148,16 @@ class MeshSession:
             binding = await self._binding_for(node)
             binding.calls_pending += 1
             try:
-                call = Call(self.ticket, self.number, stage, binding, method, packed, handles)
+                call = Call(
+                    self.ticket, self.number, stage, binding, method, packed, handles, self._is_canary
+                )
                 return await self._context.executor.run(call)
             except ReplicaLost:
                 continue
+            except Refused as refusal:
+                if refusal.code == OUT_OF_MEMORY:
+                    self.ran_out_of_memory_on = binding.replica
+                raise
             finally:
                 binding.calls_pending -= 1
 
@@ -203,6 +219,7 @@ class MeshSession:
     async def _run_flow(self) -> None:
         error = None
         try:
+            await self._reserve_memory()
             await self.ticket.job.model.run(self, self.ticket.job.model_job)
         except Refused as refusal:
             error = refusal
@@ -233,16 +250,64 @@ class MeshSession:
                 if binding and binding.is_pinned:
                     await self._start_over(f"its replica of {node} is not serving")
                 self._unbind(node)
-                self._bindings[node] = self._router.bind(replica)
+                self._bindings[node] = self._bind(replica)
+            elif self._lacks_only_room(node):
+                await self._start_over(f"no replica of {node} has room for it beside the other requests")
+            elif (too_small := self._candidates(node)) and not self._router.is_restarting(node):
+                shortage = self._memory.describe_shortage(self.ticket, too_small[0])
+                message = f"the ranks that serve now cannot hold this request: {shortage}"
+                raise Unserved(message, 503, "insufficient_memory", retry=True)
             elif self._context.supervisor.has_given_up(node):
                 message = f"this request needs the node {node}, whose ranks have failed for now"
                 raise Unserved(message, 503, "not_ready", retry=True)
             else:
                 await self._context.cluster.clock.tick()
 
+    async def _reserve_memory(self) -> None:
+        """On all of its nodes at once, so that no request waits for memory while it holds some.
+
+        The wait ends with the requests ahead of it, each of whose steps has a deadline.
+        """
+        nodes = () if self._is_canary else self._memory.nodes_of(self.ticket)
+        while nodes and not (self._memory.is_next(self.ticket) and self._bind_all(nodes)):
+            self._memory.waiting.add(self.ticket)
+            await self._context.cluster.clock.tick()
+        self._stop_waiting_for_memory()
+
+    def _stop_waiting_for_memory(self) -> None:
+        self._memory.waiting.discard(self.ticket)
+        if self._memory.waiting:
+            self._context.cluster.clock.notify()
+
+    def _bind_all(self, nodes: Collection[str]) -> bool:
+        """A node that has no replica for it at all is left to its first call."""
+        if any(map(self._lacks_only_room, nodes)):
+            return False
+        for node in nodes:
+            if replica := self._choose(node):
+                self._bindings[node] = self._bind(replica)
+        return True
+
+    def _lacks_only_room(self, node: str) -> bool:
+        fits = any(self._memory.fits_alone(self.ticket, each) for each in self._candidates(node))
+        return fits and not self._choose(node)
+
     def _choose(self, node: str) -> Replica | None:
+        candidates = self._candidates(node)
+        return next((r for r in candidates if self._is_canary or self._memory.has_room(self.ticket, r)), None)
+
+    def _candidates(self, node: str) -> list[Replica]:
         others = [each.replica for each in self._bindings.values() if not each.lost_to]
-        return self._router.choose(node, self._route(), others)
+        return self._router.candidates(node, self._route(), others)
+
+    def _bind(self, replica: Replica) -> Binding:
+        binding = self._router.bind(replica)
+        self._memory.reserve(self.ticket, binding)
+        return binding
+
+    @property
+    def _is_canary(self) -> bool:
+        return bool(self.route.probed_ranks)
 
     def _route(self) -> Route:
         """A flow that saves no snapshot may finish on the retiring ranks that hold its state."""
@@ -262,6 +327,7 @@ class MeshSession:
     def _unbind(self, node: str) -> None:
         if (binding := self._bindings.pop(node, None)) and not binding.lost_to:
             self._router.unbind(binding)
+            self._memory.release(binding)
             self._context.supervisor.release(binding.replica.ranks, self.number)
 
     async def _start_over(self, reason: str) -> NoReturn:

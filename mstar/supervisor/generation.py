@@ -144,7 +144,7 @@ class Generation:
         match report:
             case messages.Heartbeat():
                 return
-            case messages.Done() | messages.BackgroundDone() if not self.has_failed:
+            case messages.Done() | messages.BackgroundDone() | messages.OutOfMemory() if not self.has_failed:
                 step_events = self._steps.handle(state.rank, report, now)
                 if self.is_ready:  # until then, the steps are warm-ups of our own
                     self._publish(step_events)
@@ -219,8 +219,23 @@ class Generation:
             self._reminded_at = now
             log.warning("still starting: %s", self.why_not_serving())
         self._publish(self._steps.expire_background(now, self._cluster.config.step_deadline_s))
-        self._overdue = self._find_overdue(dataclasses.replace(self._snapshot(), now=now))
-        self.has_failed = self._overdue is not None
+        self._fail_ranks_that_left_a_collective(now)
+        if not self.has_failed:
+            self._overdue = self._find_overdue(dataclasses.replace(self._snapshot(), now=now))
+            self.has_failed = self._overdue is not None
+
+    def _fail_ranks_that_left_a_collective(self, now: float) -> None:
+        """A rank that ran out of memory has left its step. That is a fault once a peer needs it there."""
+        for step in self._steps.running.values():
+            for rank, report in step.out_of_memory.items():
+                is_awaited = any(
+                    self.ranks[peer].heartbeat.collectives.get(group, 0) > entered
+                    for group, entered in report.collectives.items()
+                    for peer in group
+                )
+                is_overdue = now - step.waited_since > self._cluster.config.step_deadline_s
+                if is_awaited or step.is_disputed or is_overdue:
+                    self.handle(messages.FromRank(self.number, rank, report.failed))
 
     def _find_overdue(self, snapshot: RankSnapshot) -> Fault | None:
         now, silence_s = snapshot.now, self._cluster.config.heartbeat_timeout_s

@@ -53,7 +53,7 @@ class RankState:
                     self.responsive_at = now
                 if report.advances != before.advances or report.collectives != before.collectives:
                     self.progressed_at = now
-            case messages.Done() | messages.BackgroundDone():
+            case messages.Done() | messages.BackgroundDone() | messages.OutOfMemory():
                 self.progressed_at = self.responsive_at = now
             case messages.Spawned():
                 self.pid, self.progressed_at = report.pid, now

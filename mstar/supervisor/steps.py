@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from mstar.mesh import Ranks
-from mstar.protocol.ranks import BackgroundDone, Deferred, Done, Refusal, Value
+from mstar.protocol.ranks import BackgroundDone, Deferred, Done, OutOfMemory, Refusal, Value
 from mstar.supervisor.events import BackgroundFinished, StepEvent, StepFinished
 
 # A request whose background work stalls fails alone. After this many in a row the rank's threads are
@@ -22,6 +22,7 @@ class RunningStep:
     early: dict[int, Value | Refusal] = field(default_factory=dict)  # background work that beat a reply
     deferred: set[int] = field(default_factory=set)  # the calls whose background work is still to end
     is_disputed: bool = False  # some ranks refused a call that others ran
+    out_of_memory: dict[int, OutOfMemory] = field(default_factory=dict)  # by rank
 
     @property
     def awaited(self) -> list[int]:
@@ -43,7 +44,11 @@ class StepTracker:
     def add(self, step: RunningStep) -> None:
         self.running[step.id] = step
 
-    def handle(self, rank: int, report: Done | BackgroundDone, now: float) -> list[StepEvent]:
+    def handle(self, rank: int, report: Done | BackgroundDone | OutOfMemory, now: float) -> list[StepEvent]:
+        if isinstance(report, OutOfMemory):
+            if step := self.running.get(report.done.step):
+                step.out_of_memory[rank] = report
+            report = report.done
         if isinstance(report, BackgroundDone) and isinstance(report.outcome, Value):
             self._stalls_in_a_row[rank] = 0
         if not (step := self.running.get(report.step)):
@@ -73,10 +78,14 @@ class StepTracker:
 
     def _finish(self, step: RunningStep, now: float) -> list[StepEvent]:
         replies = step.replies.values()
-        if len({tuple(isinstance(each, Refusal) for each in reply.outcomes) for reply in replies}) > 1:
-            step.is_disputed = True
+        if step.out_of_memory:
+            step.is_disputed = any(reply.had_collective for reply in replies)
+            step.early.clear()
+        else:
+            step.is_disputed = len({tuple(isinstance(e, Refusal) for e in r.outcomes) for r in replies}) > 1
+        if step.is_disputed:
             return []
-        first = step.replies[step.ranks[0]].outcomes
+        first = step.replies[next(iter(step.out_of_memory), step.ranks[0])].outcomes
         outcomes = [step.early.get(call, outcome) for call, outcome in enumerate(first)]
         holds_state = [any(flags) for flags in zip(*(reply.holds_state for reply in replies), strict=True)]
         seconds, step.waited_since = now - step.waited_since, now

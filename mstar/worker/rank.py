@@ -6,7 +6,6 @@ import resource
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,20 +13,22 @@ import torch
 from filelock import FileLock
 from msgspec import json
 
-from mstar.config import ConfigError, DeploymentConfig
+from mstar.config import DeploymentConfig
 from mstar.config.live import LIVE_FIELDS, with_live_fields
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.logs import configure_logging
-from mstar.mesh import Instance
+from mstar.mesh import Instance, Ranks
 from mstar.mesh.placement import find_domains
 from mstar.models import Checkpoint, Node, NodeContext
 from mstar.models.checkpoint import download_once
+from mstar.models.memory_plan import ACCELERATOR_MARGIN
 from mstar.models.registry import import_class, model_class
 from mstar.protocol import ranks as messages
 from mstar.protocol.template import RankSetup, RunPaths
 from mstar.storage.object_server import RemoteObjects
 from mstar.storage.objects import ObjectFolder, Objects
+from mstar.worker.failures import describe_failure
 from mstar.worker.link import Link
 from mstar.worker.loading import load_nodes, open_source
 from mstar.worker.measure import measure_groups
@@ -80,16 +81,14 @@ class Rank:
             time.sleep(LINGER_S)
 
     def report_failure(self, error: BaseException) -> None:
-        stack = "" if isinstance(error, ConfigError) else "".join(traceback.format_exception(error))
-        message, stack = (text.encode(errors="replace").decode() for text in (str(error), stack))
+        failed = describe_failure(error, self.step)
         if isinstance(error, CollectiveError | GroupStartupError):
-            message, stack = map(self.domain.in_config_numbers, (message, stack))
-        missing = self.domain.config_ranks(
-            error.missing_ranks if isinstance(error, GroupStartupError) else ()
-        )
-        self.link.report(
-            messages.Failed(type(error).__name__, message, stack, self.step, _is_secondary(error), missing)
-        )
+            failed.message, failed.traceback = map(
+                self.domain.in_config_numbers, (failed.message, failed.traceback)
+            )
+        if isinstance(error, GroupStartupError):
+            failed.missing_ranks = self.domain.config_ranks(error.missing_ranks)
+        self.link.report(failed)
 
     def say_hello(self) -> None:
         address = None
@@ -145,16 +144,14 @@ class Rank:
             with FileLock(self.paths.download_lock):  # the host's first rank downloads, and the rest find it
                 download_once(checkpoint, files, self.note_download, self.paths.downloads)
             self.enter("loading")
-        dtype = self.config.dtype
-        if dtype == "auto":
-            dtype = "float32" if self.device.type == "cpu" else "bfloat16"
+        self.hold_to_device_memory()
 
         def context_of(name: str) -> NodeContext:
             return NodeContext(
                 self.config,
                 Path(checkpoint.folder) if checkpoint else None,
                 self.device,
-                getattr(torch, dtype),
+                getattr(torch, self.config.dtype_on(self.device.type)),
                 self.view.node_to_tp_group[name].renumbered(self.domain.ranks),
                 self.view.node_to_sp_group[name].renumbered(self.domain.ranks),
                 self.advance,
@@ -165,8 +162,20 @@ class Rank:
         if not self.launch.instances:
             torch.ones(2, device=self.device).sum().item()
         folder = self.paths.files_of(self.setup.rank)
-        self.runner = StepRunner(nodes, self.setup.rank, folder, self.open_objects(), self.link.report)
+        self.runner = StepRunner(
+            nodes, self.setup.rank, folder, self.open_objects(), self.link.report, self.count_collectives
+        )
         self.link.report(messages.Loaded(self.runner.batched_methods()))
+
+    def hold_to_device_memory(self) -> None:
+        """So that a rank that the plan is wrong about fails a request, and not a neighbour on its device."""
+        if self.device.type == "cuda" and self.config.device_memory:
+            allowed = max(0, self.config.device_memory - ACCELERATOR_MARGIN.fixed)
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), self.device)
+
+    def count_collectives(self) -> dict[Ranks, int]:
+        return {ranks: transport.collectives_entered for ranks, transport in self.transports.items()}
 
     def open_objects(self) -> Objects:
         if not self.launch.objects:
@@ -189,7 +198,7 @@ class Rank:
         return messages.Heartbeat(
             self.link.ticks,
             self.advances,
-            {ranks: transport.collectives_entered for ranks, transport in self.transports.items()},
+            self.count_collectives(),
             self.downloaded,
             self.peak_memory(),
             self.runner.requests_held if self.runner else 0,
@@ -212,12 +221,6 @@ def _device_of(setup: RankSetup) -> torch.device:
     if setup.host.share_devices:
         local_rank %= getattr(torch, kind).device_count()
     return torch.device(kind, local_rank)
-
-
-def _is_secondary(error: BaseException) -> bool:
-    """Whether a peer may be the cause. A device's own fault can surface in a collective too."""
-    was_waiting = isinstance(error, CollectiveError | GroupStartupError)
-    return was_waiting and not isinstance(error.__cause__, torch.AcceleratorError)
 
 
 def run_rank(setup: RankSetup) -> None:

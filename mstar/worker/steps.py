@@ -10,21 +10,25 @@ from typing import Any
 
 import torch
 
+from mstar.mesh import Ranks
 from mstar.models import Call, Node, Refused, RequestState
 from mstar.models.model import status_of_failure
 from mstar.models.node import STEP_MARK
 from mstar.protocol.ranks import (
+    OUT_OF_MEMORY,
     WARM_UP,
     BackgroundDone,
     Deferred,
     Done,
     Outcome,
+    OutOfMemory,
     Refusal,
     Report,
     RunStep,
     Value,
 )
 from mstar.storage.objects import Objects
+from mstar.worker.failures import describe_failure, is_out_of_memory
 from mstar.worker.tensors import TensorCodec
 
 log = logging.getLogger("mstar.steps")
@@ -38,7 +42,10 @@ class StepRunner:
         folder: Path,
         objects: Objects,
         report: Callable[[Report], None],
+        count_collectives: Callable[[], dict[Ranks, int]] = dict,
     ) -> None:
+        self._rank = rank
+        self._count_collectives = count_collectives
         self._nodes = nodes
         self._report = report
         self._codec = TensorCodec(rank, objects, report)
@@ -61,13 +68,20 @@ class StepRunner:
         ]
 
     def run(self, step: RunStep) -> None:
-        node = self._nodes[step.node]
-        results = self._call(node, step)
-        if node.context.device.type != "cpu":  # the reply means that the device has finished
-            torch.accelerator.synchronize(node.context.device)
-        outcomes = [self._outcome(result, node.context.is_first) for result in results]
+        node, collectives = self._nodes[step.node], self._count_collectives()
+        try:
+            results = self._call(node, step)
+            if node.context.device.type != "cpu":  # the reply means that the device has finished
+                torch.accelerator.synchronize(node.context.device)
+            outcomes = [self._outcome(result, node.context.is_first) for result in results]
+        except Exception as error:
+            must_fit = step.is_canary or step.method == WARM_UP
+            if must_fit or not is_out_of_memory(error) or self._count_collectives() != collectives:
+                raise
+            self._report(self._out_of_memory(step, error, collectives))
+            return
         self._report(
-            Done(step.id, outcomes, [self._holds_state(request, step.node) for request, _ in step.calls])
+            Done(step.id, outcomes, self._hold_state(step), self._count_collectives() != collectives)
         )
         for index, ((request, _), result) in enumerate(zip(step.calls, results, strict=True)):
             if isinstance(result, Future):
@@ -89,9 +103,16 @@ class StepRunner:
                 for state in self._states.pop(request, {}).values():
                     state.cleanup.close()
 
-    def _holds_state(self, request: int, node: str) -> bool:
-        state = self._states.get(request, {}).get(node)
-        return state is not None and not state.is_unused
+    def _hold_state(self, step: RunStep) -> list[bool]:
+        states = (self._states.get(request, {}).get(step.node) for request, _ in step.calls)
+        return [state is not None and not state.is_unused for state in states]
+
+    def _out_of_memory(self, step: RunStep, error: Exception, collectives: dict[Ranks, int]) -> OutOfMemory:
+        failed = describe_failure(error, step.id)
+        message = f"rank {self._rank} ran out of memory in {step.node}.{step.method}: {failed.message}"
+        log.error("%s", message)
+        outcomes: list[Outcome] = [Refusal(message, None, 500, OUT_OF_MEMORY)] * len(step.calls)
+        return OutOfMemory(Done(step.id, outcomes, self._hold_state(step)), failed, collectives)
 
     def _call(self, node: Node, step: RunStep) -> list[object]:
         if step.method == WARM_UP:

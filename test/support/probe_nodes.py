@@ -30,6 +30,8 @@ def misbehave(misdeed, rank, index=0, advance=lambda: None):
     match misdeed["do"]:
         case "raise":
             raise MemoryError(misdeed.get("message", "out of probe memory"))
+        case "out_of_memory":  # more than any machine has
+            torch.empty(2**50, device=torch.accelerator.current_accelerator(check_available=True))
         case "bad_checkpoint":
             raise ConfigError("the weights are cut short")
         case "refuse":

@@ -21,3 +21,6 @@ class KeepsSnapshots:
 
     def report_progress(self, fraction):
         pass
+
+    def pieces(self, node):
+        return 1

@@ -74,9 +74,10 @@ class TransformerConfig(BaseModel):
 class VaeConfig(BaseModel):
     base_dim: int = 96
     decoder_base_dim: int | None = None
-    dim_mult: tuple[int, ...] = Field((1, 2, 4, 4), min_length=1)
+    dim_mult: tuple[int, ...] = Field(default=(1, 2, 4, 4), min_length=1)
     num_res_blocks: int = 2
     temperal_downsample: tuple[bool, ...] = (False, True, True)  # diffusers' spelling
+    is_residual: bool = False
     in_channels: int = 3
     z_dim: int = 16
     scale_factor_spatial: Literal[8, 16] = 8
@@ -107,10 +108,16 @@ class SchedulerConfig(BaseModel):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Shapes:
+    """The part of an `Architecture` that the memory plan needs."""
+
     pipeline: PipelineConfig
     transformer: TransformerConfig
     vae: VaeConfig
+
+
+@dataclass(frozen=True)
+class Architecture(Shapes):
     scheduler: SchedulerConfig
 
     def __post_init__(self) -> None:
@@ -132,13 +139,17 @@ class Architecture:
                     "served; use the base one"
                 )
         return cls(
-            _read_part(folder / "model_index.json", "Cosmos3Omni", PipelineConfig),
+            read_pipeline(folder),
             read_transformer(folder),
             read_vae(folder),
             _read_part(
                 folder / "scheduler/scheduler_config.json", "UniPCMultistepScheduler", SchedulerConfig
             ),
         )
+
+
+def read_pipeline(folder: Path) -> PipelineConfig:
+    return _read_part(folder / "model_index.json", "Cosmos3Omni", PipelineConfig)
 
 
 def read_transformer(folder: Path) -> TransformerConfig:

@@ -16,15 +16,18 @@ from mstar.models.cosmos3.architecture import (
     FRAMES_PER_LATENT,
     SIZE_MULTIPLE,
     Architecture,
-    TransformerConfig,
-    VaeConfig,
+    PipelineConfig,
+    Shapes,
+    read_pipeline,
     read_transformer,
     read_vae,
 )
 from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transformer_bytes
 from mstar.models.cosmos3.generate import Generator, Job
+from mstar.models.cosmos3.memory import Cosmos3Memory
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
+from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import Settings, default_settings, resolve
 from mstar.models.heads import check_meshes
 from mstar.models.model import Model, Refused, Request, Session
@@ -60,7 +63,7 @@ class Cosmos3(Model[Job]):
         from mstar.models.cosmos3.prompts import PromptEncoder
 
         assert folder is not None
-        self._architecture = Architecture.read(folder)
+        self._shapes = self._architecture = Architecture.read(folder)
         check_meshes(self.config, "dit", self._architecture.transformer.num_attention_heads)
         self._checker = self._options.checker(self._architecture.pipeline)
         if self._checker:
@@ -69,16 +72,28 @@ class Cosmos3(Model[Job]):
         self._prompts = PromptEncoder(folder / "text_tokenizer", use_system_prompt)
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
-        if self._local_configs is None:
+        if self._shapes is None or node not in Cosmos3.nodes:
             return None
-        transformer, vae = self._local_configs
+        transformer, vae = self._shapes.transformer, self._shapes.vae
         itemsize, position = self.bytes_per_weight, place
         if node == "dit":
             fits = tp_size <= transformer.num_attention_heads
             return transformer_bytes(transformer, tp_size, position % tp_size, itemsize) if fits else None
-        if vae is None or position > 0:
+        if position > 0:
             return 0
         return (encoder_bytes if node == "vae_encoder" else decoder_bytes)(vae, itemsize)
+
+    def memory_model(self) -> Cosmos3Memory | None:
+        if self._shapes is None:
+            return None
+        return Cosmos3Memory(
+            self._shapes,
+            self._options.checker(self._shapes.pipeline),
+            self._defaults["video"],
+            self.config.limits,
+            self.bytes_per_weight,
+            is_on_cpu=self.config.device == "cpu",
+        )
 
     def accept(self, request: Request) -> Job:
         if request.modality not in self.modalities:
@@ -176,13 +191,20 @@ class Cosmos3(Model[Job]):
         return ids
 
     @cached_property
-    def _local_configs(self) -> tuple[TransformerConfig, VaeConfig | None] | None:
-        """The configs that `weight_bytes` needs, or None if they would have to be downloaded."""
+    def _shapes(self) -> Shapes | None:
+        """Before `open`: from the configs that are on this machine, or else as they were published."""
         try:
             folder = Path(locate(self._source(), ["transformer/config.json"], offline=True).folder)
-            return read_transformer(folder), read_vae(folder) if (folder / "vae").is_dir() else None
+            return Shapes(
+                read_pipeline(folder) if (folder / "model_index.json").is_file() else PipelineConfig(),
+                read_transformer(folder),
+                read_vae(folder) if (folder / "vae").is_dir() else WAN_VAE,
+            )
         except ConfigError:
-            return None
+            return self._published_shapes()
+
+    def _published_shapes(self) -> Shapes | None:
+        return PUBLISHED.get(self._source().partition("@")[0])
 
     def _source(self) -> str:
         return self.config.checkpoint or str(self.default_checkpoint)
@@ -219,6 +241,9 @@ class Cosmos3Tiny(Cosmos3):
         if not self.config.checkpoint:
             build_once(Path(self._source()), build)
         return locate(self._source(), self.small_files)
+
+    def _published_shapes(self) -> Shapes | None:
+        return super()._published_shapes() if self.config.checkpoint else TINY
 
     def _source(self) -> str:
         # The suffix is a cache version: raise it when tiny.py's weights change.

@@ -108,10 +108,12 @@ class Generator:
 
     async def _decode(self) -> ResultFile:
         settings, call = self._settings, self._session.call
-        await call("vae_decoder", "start", latents=self._at.latents)
-        for done in range(1, settings.latent_frames + 1):
+        strips = self._session.pieces("vae_decoder")
+        await call("vae_decoder", "start", latents=self._at.latents, strips=strips)
+        steps = strips * settings.latent_frames
+        for done in range(1, steps + 1):
             await call("vae_decoder", "decode")
-            decoded = done / (settings.latent_frames + 1)  # the file is still to be written
+            decoded = done / (steps + 1)  # the file is still to be written
             self._session.report_progress(self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded))
         if self._has_guardrail and not await call("vae_decoder", "check_frames"):
             message = f"the guardrail blocked the generated {self._job.modality}"

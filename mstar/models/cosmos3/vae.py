@@ -3,6 +3,7 @@
 The VAE is not sharded. In a TP x SP entry, the first rank loads and runs it and the others do nothing.
 """
 
+import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,20 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanCausalConv3d, unpatchify
+from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, unpatchify
 from PIL import Image
 from torch import Tensor
 
-from mstar.layers.cpu import fast_conv3d
+from mstar.layers.convolution import best_conv3d, lacks_conv3d
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture
+from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture, read_vae
+from mstar.models.cosmos3.decoding import StripDecoder
 from mstar.models.cosmos3.guardrail import Guardrail
 from mstar.models.cosmos3.media import Frames, write_media
 from mstar.models.cosmos3.options import Options
 from mstar.models.cosmos3.picture import covering_size, open_picture
+from mstar.models.cosmos3.strips import Strip
 from mstar.models.node import Node, NodeContext, RequestState, step
 from mstar.protocol.values import ResultFile
+
+log = logging.getLogger("mstar.cosmos3")
 
 HALVES = {"vae_encoder": ("encoder", "quant_conv"), "vae_decoder": ("post_quant_conv", "decoder")}
 
@@ -45,6 +50,13 @@ class HalfVae:
             }
             part.load_state_dict(loaded, assign=True)
         self.module.eval().requires_grad_(False)
+        self.config = read_vae(context.checkpoint)
+        if lacks_conv3d(context.device, context.dtype):
+            log.warning(
+                "this cuDNN has no sound 16-bit 3-D convolution, so %s runs 2-D ones; for the usual "
+                "kernels, install a torch that comes with cuDNN 9.16 or later",
+                node,
+            )
         config = self.module.config
         self.mean = torch.tensor(config.latents_mean, device=context.device).view(-1, 1, 1, 1)
         self.inverse_std = 1 / torch.tensor(config.latents_std, device=context.device).view(-1, 1, 1, 1)
@@ -72,7 +84,8 @@ class VaeEncoder(Node):
 
     def _encode(self, vae: HalfVae, image: Image.Image, width: int, height: int) -> Tensor:
         frame = cover(image, width, height).to(self.context.device, self.context.dtype)
-        latent: Tensor = vae.module.encode(frame[:, :, None].contiguous()).latent_dist.mode()[0]
+        with best_conv3d(frame):
+            latent: Tensor = vae.module.encode(frame[:, :, None].contiguous()).latent_dist.mode()[0]
         return (latent - vae.mean) * vae.inverse_std
 
 
@@ -88,13 +101,11 @@ def cover(image: Image.Image, width: int, height: int) -> Tensor:
 @dataclass
 class Decoding:
     latents: tuple[Tensor, ...]  # a frame each
-    # The causal convolutions' last inputs. The module's own cache would mix up interleaved requests.
-    history: list[Any]
-    done: int = 0
+    strips: list[StripDecoder]  # those that are still to finish
 
 
 class VaeDecoder(Node):
-    """A step decodes one latent frame, so only four frames are ever held as floats."""
+    """A step decodes one latent frame of one strip, so at most four frames are ever held as floats."""
 
     weight_files = ("vae/*.safetensors",)
     reads_only_through_mstar = True
@@ -117,14 +128,15 @@ class VaeDecoder(Node):
                 self.decode(state)
 
     @step
-    def start(self, state: RequestState, latents: Tensor) -> None:
+    def start(self, state: RequestState, latents: Tensor, strips: int = 1) -> None:
         if not (vae := self.vae):
             return
         _, count, height, width = latents.shape
         latents = (latents.to(self.context.device) / vae.inverse_std + vae.mean).to(self.context.dtype)
-        convolutions = sum(isinstance(module, WanCausalConv3d) for module in vae.module.decoder.modules())
+        pieces = (Strip.of(vae.config, height, strips, index) for index in range(strips))
         state["decoding"] = Decoding(
-            vae.module.post_quant_conv(latents[None]).split(1, 2), [None] * convolutions
+            vae.module.post_quant_conv(latents[None]).split(1, 2),
+            [StripDecoder(vae.module.decoder, strip, has_later_frames=count > 1) for strip in pieces],
         )
         scale = vae.module.config.scale_factor_spatial
         shape = 1 + FRAMES_PER_LATENT * (count - 1), scale * height, scale * width, 3
@@ -135,16 +147,17 @@ class VaeDecoder(Node):
         if not (vae := self.vae):
             return
         decoding: Decoding = state["decoding"]
-        at = decoding.done
-        latent = decoding.latents[at]
-        with fast_conv3d(latent):
-            chunk = vae.module.decoder(latent, feat_cache=decoding.history, feat_idx=[0], first_chunk=at == 0)
-        pixels = unpatchify(chunk, vae.module.config.patch_size or 1)[0].float()
+        decode, patch = decoding.strips[0], vae.config.patch_size or 1
+        at, rows = decode.frames_done, decode.strip.output
+        with best_conv3d(decoding.latents[at]):
+            pixels = unpatchify(decode(decoding.latents[at]), patch)[0].float()
         levels = pixels.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(255).round_().byte().movedim(0, -1)
         end = 1 + FRAMES_PER_LATENT * at
-        torch.from_numpy(state["frames"][end - len(levels) : end]).copy_(levels)
-        decoding.done += 1
-        if decoding.done == len(decoding.latents):
+        frames = state["frames"][end - len(levels) : end, patch * rows.start : patch * rows.stop]
+        torch.from_numpy(frames).copy_(levels)
+        if decode.frames_done == len(decoding.latents):
+            del decoding.strips[0]
+        if not decoding.strips:
             del state["decoding"]
 
     @step

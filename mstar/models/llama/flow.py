@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -15,6 +16,7 @@ from mstar.models.heads import check_meshes
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.budget import KVBudget
 from mstar.models.llama.detokenizer import Detokenizer
+from mstar.models.llama.memory import LlamaMemory
 from mstar.models.llama.options import Options
 from mstar.models.llama.params import Params
 from mstar.models.llama.tokenizer import Tokenizer
@@ -63,7 +65,7 @@ class Llama(Model[TextJob]):
 
     def open(self, folder: Path | None) -> None:
         assert folder
-        self.architecture = Architecture.read(folder)
+        self._shapes = self.architecture = Architecture.read(folder)
         check_meshes(self.config, "LLM", self.architecture.num_attention_heads)
         self.tokenizer = Tokenizer(folder, self.architecture.model_type)
 
@@ -71,15 +73,22 @@ class Llama(Model[TextJob]):
         self.budgets = previous.budgets
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
+        if self._shapes is None:
+            return None
+        check_heads(node, tp_size, 1, self._shapes.num_attention_heads)
+        return self._shapes.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
+
+    def memory_model(self) -> LlamaMemory | None:
+        return LlamaMemory(self._shapes, self.options, self.bytes_per_weight) if self._shapes else None
+
+    @cached_property
+    def _shapes(self) -> Architecture | None:
+        """Before `open`, it is known only if its config is on this machine."""
+        source = self.config.checkpoint or self.default_checkpoint
         try:
-            checkpoint = locate(
-                self.config.checkpoint or self.default_checkpoint, ["config.json"], offline=True
-            )
-            architecture = Architecture.read(Path(checkpoint.folder))
+            return Architecture.read(Path(locate(source, ["config.json"], offline=True).folder))
         except ConfigError:
             return None
-        check_heads(node, tp_size, 1, architecture.num_attention_heads)
-        return architecture.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
 
     def accept(self, request: Request) -> TextJob:
         if request.files:

@@ -9,7 +9,6 @@ from torch import Tensor
 from mstar.layers.weights import Weights
 from mstar.models import Call, Node, NodeContext, RequestState, batched_step, step
 from mstar.models.llama.architecture import Architecture
-from mstar.models.llama.options import Options
 from mstar.models.llama.sampling import Sampling, sample
 from mstar.models.llama.transformer import Transformer
 
@@ -28,8 +27,6 @@ class LLM(Node):
         self.transformer = Transformer(weights, Architecture.read(context.checkpoint), context.tp, context.sp)
 
     def warm_up(self) -> None:
-        if self.context.device.type != "cpu":
-            self._check_kv_budget()
         cache = self.transformer.new_cache(9)
         self.transformer.prefill(cache, [0] * 8)
         self._sample(self.transformer.decode([cache], [0]), [{"temperature": 1, "top_p": 0.5}])
@@ -59,14 +56,3 @@ class LLM(Node):
             if self.context.is_first:
                 return sample(logits, [Sampling(**sampling) for sampling in samplings])
         return [None] * len(samplings)
-
-    def _check_kv_budget(self) -> None:
-        """Allocate the whole budget once, so that running out of memory fails start-up and not a request."""
-        tokens = Options.of(self.context.config.model_kwargs).kv_cache_tokens
-        try:
-            self.transformer.new_cache(tokens)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(
-                f"{self.context.device} has no room for a KV cache of {tokens} tokens beside the weights: "
-                "lower model_kwargs.kv_cache_tokens or use more ranks"
-            ) from error

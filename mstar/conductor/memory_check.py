@@ -1,0 +1,60 @@
+"""Holding a deployment and its requests to the memory plan, before any work is done for them."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from mstar.cluster.cluster import Cluster
+from mstar.mesh import Placement
+from mstar.models import Model, Refused, ShapeFlags
+from mstar.models.memory_advice import advise, check_weights_fit, describe_largest
+from mstar.models.memory_plan import MemoryPlan, Planner
+from mstar.scheduler.ticket import Job
+
+log = logging.getLogger("mstar.memory")
+
+
+@dataclass(frozen=True)
+class MemoryCheck:
+    """It goes by the mesh of the config, and not by what is left of it after a fault."""
+
+    planner: Planner
+    plan: MemoryPlan
+
+    @classmethod
+    def of(cls, model: Model[Any], cluster: Cluster) -> "MemoryCheck | None":
+        """None where nothing is limited or known. Raises `ConfigError` where the weights cannot fit."""
+        placement = Placement.of(model.config, cluster.local.host_count)
+        limits = {rank: cluster.memory_limit(rank, placement) for rank in range(model.config.world_size)}
+        if not any(limits.values()):
+            return None
+        planner = Planner(model, cluster.present[0].device_type)
+        if not (plan := planner.plan(placement.layout, limits.get)):
+            log.info("the model does not say how large its weights are, so its memory is not planned")
+            return None
+        check_weights_fit(planner, plan)
+        return cls(planner, plan)
+
+    def log_what_fits(self) -> None:
+        if not self.plan.requests:
+            return
+        default = self.plan.requests.planned_shape(ShapeFlags())
+        if largest := describe_largest(self.plan, default):
+            log.info("the largest requests that fit the memory and the limits: %s", largest)
+        if (rank := self.plan.bottleneck(default)) is not None:
+            log.warning(
+                "the default request does not fit, and will be refused: %s. Change one of these: %s",
+                self.plan.describe_shortage(rank, default),
+                "; ".join(advise(self.planner, self.plan, rank, default)),
+            )
+
+    def check(self, job: Job) -> None:
+        """Raises `Refused` for a request that cannot fit even alone."""
+        if not (requests := self.plan.requests):
+            return
+        shape = requests.shape_of(job.model_job)
+        if (rank := self.plan.bottleneck(shape)) is not None:
+            message = f"the request does not fit in memory: {self.plan.describe_shortage(rank, shape)}"
+            if largest := describe_largest(self.plan, shape):
+                message += f". The largest that fit: {largest}"
+            raise Refused(message, requests.param, code="insufficient_memory")

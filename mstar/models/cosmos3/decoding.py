@@ -1,0 +1,51 @@
+"""Running diffusers' Wan decoder on one strip, one latent frame at a time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders.autoencoder_kl_wan import CACHE_T, WanCausalConv3d
+from torch import Tensor
+
+from mstar.models.cosmos3.strips import Strip
+
+
+class StripDecoder:
+    """It has its own history of the causal convolutions. The module's would mix up interleaved requests."""
+
+    def __init__(self, decoder: Any, strip: Strip, *, has_later_frames: bool) -> None:
+        self.strip = strip
+        self.frames_done = 0
+        convolutions = sum(isinstance(module, WanCausalConv3d) for module in decoder.modules())
+        self.history: list[Any] | None = [None] * convolutions if has_later_frames else None
+        self._decoder = decoder
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        """The strip's rows of the frames that the next latent frame stands for."""
+        decoder, cache = self._decoder, {"feat_cache": self.history, "feat_idx": [0]}
+        x = decoder.mid_block(self._convolve(decoder.conv_in, latent, -2), **cache)
+        held = range(x.size(3))
+        for stage, rows in zip(decoder.up_blocks, self.strip.inputs, strict=True):
+            if rows != held:
+                x = _crop(x, held, rows).clone()  # a view would keep all rows alive
+            x = stage(x, **cache, first_chunk=not self.frames_done)
+            scale = x.size(3) // len(rows)
+            held = range(scale * rows.start, scale * rows.stop)
+        x = F.silu(decoder.norm_out(x))
+        x = self._convolve(decoder.conv_out, x, -1)
+        self.frames_done += 1
+        return _crop(x, held, self.strip.output)
+
+    def _convolve(self, convolution: Any, x: Tensor, slot: int) -> Tensor:
+        """diffusers' blocks fill the history from its start, so ours use its last slots."""
+        earlier = None
+        if self.history is not None:
+            earlier, recent = self.history[slot], x[:, :, -CACHE_T:]
+            joined = recent if earlier is None else torch.cat([earlier[:, :, -1:], recent], 2)
+            self.history[slot] = joined[:, :, -CACHE_T:].clone()
+        result: Tensor = convolution(x, earlier)
+        return result
+
+
+def _crop(x: Tensor, held: range, wanted: range) -> Tensor:
+    return x.narrow(3, wanted.start - held.start, len(wanted))

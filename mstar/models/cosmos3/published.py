@@ -1,0 +1,35 @@
+"""The shapes of the checkpoints that the bundled files name, so that they can be planned offline."""
+
+from mstar.models.cosmos3.architecture import PipelineConfig, Shapes, TransformerConfig, VaeConfig
+
+WAN_VAE = VaeConfig(
+    base_dim=160,
+    decoder_base_dim=256,
+    z_dim=48,
+    is_residual=True,
+    in_channels=12,
+    patch_size=2,
+    scale_factor_spatial=16,
+)
+SUPER = TransformerConfig(
+    num_hidden_layers=64, hidden_size=5120, intermediate_size=25600, num_attention_heads=64
+)
+
+PUBLISHED = {
+    "nvidia/Cosmos3-Nano": Shapes(PipelineConfig(), TransformerConfig(), WAN_VAE),
+    "nvidia/Cosmos3-Super": Shapes(PipelineConfig(), SUPER, WAN_VAE),
+}
+
+TINY = Shapes(
+    PipelineConfig(enable_safety_checker=False),
+    TransformerConfig(
+        num_hidden_layers=2,
+        hidden_size=128,
+        intermediate_size=384,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=16,
+        vocab_size=384,
+    ),
+    WAN_VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1}),
+)

@@ -1,0 +1,37 @@
+"""Strips: decoding a clip's rows in pieces that need less memory, and give the same pixels.
+
+Past its one attention, the decoder only has 3x3 convolutions, and each lets a row see one row further.
+So a strip is decoded with a *halo* of just the rows that can reach it, which shrinks from stage to stage.
+Nothing is blended, as it is between the tiles of diffusers' `enable_tiling`.
+"""
+
+from dataclasses import dataclass
+
+from mstar.mesh import share
+from mstar.models.cosmos3.architecture import VaeConfig
+
+MOST_STRIPS = 16  # with more, the halos are most of the work and of the memory
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Rows, each at the resolution of its place in the decoder. All stages but the last double them."""
+
+    inputs: tuple[range, ...]  # of each stage, halo included
+    output: range
+
+    @classmethod
+    def of(cls, config: VaeConfig, latent_rows: int, count: int, index: int) -> "Strip":
+        last = len(config.dim_mult) - 1
+        own = share(range(latent_rows), count, index)
+        output = range(own.start << last, own.stop << last)
+        inputs: list[range] = []
+        start, stop = output.start, output.stop
+        for stage in reversed(range(last + 1)):
+            start, stop = start - 1, stop + 1  # for the convolution that ends the decoder, or an upsampler
+            if stage < last:
+                start, stop = start // 2, -(-stop // 2)
+            reach = 2 * (config.num_res_blocks + 1)
+            start, stop = max(0, start - reach), min(latent_rows << stage, stop + reach)
+            inputs.insert(0, range(start, stop))
+        return cls(tuple(inputs), output)

@@ -1,0 +1,157 @@
+"""The memory plan: each rank's weights, a request's peak beside them, and whether its device holds that."""
+
+import bisect
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mstar.config import ConfigError
+from mstar.mesh import Layout, Ranks
+from mstar.models.memory import MemoryModel, Place, Usage
+from mstar.models.model import Model
+from mstar.sizes import name_both
+
+
+class Margin(NamedTuple):
+    fixed: int
+    share: float  # of what requests take, for the gaps that an allocator leaves
+
+    def of(self, request_bytes: int) -> int:
+        return self.fixed + round(self.share * request_bytes)
+
+
+# Fixed on an accelerator are the driver's context and the buffers of NCCL and cuBLAS. On CPU it is the
+# process, with torch imported.
+ACCELERATOR_MARGIN = Margin(1_200_000_000, 0.1)
+CPU_MARGIN = Margin(350_000_000, 0.1)
+
+
+def margin_on(device_type: str) -> Margin:
+    return CPU_MARGIN if device_type == "cpu" else ACCELERATOR_MARGIN
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """Equal for ranks that have the same places and the same limit, so that they are worked out once."""
+
+    requests: MemoryModel[Any, Any] | None
+    places: tuple[tuple[str, Place], ...]
+    weights: int
+    margin: Margin
+    limit: int | None
+
+    @property
+    def at_rest(self) -> int:
+        return self.weights + self.margin.fixed
+
+    @property
+    def room(self) -> int | None:
+        """For the requests."""
+        return None if self.limit is None else int((self.limit - self.at_rest) / (1 + self.margin.share))
+
+    def usage(self, shape: Hashable) -> Usage:
+        return _usage(self, shape)
+
+    def peak(self, shape: Hashable) -> int:
+        request = self.usage(shape).peak
+        return self.weights + request + self.margin.of(request)
+
+    def fits(self, shape: Hashable) -> bool:
+        return self.limit is None or self.peak(shape) <= self.limit
+
+    def parts(self, shape: Hashable) -> dict[str, int]:
+        usage = self.usage(shape)
+        return {
+            "weights": self.weights,
+            **usage.lasting,
+            **usage.phases,
+            "margin": self.margin.of(usage.peak),
+        }
+
+
+@functools.lru_cache(4096)
+def _usage(rank: RankPlan, shape: Hashable) -> Usage:
+    return rank.requests.usage(shape, dict(rank.places), rank.room) if rank.requests else Usage()
+
+
+def estimate_weights(model: Model[Any], node: str, tp_size: int, place: int) -> int | None:
+    try:
+        return model.weight_bytes(node, tp_size, place)
+    except ConfigError:
+        raise
+    except Exception:  # a model's own code, which may count on `open`; an estimate must not stop a start
+        return None
+
+
+class Planner:
+    """Makes the plans of one model on one kind of device."""
+
+    def __init__(self, model: Model[Any], device_type: str) -> None:
+        self.model = copy.copy(model)
+        self.model.config = model.config.model_copy(update={"device": device_type})
+        self.requests = self.model.memory_model()
+        self._margin = margin_on(device_type)
+        self._weight_bytes = functools.cache(functools.partial(estimate_weights, self.model))
+
+    def with_config(self, **changes: object) -> "Planner":
+        model = copy.copy(self.model)
+        model.config = model.config.model_copy(update=changes)
+        return Planner(model, model.config.device)
+
+    def plan(self, layout: Layout, limit_of: Callable[[int], int | None]) -> "MemoryPlan | None":
+        """None where the weights are not known."""
+        places: dict[int, dict[str, Place]] = defaultdict(dict)
+        for node in self.model.nodes:
+            for instance in layout.replicas(node):
+                for position, rank in enumerate(instance.ranks):
+                    places[rank][node] = Place(instance.tp_size, instance.sp_size, position)
+        ranks = {}
+        for rank in sorted({rank for instance in layout.instances for rank in instance.ranks}):
+            if not (each := self.plan_rank(places[rank], limit_of(rank))):
+                return None
+            ranks[rank] = each
+        return MemoryPlan(self.requests, layout, ranks)
+
+    def plan_rank(self, places: dict[str, Place], limit: int | None) -> RankPlan | None:
+        sizes = [self._weight_bytes(node, each.tp_size, each.position) for node, each in places.items()]
+        if None in sizes:
+            return None
+        weights = sum(filter(None, sizes)) + (self.requests.standing_bytes(places) if self.requests else 0)
+        return RankPlan(self.requests, tuple(places.items()), weights, self._margin, limit)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """A rank counts with all of a request's nodes that it runs, though a request may use another's."""
+
+    requests: MemoryModel[Any, Any] | None
+    layout: Layout
+    ranks: dict[int, RankPlan]
+
+    def tightest(self, ranks: Ranks, shape: Hashable) -> int:
+        """The rank that has least to spare."""
+        return min(ranks, key=lambda rank: self._spare(rank, shape))
+
+    def bottleneck(self, shape: Hashable) -> int | None:
+        """A rank that keeps the request from running on any replica of one of its nodes, if there is one."""
+        for node in self.requests.nodes_of(shape) if self.requests else ():
+            ranks = [self.tightest(each.ranks, shape) for each in self.layout.replicas(node)]
+            if ranks and not any(self.ranks[rank].fits(shape) for rank in ranks):
+                return max(ranks, key=lambda rank: self._spare(rank, shape))
+        return None
+
+    def describe_shortage(self, rank: int, shape: Hashable) -> str:
+        needed, available = name_both(self.ranks[rank].peak(shape), self.ranks[rank].limit or 0)
+        return f"{shape} needs {needed} on rank {rank}, which has {available}"
+
+    def largest_like(self, shape: Hashable) -> Iterator[Hashable]:
+        """The largest that fits of each of the model's series."""
+        for series in self.requests.series(shape) if self.requests else ():
+            if count := bisect.bisect_left(series, True, key=lambda each: self.bottleneck(each) is not None):
+                yield series[count - 1]
+
+    def _spare(self, rank: int, shape: Hashable) -> int:
+        return (self.ranks[rank].limit or 2**63) - self.ranks[rank].peak(shape)
