@@ -23,6 +23,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import Qwen2Tokenizer
 
+from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.heads import check_head_groups
 
 LATENT_CHANNELS = 48
@@ -57,6 +58,9 @@ class Recipe:
     max_shard_size: str = _option("10GB", "such as 1MB, for several files and an index")
     sharpness: float = _option(2.0, "the standard deviation of the attention logits")
     velocity: float = _option(0.5, "the size of the predicted velocity")
+    published_rope: bool = _option(False, "Nano's rope_theta and rotary sections, for --head-dim 128")
+    published_vae: bool = _option(False, "the published VAE's widths and depth, stored in bfloat16")
+    device: str = _option("cpu", "where the weights are drawn: cuda is far quicker, and gives other values")
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.layers, self.hidden) < 1:
@@ -64,6 +68,8 @@ class Recipe:
         check_head_groups(self.heads, self.kv_heads)
         if self.head_dim < 6 or self.head_dim % 2:
             raise ValueError("--head-dim must be even and at least 6, for a rotary pair on each axis")
+        if self.published_rope and self.head_dim != 128:
+            raise ValueError("--published-rope needs --head-dim 128")
         if self.act not in ("silu", "relu2"):
             raise ValueError("--act must be silu or relu2")
 
@@ -72,11 +78,14 @@ def build(folder: Path, **options: Any) -> None:
     """Write a checkpoint. `options` are the fields of `Recipe`."""
     recipe = Recipe(**options)
     tokenizer = _tokenizer()
+    with torch.device(recipe.device):
+        transformer = _transformer(recipe, vocab_size=math.ceil(len(tokenizer) / 64) * 64)
+        vae = _vae(recipe)
     scheduler: Any = UniPCMultistepScheduler
     pipeline: Any = Cosmos3OmniPipeline(
-        transformer=_transformer(recipe, vocab_size=math.ceil(len(tokenizer) / 64) * 64),
+        transformer=transformer,
         text_tokenizer=tokenizer,
-        vae=_vae(recipe.seed),
+        vae=vae,
         scheduler=scheduler(
             prediction_type="flow_prediction",
             use_flow_sigmas=True,
@@ -89,10 +98,11 @@ def build(folder: Path, **options: Any) -> None:
     pipeline.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
 
 
-def _noise(seed: int, name: str, shape: Sequence[int]) -> Tensor:
+def _noise(recipe: Recipe, name: str, shape: Sequence[int]) -> Tensor:
     """Unit normal values that do not depend on the order in which tensors are made."""
-    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
-    return torch.randn(shape, generator=torch.Generator().manual_seed(int.from_bytes(digest[:7], "big")))
+    digest = hashlib.sha256(f"{recipe.seed}/{name}".encode()).digest()
+    generator = torch.Generator(recipe.device).manual_seed(int.from_bytes(digest[:7], "big"))
+    return torch.randn(shape, generator=generator, device=recipe.device)
 
 
 def _tokenizer() -> Any:
@@ -126,6 +136,11 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
         "sound_gen": True,
         "sound_dim": 8,
     }
+    # The real theta makes positions invisible on a grid a few tokens wide.
+    sections, theta = [recipe.head_dim // 2 - 2 * spatial, spatial, spatial], 100.0
+    if recipe.published_rope:
+        nano = TransformerConfig()
+        sections, theta = list(nano.rotary_sections), nano.rope_theta
     model: Any = Cosmos3OmniTransformer(
         hidden_size=recipe.hidden,
         intermediate_size=3 * recipe.hidden,
@@ -138,12 +153,12 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
         use_und_k_norm_for_gen=relu2,
         attention_bias=recipe.attention_bias,
         vocab_size=vocab_size,
-        rope_axes_dim=[recipe.head_dim // 2 - 2 * spatial, spatial, spatial],
-        rope_theta=100.0,  # the real 5e6 makes positions invisible on a grid a few tokens wide
+        rope_axes_dim=sections,
+        rope_theta=theta,
         **(extra if recipe.extra_heads else {}),
     )
     for name, parameter in model.named_parameters():
-        values = _noise(recipe.seed, name, parameter.shape)
+        values = _noise(recipe, name, parameter.shape)
         if "norm" in name:  # never all ones, or a mixed-up norm would go unnoticed
             is_query = "norm_q" in name or "norm_added_q" in name
             values = (1 + 0.2 * values) * (recipe.sharpness if is_query else 1)
@@ -158,18 +173,19 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
                 values *= torch.where(torch.arange(256) % 128 < 16, 4.0, 0.25)
             elif name == "proj_out.weight":
                 values *= recipe.velocity
-        parameter.data = values.bfloat16() if recipe.bf16 else values
+        parameter.data = (values.bfloat16() if recipe.bf16 else values).cpu()
     return model
 
 
-def _vae(seed: int) -> Any:
-    mean = 0.2 * _noise(seed, "mean", [LATENT_CHANNELS])
-    std = 0.7 * (0.3 * _noise(seed, "std", [LATENT_CHANNELS])).exp()
+def _vae(recipe: Recipe) -> Any:
+    mean = 0.2 * _noise(recipe, "mean", [LATENT_CHANNELS])
+    std = 0.7 * (0.3 * _noise(recipe, "std", [LATENT_CHANNELS])).exp()
+    encoder_width, decoder_width, blocks = (160, 256, 2) if recipe.published_vae else (8, 8, 1)
     vae: Any = AutoencoderKLWan(
-        base_dim=8,
-        decoder_base_dim=8,
+        base_dim=encoder_width,
+        decoder_base_dim=decoder_width,
         z_dim=LATENT_CHANNELS,
-        num_res_blocks=1,
+        num_res_blocks=blocks,
         is_residual=True,
         patch_size=2,
         in_channels=12,
@@ -180,7 +196,7 @@ def _vae(seed: int) -> Any:
         latents_std=[round(value, 4) for value in std.tolist()],
     )
     for name, parameter in vae.named_parameters():
-        values = _noise(seed, f"vae.{name}", parameter.shape)
+        values = _noise(recipe, f"vae.{name}", parameter.shape)
         if name.endswith("gamma"):
             values = 1 + 0.1 * values
         elif name.endswith("bias"):
@@ -195,7 +211,7 @@ def _vae(seed: int) -> Any:
             elif name == "decoder.conv_out.weight":
                 values -= values.mean(dim=(1, 2, 3, 4), keepdim=True)  # centre on mid grey
                 values *= 0.55  # it follows an RMS norm, so this alone sets the contrast
-        parameter.data = values
+        parameter.data = (values.bfloat16() if recipe.published_vae else values).cpu()
     return vae
 
 
