@@ -14,12 +14,21 @@ serve: install
 	$(BIN)/mstar serve $(ARGS)
 
 # Two workers, since many tests wait for a deadline. A file stays on one, since its tests share servers.
+# The whole suite leaves the stages of test/gpu to their runner, so that it is tested and they run once.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+ifeq ($(strip $(ARGS)),)
+	$(PYTEST) --ignore-glob 'test/gpu/test_*.py'; suite=$$?; \
+		$(BIN)/python -m test.gpu.runner --device cpu && exit $$suite
+else
+	$(PYTEST) $(ARGS)
+endif
 
 # On one GPU, which the ranks share. It uses $(PYTHON) as it is, since .venv has the CPU build of torch.
+# DEVICE=cpu runs it small, in .venv if there is one. ARGS names stages; see ARGS=--help.
+DEVICE ?= cuda
 test-gpu:
-	MSTAR_TEST_DEVICE=cuda $(PYTHON) -m pytest test/gpu $(ARGS)
+	@$(or $(if $(filter cpu,$(DEVICE)),$(wildcard $(BIN)/python)),$(PYTHON)) -m test.gpu.runner --device $(DEVICE) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
