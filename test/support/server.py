@@ -37,7 +37,9 @@ def environment(extra=None):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("LWS_")}
     for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "MSTAR_DIST_TIMEOUT_S"):
         clean.pop(name, None)
-    return {**clean, "PYTHONPATH": str(ROOT), **(extra or {})}
+    # The dependencies may be on the inherited path, as where they cannot be installed.
+    path = os.pathsep.join(filter(None, [str(ROOT), clean.get("PYTHONPATH")]))
+    return {**clean, "PYTHONPATH": path, **(extra or {})}
 
 
 def config_path(config, folder):
