@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from test.gpu.runner.stage import ALONE_VARIABLE, SCRATCH_VARIABLE
+from test.gpu.runner import turn
+from test.gpu.runner.stage import SCRATCH_VARIABLE
 from test.support import nano_shapes
-from test.support.server import wait_until
 
 
 @pytest.fixture(scope="session")
@@ -31,11 +31,6 @@ def nano_shaped(device, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def wait_until_alone():
-    """For the stage `speed`: returns once every other stage has ended."""
-
-    def wait():
-        if sign := os.environ.get(ALONE_VARIABLE):
-            wait_until(Path(sign).exists, "the other stages to end", 450)
-
-    return wait
+def wait_until_alone(device):
+    """A function after which this stage has the GPU to itself. On the CPU no figure is worth an idle core."""
+    return (lambda: None) if device == "cpu" else turn.wait_until_alone

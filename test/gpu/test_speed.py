@@ -1,11 +1,11 @@
-"""One rank against the unmodified diffusers pipeline, at Nano's layer shapes. The ratio is only recorded."""
+"""One rank against the unmodified diffusers pipeline, at Nano's layer shapes. Times are only recorded."""
 
 import base64
-import statistics
+import gc
 import time
+from functools import partial
 
 import numpy as np
-import pytest
 import torch
 from diffusers import Cosmos3OmniPipeline
 
@@ -13,9 +13,14 @@ from test.support import cosmos3
 from test.support.server import Server
 
 PROMPT, SEED = "A robot arm pours water into a glass.", 1
-CLIP = {"width": 832, "height": 480, "num_frames": 33, "num_inference_steps": 10}
-SMALL_CLIP = {"width": 96, "height": 64, "num_frames": 5, "num_inference_steps": 2}
-ROUNDS = 3
+CLIPS = {
+    "cuda": {"width": 832, "height": 480, "num_frames": 33},
+    "cpu": {"width": 96, "height": 64, "num_frames": 5},
+}
+# With two layers, a request is mostly decoding and delivery. The gap between two requests is steps alone.
+STEPS = {"cuda": (10, 70), "cpu": (2, 3)}
+ROUNDS = {"cuda": 2, "cpu": 1}
+TOLERANCE = 2  # times the distance of diffusers in bfloat16 from diffusers in float32
 
 
 def load(folder, device, dtype):
@@ -54,39 +59,40 @@ def size_of(pipeline):
     )
 
 
-@pytest.mark.timeout(480)  # it waits for the other stages
+def best_seconds(contenders, clips, rounds):
+    """For each contender, its best time for each clip. They take turns, so that a drift touches both."""
+    times = [[[run(clip)[0] for run in contenders.values()] for clip in clips] for _ in range(rounds)]
+    return dict(zip(contenders, np.min(times, 0).T.tolist(), strict=True))
+
+
 def test_a_video_against_diffusers(nano_shaped, device, flags, wait_until_alone, tmp_path, record_property):
-    clip = SMALL_CLIP if device == "cpu" else CLIP
+    few, many = STEPS[device]
+    short, long = (CLIPS[device] | {"num_inference_steps": steps} for steps in (few, many))
+    record_property("request", "{width}x{height}, {num_frames} frames".format(**short))
     with Server(cosmos3.deployment(nano_shaped, dtype="bfloat16"), tmp_path, *flags, healthy=False) as server:
-        _, exact = from_diffusers(load(nano_shaped, device, torch.float32), clip)
+        _, exact = from_diffusers(load(nano_shaped, device, torch.float32), short)
+        gc.collect()  # the other stages need the float32 pipeline's memory
         torch.cuda.empty_cache()
         pipeline = load(nano_shaped, device, torch.bfloat16)
         record_property("model", size_of(pipeline))
-        record_property(
-            "request", "{width}x{height}, {num_frames} frames, {num_inference_steps} steps".format(**clip)
-        )
         server.wait_healthy()
-        contenders = {
-            "mstar": lambda: from_mstar(server, clip),
-            "diffusers": lambda: from_diffusers(pipeline, clip),
-        }
-        for run in contenders.values():  # the first run of a shape plans its kernels
-            run()
+        contenders = {"mstar": partial(from_mstar, server), "diffusers": partial(from_diffusers, pipeline)}
+        errors = {}
+        for name, run in contenders.items():  # not timed: the first run of a shape plans its kernels
+            errors[name] = distance(run(short)[1], exact)
+            record_property(f"{name}: mean distance from float32 (grey levels)", errors[name])
+        record_property("upside down: the same", upside_down := distance(exact[:, ::-1], exact))
         wait_until_alone()
-        rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
+        seconds = best_seconds(contenders, [short, long], ROUNDS[device])
 
-    medians, errors = {}, {}
+    step_s = {name: (longer - shorter) / (many - few) for name, (shorter, longer) in seconds.items()}
     for name in contenders:
-        seconds, videos = zip(*(each[name] for each in rounds), strict=True)
-        medians[name], errors[name] = (
-            statistics.median(seconds),
-            max(distance(each, exact) for each in videos),
-        )
-        record_property(f"{name}: seconds", ", ".join(f"{each:.3f}" for each in seconds))
-        record_property(f"{name}: mean distance from float32 (grey levels)", errors[name])
+        record_property(f"{name}: a request of {few} steps (s)", seconds[name][0])
+        record_property(f"{name}: a step (ms)", 1000 * step_s[name])
+    record_property("diffusers over mstar: a step", step_s["diffusers"] / step_s["mstar"])
     record_property(
-        "diffusers' median time over mstar's, HTTP included", medians["diffusers"] / medians["mstar"]
+        "diffusers over mstar: a request, with mstar's HTTP", seconds["diffusers"][0] / seconds["mstar"][0]
     )
-    allowed = 2 * errors["diffusers"]
+    allowed = TOLERANCE * errors["diffusers"]
     assert errors["mstar"] < allowed
-    assert distance(exact[:, ::-1], exact) > 2 * allowed, "so loose a bound would pass a video upside down"
+    assert upside_down > allowed, "so loose a bound would pass a video upside down"

@@ -13,6 +13,9 @@ from test.gpu.runner.schedule import Schedule
 from test.gpu.runner.stage import ROOT, Stage, stage_files
 
 GB_PER_STAGE = 6  # four ranks, each with a CUDA context and NCCL's buffers
+REFRESH_S = 1
+# For the run and for each stage. A CPU is often shared, and there a slow run is no fault.
+DEADLINES_S = {"cuda": (450, 200), "cpu": (1200, 600)}
 
 
 def parse_arguments():
@@ -22,10 +25,13 @@ def parse_arguments():
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--out", type=Path, default=ROOT / "gpu-report", help="the folder for report.md and the stages' logs")
     add("--jobs", type=int, help="stages side by side; by default as many as the cores and the GPU allow")
-    add("--deadline", type=float, default=450, help="seconds for the whole run (%(default)s)")
-    add("--stage-deadline", type=float, default=200, help="seconds for each stage (%(default)s)")
+    add("--deadline", type=float, help=f"seconds for the run ({DEADLINES_S['cuda'][0]} on a GPU)")
+    add("--stage-deadline", type=float, help=f"seconds for a stage ({DEADLINES_S['cuda'][1]} on a GPU)")
     add("--folder", type=Path, default=ROOT / "test/gpu", help="where the stages' test_NAME.py are")
     arguments = parser.parse_intermixed_args()
+    for name, seconds in zip(("deadline", "stage_deadline"), DEADLINES_S[arguments.device], strict=True):
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, seconds)
     files = stage_files(arguments.folder.resolve())
     if not files:
         parser.error(f"{arguments.folder} has no test_NAME.py")
@@ -37,7 +43,7 @@ def parse_arguments():
 
 
 def default_jobs(facts):
-    jobs = max(2, len(os.sched_getaffinity(0)) // 2)
+    jobs = max(3, len(os.sched_getaffinity(0)))  # more than two cores, since stages also wait
     return max(1, min(jobs, facts[machine.MEMORY] // GB_PER_STAGE)) if machine.MEMORY in facts else jobs
 
 
@@ -56,7 +62,7 @@ def main():
         stages = [Stage(name, file, arguments.device, Path(scratch), out) for name, file in files.items()]
         jobs = arguments.jobs or default_jobs(facts)
         facts["stages side by side"] = jobs
-        schedule, written = Schedule(stages, jobs, arguments.stage_deadline), None
+        schedule, refresh_at = Schedule(stages, jobs, arguments.stage_deadline), 0
         print(f"{len(stages)} stages on {facts['device']}, {jobs} at a time", flush=True)
         while not schedule.is_over:
             time.sleep(0.05)
@@ -64,9 +70,11 @@ def main():
             if signals or now > began + arguments.deadline:
                 schedule.stop(now, "interrupted" if signals else "timed out")
             ended = schedule.advance(now)
-            if written != (results := [stage.result for stage in stages]):
+            if ended or schedule.is_over or now > refresh_at:
+                for stage in schedule.running:
+                    stage.catch_up()
                 report.write(out / "report.md", facts, stages, now - began)
-                written = results
+                refresh_at = now + REFRESH_S
             for stage in ended:
                 print(report.announcement(stage), flush=True)
     print(report.verdict(stages, now - began), f"The report is {out / 'report.md'}")

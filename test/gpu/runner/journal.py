@@ -7,8 +7,9 @@ import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+
 VARIABLE = "MSTAR_TEST_JOURNAL"
-OUTPUT_CHARACTERS = 4000
 
 
 @dataclass
@@ -33,6 +34,16 @@ class Journal:
     def __init__(self, path):
         self._path, self._entry = path, None
 
+    @pytest.fixture
+    def record_property(self):
+        """In place of pytest's, which keeps a figure to itself until the test has ended."""
+
+        def record(name, value):
+            self._entry.figures[str(name)] = value
+            self._write()
+
+        return record
+
     def pytest_collectreport(self, report):
         if not report.passed:
             self._entry = Entry("collection")
@@ -45,12 +56,11 @@ class Journal:
     def pytest_runtest_logreport(self, report):
         entry = self._entry
         entry.seconds += getattr(report, "duration", 0)
-        entry.figures = {str(name): value for name, value in getattr(report, "user_properties", ())}
         if report.failed:
             crash = getattr(report.longrepr, "reprcrash", None)
             summary = crash.message if crash else report.longreprtext.strip().rpartition("\n")[2]
             entry.result, entry.cause = "failed", entry.cause or summary
-            entry.detail += f"{report.longreprtext}\n{report.capstderr[-OUTPUT_CHARACTERS:]}"
+            entry.detail += f"{report.longreprtext}\n"
         elif report.skipped:
             entry.result = "skipped"
             entry.cause = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
@@ -65,5 +75,5 @@ class Journal:
 
 def pytest_configure(config):
     config.pluginmanager.register(Journal(Path(os.environ[VARIABLE])))
-    # Says where a stopped stage was, even from inside a C call. A copy, since pytest redirects stderr.
-    faulthandler.register(signal.SIGTERM, os.dup(2), chain=True)
+    # Says where a stopped stage was, even from inside a C call.
+    faulthandler.register(signal.SIGTERM, chain=True)

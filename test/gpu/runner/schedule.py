@@ -1,38 +1,49 @@
 """`Schedule`: which stages run when, and for how long."""
 
+# The longest first, so that none runs by itself at the end. Stages that are not named here follow.
+FIRST = ["resuming", "kept_weights", "cosmos3", "llama", "recovery", "collectives", "order", "startup"]
+
 
 class Schedule:
-    """Up to `jobs` stages run side by side. The timed one starts last, and is told when it is alone."""
+    """Up to `jobs` stages work side by side. One that asks to be alone waits until no other has work."""
 
     def __init__(self, stages, jobs, stage_deadline_s):
-        self._waiting = sorted(stages, key=lambda stage: stage.is_timed)
+        self._unstarted = sorted(stages, key=lambda stage: [*FIRST, stage.name].index(stage.name))
         self._jobs, self._stage_deadline_s = jobs, stage_deadline_s
-        self._deadlines = {}  # of the running stages
+        self._deadlines = {}  # of the working stages
+        self._waiting = []  # these have no deadline of their own, or a hang elsewhere would use it up
+
+    @property
+    def running(self):
+        return [*self._deadlines, *self._waiting]
 
     @property
     def is_over(self):
-        return not self._waiting and not self._deadlines
+        return not self._unstarted and not self.running
 
     def advance(self, now):
         """Returns the stages that have ended since the last call."""
-        ended = [stage for stage in self._deadlines if stage.has_ended(now)]
-        for stage in ended:
-            del self._deadlines[stage]
-        while self._waiting and len(self._deadlines) < self._jobs:
-            stage = self._waiting.pop(0)
-            stage.start(now)
-            # The timed stage's clock starts once it is alone, or a hang elsewhere would use up its time.
-            self._deadlines[stage] = None if stage.is_timed else now + self._stage_deadline_s
-        for stage, deadline in self._deadlines.items():
-            if deadline is None and len(self._deadlines) == 1:
-                stage.tell_it_is_alone()
-                self._deadlines[stage] = now + self._stage_deadline_s
-            elif deadline is not None and now > deadline:
+        ended = [stage for stage in self.running if stage.has_ended(now)]
+        self._waiting = [stage for stage in self._waiting if stage not in ended]
+        for stage, deadline in list(self._deadlines.items()):
+            if stage in ended:
+                del self._deadlines[stage]
+            elif stage.turn.is_wanted:
+                del self._deadlines[stage]
+                self._waiting.append(stage)
+            elif now > deadline:
                 stage.stop(now, "timed out")
+        while self._unstarted and len(self._deadlines) < self._jobs:
+            (stage := self._unstarted.pop(0)).start(now)
+            self._deadlines[stage] = now + self._stage_deadline_s
+        if self._waiting and not self._deadlines:
+            # The last to ask has prepared the most, so it has the most memory to give back.
+            (stage := self._waiting.pop()).turn.give()
+            self._deadlines[stage] = now + self._stage_deadline_s
         return ended
 
     def stop(self, now, result):
         """Start no more stages, and stop the running ones. `advance` still has to see them end."""
-        self._waiting.clear()
-        for stage in self._deadlines:
+        self._unstarted.clear()
+        for stage in self.running:
             stage.stop(now, result)

@@ -1,21 +1,22 @@
 """`Stage`: one test file, run by a pytest of its own."""
 
-import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from test.gpu.runner import journal
+from test.gpu.runner import journal, quick, server_logs, turn
 
 ROOT = Path(__file__).parents[3]
 SCRATCH_VARIABLE = "MSTAR_TEST_SCRATCH"  # a folder that all stages share
-ALONE_VARIABLE = "MSTAR_TEST_ALONE"  # a file that appears once the other stages have ended
-TIMED = "speed"
 STOP_S = 15  # longer than the keeper takes to give up
 LOG_LINES = 60
+PYTEST_OPTIONS = [
+    *("-v", "--tb=short", "--capture=no"),  # what is captured is lost in a hang
+    *("-p", journal.__name__, "-p", quick.__name__, "-p", "no:cacheprovider"),
+    *("-W", "ignore:Unknown config option"),  # pytest-timeout's: the runner holds the deadlines
+]
 
 
 def stage_files(folder):
@@ -26,12 +27,12 @@ class Stage:
     """Its result is "not run", "running", "passed", "skipped", "failed", "crashed" or why it was stopped."""
 
     def __init__(self, name, file, device, scratch, out):
-        self.name, self.is_timed = name, name == TIMED
+        self.name, self.turn = name, turn.Turn(scratch / name)
         self.result, self.seconds, self.tests, self.problems = "not run", 0, [], []
         self.log = out / f"{name}.log"
         self._file, self._device, self._scratch = file, device, scratch
         self._journal, self._temporary = scratch / f"{name}.jsonl", scratch / name
-        self._alone = scratch / f"{name}.alone"
+        self._server_logs = server_logs.ServerLogs(self._temporary, self.log)
         self._stopped_as = self._stopped_at = None
 
     def start(self, now):
@@ -39,19 +40,21 @@ class Stage:
         environment = os.environ | {
             "MSTAR_TEST_DEVICE": self._device,
             "HF_HUB_OFFLINE": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTHONUNBUFFERED": "1",
+            "TMPDIR": str(self._scratch),  # so that a killed stage leaves no files
             SCRATCH_VARIABLE: str(self._scratch),
             journal.VARIABLE: str(self._journal),
+            turn.VARIABLE: str(self.turn.stem),
         }
-        if self.is_timed:
-            environment[ALONE_VARIABLE] = str(self._alone)
-        else:  # side by side, threads that spin for each other crawl
+        if self._device == "cpu":  # side by side, threads that spin for each other crawl
             environment.setdefault("OMP_NUM_THREADS", "1")
         keeper = [sys.executable, "-m", "test.gpu.runner.keeper", str(os.getpid())]
         pytest = [sys.executable, "-m", "pytest", str(self._file), f"--basetemp={self._temporary}"]
-        options = ["-v", "--tb=short", "-p", journal.__name__, "-p", "no:cacheprovider"]
-        with self.log.open("wb") as log:
+        self.log.write_bytes(b"")
+        with self.log.open("ab") as log:  # the servers' lines are appended too
             self._keeper = subprocess.Popen(
-                [*keeper, *pytest, *options],
+                [*keeper, *pytest, *PYTEST_OPTIONS],
                 cwd=ROOT,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -61,8 +64,11 @@ class Stage:
             )
         self.result, self.began = "running", now
 
-    def tell_it_is_alone(self):
-        self._alone.touch()
+    def catch_up(self):
+        """Take in what it has found so far."""
+        self.tests = journal.read(self._journal)
+        self.problems = [(f"{test.name}: {test.cause}", test.detail) for test in self.tests if test.cause]
+        self._server_logs.copy()
 
     def stop(self, now, result):
         if self._stopped_as is None:
@@ -76,15 +82,12 @@ class Stage:
             self._keeper.kill()
         if self._keeper.poll() is None:
             return False
+        self.catch_up()
         self._judge(self._keeper.returncode)
-        if self.result != "passed":
-            self._keep_server_logs()
         return True
 
     def _judge(self, code):
-        self.tests = journal.read(self._journal)
         results = {test.result for test in self.tests}
-        self.problems = [(f"{test.name}: {test.cause}", test.detail) for test in self.tests if test.cause]
         where = "".join(f" in {test.name}" for test in self.tests if test.result == "unfinished")
         if self._stopped_as:
             self.result = self._stopped_as
@@ -103,14 +106,7 @@ class Stage:
 
     def _blame(self, cause):
         lines = self.log.read_text(errors="replace").splitlines()
+        lines = [line for line in lines if line and not server_logs.is_copied(line)]
         # In a dump of the stacks, the frames of pytest itself would crowd out the test's.
         own = [line for line in lines if not any(part in line for part in ("/_pytest/", "/pluggy/"))]
         self.problems.append((cause, "\n".join(own[-LOG_LINES:])))
-
-    def _keep_server_logs(self):
-        with self.log.open("ab") as log:
-            for file in sorted(self._temporary.glob("*/*.log")):
-                if not file.parent.is_symlink():  # pytest links to each test's latest folder
-                    log.write(f"\n===== {file.relative_to(self._temporary)} =====\n".encode())
-                    with contextlib.suppress(OSError), file.open("rb") as source:
-                        shutil.copyfileobj(source, log)

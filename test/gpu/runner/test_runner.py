@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from test.gpu.runner.schedule import Schedule
-from test.gpu.runner.stage import ROOT, Stage
+from test.gpu.runner.stage import ROOT, Stage, stage_files
 from test.support.server import is_gone, wait_until
 
 PRELUDE = """
@@ -24,11 +24,6 @@ def start_a_server():
 def test_it(record_property, tmp_path):
 """
 HANG = "start_a_server(); signal.pause()"
-
-
-@pytest.fixture(autouse=True)
-def quick_pytest(monkeypatch):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
 
 def write_stages(folder, **bodies):
@@ -82,12 +77,14 @@ def test_no_stage_hides_another_and_an_interrupted_run_has_its_report(start_runn
         fails="(tmp_path / 'server.log').write_text('its last words'); assert 1 == 2, 'a wrong sum'",
         malformed="(",
         passes="record_property('peak', 1.25)",
-        stuck=HANG,
+        stuck=f"record_property('so far', 7); (tmp_path / 'a.log').write_text('still here'); {HANG}",
         waits="pass",
     )
     runner = start_runner("--jobs", "1")
     servers = [server_of(tmp_path, name) for name in ("crashes", "stuck")]
-    wait_until(lambda: "| stuck | running |" in report_in(tmp_path), "the report to follow the run")
+    wait_until(lambda: "| so far | 7 |" in report_in(tmp_path), "the report to follow the running stage")
+    wait_until(lambda: "still here" in (tmp_path / "out/stuck.log").read_text(), "its log to follow it")
+    assert "| stuck | running |" in report_in(tmp_path)
     runner.send_signal(signal.SIGINT)
     printed, report = runner.communicate(timeout=60)[0], report_in(tmp_path)
 
@@ -138,25 +135,27 @@ def test_without_a_gpu_it_says_so_in_one_line(start_runner, tmp_path):
     assert runner.returncode == 1 and "finds no GPU" in line and "DEVICE=cpu" in line
 
 
-def test_a_hang_ends_at_its_deadline_and_only_then_is_the_timed_stage_alone(tmp_path):
-    sign = "pathlib.Path(os.environ['MSTAR_TEST_ALONE'])"
-    waiting = f"from test.support.server import wait_until; wait_until({sign}.exists, 'a sign')"
-    write_stages(tmp_path, speed=f"start_a_server(); {waiting}", stuck=HANG)
-    speed, stuck = (
-        Stage(name, tmp_path / f"test_{name}.py", "cpu", tmp_path, tmp_path) for name in ("speed", "stuck")
-    )
-    schedule = Schedule([speed, stuck], jobs=2, stage_deadline_s=100)
+def test_a_hang_ends_at_its_deadline_and_only_then_do_stages_have_the_gpu_in_turn(tmp_path):
+    alone = "from test.gpu.runner.turn import wait_until_alone; start_a_server(); wait_until_alone()"
+    write_stages(tmp_path, early=alone, late=alone, stuck=HANG)
+    early, late, stuck = stages = [
+        Stage(name, file, "cpu", tmp_path, tmp_path) for name, file in stage_files(tmp_path).items()
+    ]
+    schedule = Schedule(stages, jobs=1, stage_deadline_s=100)
     try:
-        schedule.advance(0)
-        servers = [server_of(tmp_path, name) for name in ("speed", "stuck")]
-        assert schedule.advance(99) == [] and not list(tmp_path.glob("*.alone"))
+        wait_until(lambda: schedule.advance(0) or stuck.result == "running", "two stages to make room")
+        servers = [server_of(tmp_path, stage.name) for stage in stages]
+        assert schedule.advance(99) == [] and early.turn.is_wanted and late.turn.is_wanted
         assert wait_until(lambda: schedule.advance(101), "the hung stage to end") == [stuck]
-        assert wait_until(lambda: schedule.advance(200), "the timed stage to end") == [speed]
+        assert early.turn.is_wanted and not late.turn.is_wanted
+        assert wait_until(lambda: schedule.advance(200), "the first turn to end") == [late]
+        assert wait_until(lambda: schedule.advance(299), "the second turn to end") == [early]
     finally:
-        schedule.stop(200, "interrupted")
-        wait_until(lambda: schedule.advance(200) or schedule.is_over, "the stages to end")
+        schedule.stop(299, "interrupted")
+        wait_until(lambda: schedule.advance(299) is not None and schedule.is_over, "the stages to end")
 
-    assert (speed.result, stuck.result) == ("passed", "timed out") and all(map(has_ended, servers))
+    assert [stage.result for stage in stages] == ["passed", "passed", "timed out"]
+    assert all(map(has_ended, servers))
     ((cause, stacks),) = stuck.problems
     assert cause == "timed out after 101 s in test_it"
     assert 'test_stuck.py", line' in stacks
