@@ -9,8 +9,13 @@ import torch
 from test.modular.distributed import test_collectives as cases
 from test.support.device_ranks import run_on_mesh
 from test.support.meshes import overlapping
+from test.support.ranks import preload
 
-SEEDS = range(20)  # the even ones are in bfloat16, and the others draw their dtype
+preload(__name__)
+
+# Few, since ranks on one GPU wait for each other's time slices. Even seeds are in bfloat16, and odd ones
+# draw their dtype.
+SEEDS = {"two_pass": range(10), "mixed": range(10, 20)}
 
 
 class OnDevice:
@@ -42,7 +47,7 @@ def run_case(collective, seed, group):
         return collective(random.Random(seed), group)
 
 
-def run_cases(view, note, folder):
+def run_cases(view, note, seeds, folder):
     """A wrong result is kept for the end, so that the ranks stay in step and it hides no other."""
     wrong, seen, count = [], set(), 0
     for node, group in view.node_to_tp_group.items():
@@ -50,7 +55,7 @@ def run_cases(view, note, folder):
             continue
         on_device = OnDevice(group, view.device)
         for collective in cases.COLLECTIVES:
-            for seed in SEEDS:
+            for seed in seeds:
                 note(case := f"{collective.__name__} with seed {seed} on {group}")
                 found, expected = run_case(collective, seed, on_device)
                 count += 1
@@ -65,13 +70,14 @@ def run_cases(view, note, folder):
     return wrong, seen, count, backends
 
 
-@pytest.mark.parametrize("strategy", ["two_pass", "mixed"])
+@pytest.mark.parametrize("strategy", SEEDS)
 def test_any_dtype_stride_shard_and_order_of_ranks(device, strategy, tmp_path, record_property):
     config = overlapping(cases.ORDERS, shared_memory=False, group_strategy=strategy)
     wrong, seen, counts, backends = zip(
-        *run_on_mesh(config, device, tmp_path, run_cases, tmp_path), strict=True
+        *run_on_mesh(config, device, tmp_path, run_cases, SEEDS[strategy], tmp_path), strict=True
     )
     record_property("random cases on rank 0", counts[0])
+    record_property("wrong results", sum(map(len, wrong)))
     record_property("backends", ", ".join(sorted(set().union(*backends))))
     wrong = [each for own in wrong for each in own]
     assert not wrong, f"{len(wrong)} results are wrong. The first:\n" + "\n".join(wrong[:5])
@@ -79,4 +85,4 @@ def test_any_dtype_stride_shard_and_order_of_ranks(device, strategy, tmp_path, r
     wanted = {(each.__name__, kind) for each in cases.COLLECTIVES for kind in (torch.bfloat16, "empty")}
     wanted |= {(name, "uneven") for name in ("all_gather", "reduce_scatter", "all_to_all")}
     missed = wanted.difference(*seen)
-    assert not missed, "the seeds no longer reach these cases"
+    assert not missed, f"the seeds no longer reach {missed}"

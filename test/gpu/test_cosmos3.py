@@ -10,6 +10,7 @@ from test.support import cosmos3
 from test.support.server import Server
 
 CLIP = {"prompt": "A robot arm pours water into a glass.", "seed": 1, **cosmos3.ODD_CLIP}
+TOLERANCE = 1.5  # times the distance of diffusers in bfloat16 from diffusers in float32
 
 
 def video(server, **fields):
@@ -40,4 +41,4 @@ def test_cosmos3_in_bfloat16_strays_from_float32_no_more_than_diffusers_does(
     theirs = np.abs(cosmos3.reference(folder, **CLIP, dtype="bfloat16") - exact).mean()
     record_property("mean error (grey levels)", ours)
     record_property("diffusers' own", theirs)
-    assert ours < 1.5 * theirs
+    assert ours < TOLERANCE * theirs

@@ -13,7 +13,10 @@ from mstar.models.llama.cache import Decode
 from mstar.models.llama.node import LLM
 from test.support import llama
 from test.support.device_ranks import run_on_mesh
+from test.support.ranks import preload
 from test.support.server import Server
+
+preload(__name__)
 
 FAMILIES = ["llama", "qwen3"]
 # Prefilled in two chunks, of which the second needs a mask, and then decoded as one batch.

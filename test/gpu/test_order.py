@@ -15,8 +15,10 @@ from mstar.mesh.deadlock import MEMBERS_ONLY, check_deadlock, steps_in_order
 from test.modular.distributed.test_real_names import NAMING
 from test.support.device_ranks import Trail, share_device
 from test.support.meshes import mesh
-from test.support.ranks import RankPool, held_port
+from test.support.ranks import RankPool, held_port, preload
 from test.support.server import wait_until
+
+preload(__name__)
 
 WORLD = range(4)
 TIMEOUT = timedelta(seconds=300)  # torch must not give up while the test watches
@@ -122,4 +124,4 @@ def test_the_planned_order_starts_and_the_interleaved_one_hangs(device, tmp_path
     record_property("the interleaved order stood still for (s)", watch_s)
     assert not any(DONE in trail for trail in trails)
     for rank, trail in enumerate(trails):
-        record_property(f"rank {rank} hangs as it", [line for line in trail if "enters" in line][-1])
+        record_property(f"rank {rank} hangs as it", " and ".join(trail[-2:]))
