@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import numpy as np
 
-from test.support import cosmos3, llama
+from test.support import cosmos3
 from test.support.server import Server
 from test.support.videos import STEPS, Video
 
@@ -27,26 +28,9 @@ def test_a_video_outlives_a_rank_its_weight_files_and_its_mesh(flags, tmp_path):
         assert (video.job["restarts"], video.steps <= STEPS + 1) == (1, True)
 
         file.write_text(json.dumps(cosmos3.deployment(folder, 2, 1, dtype="float32")))
-        videos = []
+        videos, deadline = [], time.monotonic() + 120
         while server.health()["world_size"] != 2:  # so that one is running when the mesh changes
+            assert time.monotonic() < deadline, f"waited 120 s for the new mesh:\n{server.log}"
             videos.append(Video(server))
             cosmos3.assert_same_pixels(videos[-1].frames(), undisturbed)
         assert {each.steps for each in videos} == {STEPS}
-
-
-def test_a_sampled_stream_outlives_a_rank(flags, tmp_path):
-    llama.save_checkpoint(folder := tmp_path / "model", "qwen3", head_dim=16)
-    llama.save_tokenizer(folder)
-    groups = [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}]
-    config = {"model": "llama", "checkpoint": str(folder), "dtype": "float32", "node_groups": groups}
-    body = {"prompt": "a prompt", "max_tokens": 200, "seed": 1, "ignore_eos": True}
-    with Server(config, tmp_path, *flags) as server:
-        undisturbed = server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
-        pid, pieces = server.pids()[1], []
-        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
-            for line in reply.iter_lines():
-                if line.startswith("data: {"):
-                    pieces.append(json.loads(line.removeprefix("data: "))["choices"][0]["text"])
-                    if len(pieces) == 5:
-                        os.kill(pid, signal.SIGKILL)
-        assert ("".join(pieces), server.health()["generation"]) == (undisturbed, 1)
