@@ -12,6 +12,7 @@ from typing import Self
 from msgspec import json
 
 from mstar.cluster.machine import usable_cores
+from mstar.cluster.malloc import malloc_settings
 from mstar.protocol.template import FromTemplate, HostSetup, ToTemplate
 
 SECRETS = ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN")
@@ -37,6 +38,7 @@ class Launcher:
         environment = {
             "OMP_NUM_THREADS": str(threads_for(len(setup.ranks))),
             "OPENBLAS_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # numpy's starts a pool on import
+            **malloc_settings(),
             **{name: value for name, value in os.environ.items() if name not in SECRETS},
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing diffusers initialises the driver
         }

@@ -26,7 +26,7 @@ class Margin(NamedTuple):
 # Fixed on an accelerator are the driver's context and the buffers of NCCL and cuBLAS. On CPU it is the
 # process, with torch imported.
 ACCELERATOR_MARGIN = Margin(1_200_000_000, 0.1)
-CPU_MARGIN = Margin(350_000_000, 0.1)
+CPU_MARGIN = Margin(410_000_000, 0.1)
 
 
 def margin_on(device_type: str) -> Margin:

@@ -72,7 +72,9 @@ def test_a_video_against_diffusers(nano_shaped, device, flags, wait_until_alone,
     with Server(cosmos3.deployment(nano_shaped, dtype="bfloat16"), tmp_path, *flags, healthy=False) as server:
         _, exact = from_diffusers(load(nano_shaped, device, torch.float32), short)
         gc.collect()  # the other stages need the float32 pipeline's memory
-        torch.cuda.empty_cache()
+        if device != "cpu":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
         pipeline = load(nano_shaped, device, torch.bfloat16)
         record_property("model", size_of(pipeline))
         server.wait_healthy()
@@ -81,6 +83,9 @@ def test_a_video_against_diffusers(nano_shaped, device, flags, wait_until_alone,
         for name, run in contenders.items():  # not timed: the first run of a shape plans its kernels
             errors[name] = distance(run(short)[1], exact)
             record_property(f"{name}: mean distance from float32 (grey levels)", errors[name])
+        if device != "cpu":
+            ours, theirs = server.status()["ranks"][0]["peak_memory_bytes"], torch.cuda.max_memory_allocated()
+            record_property("peak of mstar, and of diffusers (GB)", [ours / 1e9, theirs / 1e9])
         record_property("upside down: the same", upside_down := distance(exact[:, ::-1], exact))
         wait_until_alone()
         seconds = best_seconds(contenders, [short, long], ROUNDS[device])

@@ -44,5 +44,7 @@ def _table(header, rows):
 
 
 def _cell(value):
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
     return text.replace("|", "\\|").replace("\n", " ")

@@ -1,7 +1,17 @@
 """`Schedule`: which stages run when, and for how long."""
 
 # The longest first, so that none runs by itself at the end. Stages that are not named here follow.
-FIRST = ["resuming", "kept_weights", "cosmos3", "llama", "recovery", "resuming_text", "collectives", "order"]
+FIRST = [
+    "memory",
+    "resuming",
+    "kept_weights",
+    "cosmos3",
+    "llama",
+    "recovery",
+    "resuming_text",
+    "collectives",
+    "order",
+]
 
 
 class Schedule:
