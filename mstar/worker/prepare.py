@@ -25,6 +25,7 @@ from mstar.protocol.manifest import Manifest
 from mstar.protocol.template import HostSetup
 from mstar.storage.manifest import take_manifest
 from mstar.worker import processes
+from mstar.worker.survey import survey
 
 log = logging.getLogger("mstar.prepare")
 
@@ -37,6 +38,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         device_type = resolve_device_type(config.device)
         resolve_strategy(config.group_strategy, device_type)
         check_devices(device_type, len(setup.ranks), share=setup.share_devices)
+        devices = [] if device_type == "cpu" else survey(device_type, Path(setup.folder)).devices
         if device_type == "cuda" and Layout.of(config).groups:
             check_shared_memory()
         model = load_model(config) if setup.with_model else None
@@ -65,7 +67,15 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
     has_limit = device_type != "cpu" and not setup.share_devices
     most_ranks = getattr(torch, device_type).device_count() if has_limit else None
     return Prepared(
-        socket.gethostname(), device_type, checkpoint, facts, most_ranks, manifest, capacity, time.time_ns()
+        socket.gethostname(),
+        device_type,
+        checkpoint,
+        facts,
+        most_ranks,
+        manifest,
+        capacity,
+        time.time_ns(),
+        device_bytes=tuple(each.total_bytes for each in devices),
     )
 
 
