@@ -45,7 +45,7 @@ def serve(
     config_option: options.ConfigOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    checkpoint: Annotated[str | None, typer.Option(help="A folder or a hub id.")] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="A folder, or a hub id with any @revision.")] = None,
     device: options.Device = None,
     gpus: options.Gpus = None,
     share_devices: options.ShareDevices = False,

@@ -129,7 +129,7 @@ class DeploymentConfig(Section):
     """A registered name, or package.module:Name."""
     node_groups: Annotated[list[NodeGroup], BeforeValidator(read_entries)]
     checkpoint: Text | None = None
-    """A hub id or a folder."""
+    """A folder, or a hub id, which `@revision` pins to a branch, a tag or a commit."""
     device: Annotated[
         Literal["auto", "cpu", "cuda", "xpu"], BeforeValidator(DEVICE.read), DEVICE.json_schema()
     ] = "auto"

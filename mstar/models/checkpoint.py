@@ -16,6 +16,7 @@ from mstar.storage.manifest import matches
 from mstar.storage.weight_source import WeightSource
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+REVISION = re.compile(r"(?!.*\.\.)\w[^\s~^:?*[\\]*")  # as git has it. The hub's cache makes a path of it
 
 
 class Checkpoint(NamedTuple):
@@ -105,25 +106,37 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> None:
 
 
 def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
-    """Resolve a folder or a hub id. From the hub, only `small_files` are fetched."""
+    """Resolve a folder, or a hub id with any `@revision`. From the hub, only `small_files` are fetched."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return Checkpoint(str(folder.resolve()))
-    if folder.exists() or not HUB_ID.fullmatch(source):
-        raise ConfigError(f"checkpoint: {source!r} is neither a folder nor a hub id such as owner/name")
+    repo, is_pinned, revision = source.partition("@")
+    if folder.exists() or not HUB_ID.fullmatch(repo):
+        raise ConfigError(
+            f"checkpoint: {source!r} is neither a folder nor a hub id such as owner/name[@revision]"
+        )
+    if is_pinned and not REVISION.fullmatch(revision):
+        raise ConfigError(f"checkpoint: in {source!r}, what follows the @ is not a branch, a tag or a commit")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import RevisionNotFoundError
 
     try:
         snapshot = snapshot_download(
-            source, allow_patterns=list(small_files), local_files_only=offline, tqdm_class=_silent_bar(None)
+            repo,
+            revision=revision or None,
+            allow_patterns=list(small_files),
+            local_files_only=offline,
+            tqdm_class=_silent_bar(None),
         )
+    except RevisionNotFoundError:
+        raise ConfigError(f"checkpoint: {repo} has no branch, tag or commit {revision or 'main'!r}") from None
     except Exception as error:
         cause = " ".join(str(error).split()) or type(error).__name__
         raise ConfigError(
             f"checkpoint: {source!r} is no folder here, and the hub did not give it: {cause}"
         ) from None
-    return Checkpoint(snapshot, source)
+    return Checkpoint(snapshot, repo)
 
 
 def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int, int], None]) -> None:

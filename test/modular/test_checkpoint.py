@@ -10,7 +10,7 @@ import pytest
 
 from mstar.config import ConfigError
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
-from test.support.hub import COMMIT, REPO, serving
+from test.support.hub import COMMIT, OLD_COMMIT, REPO, serving
 from test.support.ranks import run_ranks
 
 
@@ -34,6 +34,18 @@ def test_what_is_neither_a_folder_nor_a_hub_id_is_refused(folder, monkeypatch, s
     monkeypatch.chdir(folder.parent)
     with pytest.raises(ConfigError, match=r"^checkpoint: .* neither a folder nor a hub id"):
         locate(source, [])
+
+
+def test_a_folder_may_have_an_at_sign_in_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner/name@v1").mkdir(parents=True)
+    assert locate("owner/name@v1", []) == Checkpoint(str(tmp_path / "owner/name@v1"))
+
+
+@pytest.mark.parametrize("revision", ["", "two words", "a/../../b", "/etc", "main~1"])
+def test_what_cannot_be_a_revision_is_refused(revision):
+    with pytest.raises(ConfigError, match="is not a branch, a tag or a commit"):
+        locate(f"owner/name@{revision}", [], offline=True)
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(folder, tmp_path):
@@ -127,3 +139,38 @@ def test_a_hub_checkpoint_comes_small_files_first_and_once(folder, tmp_path):
     assert (hub.downloads["part/weights.safetensors"], hub.downloads["other.safetensors"]) == (1, 0)
     assert facts["reports"] == sorted(facts["reports"]) and facts["reports"][-1] == [512_000, 512_000]
     assert facts["fingerprint"] == f"{REPO}@{COMMIT}"
+
+
+PIN = """
+import json, sys
+from mstar.config import ConfigError
+from mstar.models.checkpoint import download, locate
+
+def fingerprint(source):
+    try:
+        checkpoint = locate(source, ["*.json"])
+    except ConfigError as error:
+        return str(error)
+    download(checkpoint, ["part/*.safetensors"], lambda *_: None)
+    assert locate(source, ["*.json"], offline=True) == checkpoint
+    return checkpoint.fingerprint()
+
+print(json.dumps(list(map(fingerprint, sys.argv[1:]))))
+"""
+
+
+def test_a_revision_pins_the_small_files_the_weights_and_the_fingerprint(folder, tmp_path):
+    known, unknown = ["v1.0", "refs/pr/1", OLD_COMMIT], ["v9", "f" * 40]
+    with serving(folder) as hub:
+        done = subprocess.run(
+            [sys.executable, "-c", PIN, *(f"{REPO}@{revision}" for revision in known + unknown)],
+            env=os.environ | hub.environment(tmp_path / "cache"),
+            capture_output=True,
+            timeout=120,
+        )
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout) == [f"{REPO}@{OLD_COMMIT}"] * len(known) + [
+        f"checkpoint: {REPO} has no branch, tag or commit {revision!r}" for revision in unknown
+    ]
+    (weights,) = (tmp_path / "cache").rglob("weights.safetensors")
+    assert OLD_COMMIT in weights.parts

@@ -4,12 +4,21 @@ import collections
 import contextlib
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 REPO = "someone/model"
 COMMIT = "c0ffee" + "0" * 34
+OLD_COMMIT = "01d" + "0" * 37  # has the same files
+REVISIONS = {
+    "main": COMMIT,
+    "v1.0": OLD_COMMIT,
+    "refs/pr/1": OLD_COMMIT,
+    COMMIT: COMMIT,
+    OLD_COMMIT: OLD_COMMIT,
+}
 
 
 class Hub(ThreadingHTTPServer):
@@ -38,7 +47,13 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        name = path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
+        asked = re.search("/(?:revision|tree|resolve)/([^/]+)", urlsplit(self.path).path)
+        if not (commit := REVISIONS.get(unquote(asked[1]) if asked else "main")):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RevisionNotFound")
+            self.end_headers()
+            return
+        name = path.removeprefix(f"/{REPO}/resolve/{commit}/")
         if path.startswith(f"/api/models/{REPO}/tree/"):
             tree = [
                 {"type": "file", "path": file, "size": len(data), "oid": _etag(data)}
@@ -47,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps(tree).encode()
         elif path.startswith(f"/api/models/{REPO}"):
             siblings = [{"rfilename": file} for file in hub.files]
-            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode()
         elif name in hub.files:
             body = hub.files[name]
         else:
@@ -56,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{_etag(body)}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.end_headers()
         if self.command == "GET":
             hub.downloads[name] += 1
