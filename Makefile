@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/lint-imports
 
 # Several GB, so not part of .ci/run. The package is not installed: these tests need only what is listed.
-TORCH_VERSIONS ?= 2.9.1 2.13.0 2.14.1
+TORCH_VERSIONS ?= 2.9.1 2.13.0 2.14.1 2.16.0
 .PHONY: test-torch-versions
 
 .venv-torch-%/installed:

@@ -17,7 +17,8 @@ from mstar.mesh.deadlock import (
     check_domains,
 )
 
-RELEASES = {"2.13": "torch 2.9 to 2.13", "2.14": "torch 2.14"}
+NAMING_OF: dict[str, Naming] = {"2.13": "2.13", "2.14": "2.14", "2.16": "2.14"}  # by what --torch takes
+RELEASES = {"2.13": "torch 2.9 to 2.13", "2.14": "torch 2.14 to 2.16", "2.16": "torch 2.16"}
 SHORT_NAME = 8  # characters of a hash, as git shows them
 
 
@@ -28,7 +29,7 @@ class Explanation:
     device_type: str
     strategy: Strategy
     order: Order
-    outcomes: dict[Naming, Outcome]
+    outcomes: dict[str, Outcome]  # by release
 
     @property
     def starts(self) -> bool:
@@ -72,16 +73,16 @@ def explain(
     """Check `order` in every failure domain, under one naming scheme, or with None under both."""
     if order not in ORDERS:
         raise ConfigError(f"the order {order!r} is not one of {', '.join(ORDERS)}")
-    if torch_naming not in (None, *NAMINGS):
-        raise ConfigError(f"the torch naming {torch_naming!r} is not one of {', '.join(NAMINGS)}")
+    if torch_naming not in (None, *NAMING_OF):
+        raise ConfigError(f"the torch naming {torch_naming!r} is not one of {', '.join(NAMING_OF)}")
     if device_type == "xpu" and (order != "planned" or strategy != "mixed"):
         raise ConfigError(
             f"the {order} order makes gloo twins, which cannot exist on XPU: a twin would inherit the bound "
             "device and gloo has no xpu backend. Explain it for cpu or cuda."
         )
-    namings = [naming for naming in NAMINGS if torch_naming in (None, naming)]
     outcomes = {
-        naming: check_domains(placement.domains, order, strategy, device_type, naming) for naming in namings
+        release: check_domains(placement.domains, order, strategy, device_type, NAMING_OF[release])
+        for release in ([torch_naming] if torch_naming else NAMINGS)
     }
     return Explanation(device_type, strategy, order, outcomes)
 

@@ -29,7 +29,7 @@ def plan(
         str, typer.Option(metavar="planned|interleaved|devices_first", help="Explain an order known to hang.")
     ] = "planned",
     torch: Annotated[
-        str | None, typer.Option(metavar="2.13|2.14", help="Explain one of torch's naming schemes, not both.")
+        str | None, typer.Option(metavar="2.13|2.14|2.16", help="Explain it for that torch release alone.")
     ] = None,
     hosts: options.HostCount = 1,
     checkpoint: Annotated[str | None, typer.Option(help="Estimate memory for this checkpoint.")] = None,

@@ -8,6 +8,7 @@ from mstar.config import ConfigError
 from mstar.mesh import Strategy
 
 DEVICE_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
+NEWEST_TESTED_TORCH = "2.16"  # the last of the Makefile's TORCH_VERSIONS
 
 
 def resolve_device_type(requested: str) -> str:

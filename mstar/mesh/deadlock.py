@@ -8,6 +8,8 @@ The rules, from torch/distributed/distributed_c10d.py:
 - gloo connects inside its constructor, so members wait there for each other under the group's name.
   It takes whoever comes under that name for a free seat, even a member of another group.
 - With a device bound, an ordinary group is a split of the default one, which all ranks must join.
+  torch 2.16 splits only for a group with the default one's back end. Every ordinary step has that
+  back end, so 2.16 plays as 2.14 does.
 """
 
 import hashlib

@@ -112,6 +112,15 @@ def test_plan_explains_the_planned_order_and_one_that_hangs(mstar):
     assert "it hangs" in mstar("plan", "cosmos3_nano_tp2_sp2", "--explain", "--order", "interleaved")[1]
 
 
+def test_plan_explains_one_torch_release(mstar):
+    assert mstar("plan", "cosmos3_nano_tp2_sp2", "--torch", "2.16")[1].endswith("On torch 2.16 it starts.\n")
+
+
+def test_plan_knows_the_published_shapes_at_any_revision(mstar):
+    pinned = mstar("plan", "cosmos3_nano_tp2", "--checkpoint", "nvidia/Cosmos3-Nano@v1.0")[1]
+    assert "GB of weights" in pinned and pinned == mstar("plan", "cosmos3_nano_tp2")[1]
+
+
 def test_plan_shows_hosts_and_warns_where_tp_crosses_them(mstar):
     _, output, errors = mstar("plan", "cosmos3_nano_tp2_sp2", "--nnodes", 2)
     assert "rank 2 on host 1" in output

@@ -101,11 +101,19 @@ def test_on_2_14_members_of_different_groups_connect_to_each_other():
     assert [wait.call.step.kind for wait in outcome.waits] == ["twin", "device", "device", "twin"]
 
 
+def test_2_16_names_its_groups_as_2_14_does():
+    old, new = (
+        explain(Placement.of(mesh(2, 2)), "two_pass", "cuda", "interleaved", v) for v in ("2.14", "2.16")
+    )
+    assert new.as_json()["torch"] == {"2.16": old.as_json()["torch"]["2.14"]}
+    assert new.verdict().startswith("On torch 2.16 it hangs")
+
+
 def test_the_explanation_shows_names_rank_by_rank_and_who_waits():
     placement = Placement.of(mesh(2, 2))
     planned = explain(placement, "two_pass", "cuda", "planned", None)
     assert planned.starts
-    assert planned.text().endswith("On torch 2.9 to 2.13 it starts.\nOn torch 2.14 it starts.")
+    assert planned.text().endswith("On torch 2.9 to 2.13 it starts.\nOn torch 2.14 to 2.16 it starts.")
     assert '  rank 2\n    step 2: the twin of (0, 2) is "1f107ed8" (counter 2)\n' in planned.text()
 
     old = explain(placement, "two_pass", "cuda", "interleaved", "2.13")
