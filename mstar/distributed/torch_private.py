@@ -1,19 +1,23 @@
 """The only file that touches torch's private names."""
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed import ProcessGroup, Store, distributed_c10d
+from torch.nn.attention import SDPBackend
 
+from mstar.distributed.devices import NEWEST_TESTED_TORCH
 from mstar.distributed.errors import GroupStartupError
 from mstar.mesh import Ranks
+
+Function = TypeVar("Function")
 
 
 def _moved(what: str) -> GroupStartupError:
     return GroupStartupError(
         f"torch {torch.__version__} has moved or changed the private name distributed_c10d.{what}, which "
-        "mstar needs to name groups. Use a torch release from 2.9 to 2.14, or a newer mstar."
+        f"mstar needs to name groups. Use torch 2.9 to {NEWEST_TESTED_TORCH}, or a newer mstar."
     )
 
 
@@ -52,3 +56,14 @@ def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta)
     # Collectives that take a global rank, such as broadcast(src=...), look it up here.
     group_ranks[group] = {member: group_rank for group_rank, member in enumerate(ranks)}
     return group
+
+
+def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str:
+    """The name of the `SDPBackend` that attention would take. The public checks are only for CUDA."""
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask)).name
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.distributed import CommGroup
+from mstar.layers.attention_kernel import attention
 from mstar.layers.linear import Linear, RowLinear
 from mstar.layers.weights import Weights
 from mstar.mesh import HeadShare
@@ -92,7 +92,7 @@ class Heads(nn.Module):
             index = self._kv_index(heads)
             k, v = k.index_select(1, index), v.index_select(1, index)
         q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)[0].transpose(0, 1)
+        return attention(q, k, v, causal=causal)[0].transpose(0, 1)
 
     def _kv_index(self, heads: HeadShare) -> Tensor:
         if heads == self.own:

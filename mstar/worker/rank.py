@@ -17,6 +17,7 @@ from mstar.config import DeploymentConfig
 from mstar.config.live import LIVE_FIELDS, with_live_fields
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.startup.rendezvous import connect_store, host_store
+from mstar.layers.attention_kernel import avoid_cudnn_attention
 from mstar.logs import configure_logging
 from mstar.mesh import Instance, Ranks
 from mstar.mesh.placement import find_domains
@@ -229,6 +230,7 @@ def run_rank(setup: RankSetup) -> None:
     configure_logging(setup.host.log_level, f"rank {setup.rank}")
     if setup.fork.threads and setup.fork.threads != torch.get_num_threads():  # the number of ranks was edited
         torch.set_num_threads(setup.fork.threads)
+    avoid_cudnn_attention()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", setup.fork.interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={setup.fork.interface}")  # without "=", eth1 matches eth10
     if setup.host.share_devices:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts

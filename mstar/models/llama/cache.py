@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mstar.distributed import CommGroup
 from mstar.layers.attention import Heads
+from mstar.layers.attention_kernel import attention
 from mstar.mesh import share, split_sizes
 
 
@@ -52,7 +53,7 @@ class Prefill:
         self._slots[layer].copy_(torch.stack([k, v]).transpose(1, 2))
         k, v = (x[layer].index_select(1, self._kv_index) for x in (self._keys, self._values))
         q = q.transpose(0, 1).unsqueeze(0)
-        attended = F.scaled_dot_product_attention(q, k, v, self._mask, is_causal=self._mask is None)
+        attended = attention(q, k, v, self._mask, causal=self._mask is None)
         return self.heads.to_own_tokens(attended[0].transpose(0, 1), self.sizes)
 
 
