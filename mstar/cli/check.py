@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-from typing import Any
 
 from mstar.cli import options
+from mstar.cli.check_report import report_text
 
 
 def check(
@@ -22,7 +22,7 @@ def check(
     overrides: options.Overrides = None,
     log_level: options.LogLevel = "warning",
 ) -> None:
-    """Start the groups with no model, verify and time each, and exit."""
+    """Describe the devices, start the groups with no model, verify and time each, and exit."""
     import asyncio
 
     from mstar.cli.hosts import find_endpoint
@@ -55,27 +55,8 @@ def check(
     if isinstance(process, GroupCheck):
         report = process.report()
         if as_json or report["device"]:
-            print(json.dumps(report) if as_json else _table(report))
+            print(json.dumps(report) if as_json else report_text(report))
         if not report["ok"]:
             raise process.failure or Fatal("the check was stopped before it had finished")
     elif process.failure:
         raise process.failure
-
-
-def _table(report: dict[str, Any]) -> str:
-    rows = [("group", "result", "transport", "creation", "latency", "bandwidth")]
-    for group in report["groups"]:
-        figures = ("", "", "", "")
-        if "latency_s" in group:
-            figures = (
-                group["transport"],
-                f"{1e3 * group['creation_s']:.1f} ms",
-                f"{1e6 * group['latency_s']:.0f} us",
-                f"{group['bandwidth_bytes_per_s'] / 1e9:.2f} GB/s",
-            )
-        rows.append((str(tuple(group["ranks"])), "ok" if group["ok"] else "FAILED", *figures))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if report["groups"] else []
-    verdict = "ok" if report["ok"] else "FAILED"
-    counts = f"world size {report['world_size']}, {len(report['groups'])} groups"
-    return "\n".join([*lines, f"{verdict}: {counts}, {report['strategy']} on {report['device']}"])

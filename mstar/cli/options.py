@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from mstar.cluster.torch_build import built_for
 from mstar.config import ConfigError, DeploymentConfig, load_config
 from mstar.logs import configure_logging
 
@@ -88,3 +89,19 @@ def choose_devices(gpus: str | None) -> None:
         if not all(entries) or len(set(entries)) < len(entries):
             raise ConfigError(f"--gpus: {gpus!r} is not a list of distinct devices, such as 0,1,2,3")
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["ZE_AFFINITY_MASK"] = ",".join(entries)
+        if built_for() == "hip":
+            _choose_rocm_devices(entries)
+
+
+def _choose_rocm_devices(entries: list[str]) -> None:
+    """HIP's variable outranks CUDA's. ROCR's comes before both, and stays: it may be a scheduler's."""
+    if (granted := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        count = len(granted.split(",")) if granted else 0
+        if not set(entries) <= set(map(str, range(count))):
+            raise ConfigError(
+                f"--gpus: ROCR_VISIBLE_DEVICES={granted} leaves {count} devices, which ROCm numbers from 0, "
+                f"so {','.join(entries)} does not name them. Give positions in that list, or unset it."
+            )
+        chosen = ",".join(granted.split(",")[int(entry)] for entry in entries)
+        log.warning("--gpus counts within ROCR_VISIBLE_DEVICES=%s, so it takes %s", granted, chosen)
+    os.environ["HIP_VISIBLE_DEVICES"] = ",".join(entries)

@@ -3,6 +3,8 @@
 import asyncio
 from typing import Any
 
+from msgspec import to_builtins
+
 from mstar.cluster.channel import ControlEndpoint
 from mstar.cluster.errors import Fatal
 from mstar.cluster.leader_link import HostLost
@@ -10,7 +12,7 @@ from mstar.cluster.local import LocalHost
 from mstar.conductor.leader import Leader
 from mstar.config import DeploymentConfig
 from mstar.mesh import Ranks, resolve_strategy
-from mstar.protocol.hosts import Health
+from mstar.protocol.hosts import Health, Prepared
 from mstar.protocol.ranks import FromRank, Measure
 from mstar.supervisor.generation import Generation
 from mstar.supervisor.rank_state import RankState
@@ -23,6 +25,7 @@ class GroupCheck(Leader):
         super().__init__(config, local, endpoint)
         self._generation: Generation | None = None
         self._ranks: dict[int, RankState] = {}
+        self._hosts: dict[int, Prepared] = {}  # those that have left by the time of the report too
 
     def current_health(self) -> Health:
         return Health("starting", False, 0, self.config.world_size, 0, "the groups are being checked")
@@ -41,6 +44,7 @@ class GroupCheck(Leader):
             await self.cluster.wait_for_all_hosts()
             self._generation = generation = Generation(0, domain, self.cluster, asyncio.Queue())
             self._ranks |= generation.ranks
+            self._hosts |= generation.hosts
             await generation.run_until_failure(self._measure(generation))
             if generation.has_failed:
                 fault = await generation.diagnose()
@@ -59,6 +63,11 @@ class GroupCheck(Leader):
             "world_size": self.config.world_size,
             "device": device,
             "strategy": resolve_strategy(self.config.group_strategy, device) if device else None,
+            "hosts": [
+                {"host": host, "name": each.name, **to_builtins(each.hardware)}
+                for host, each in sorted((self._hosts | self.cluster.present).items())
+                if each.hardware
+            ],
             "groups": groups,
             "error": str(self.failure) if self.failure else None,
         }

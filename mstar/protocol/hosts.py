@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from mstar.mesh import Instance
+from mstar.protocol.hardware import Hardware
 from mstar.protocol.manifest import Manifest
 from mstar.protocol.ranks import FromRank, Message, Order
 
@@ -89,6 +90,7 @@ class Prepared(Message):
     kept_capacity: int = 0  # the most bytes of weights that it keeps beside its ranks' own copies
     time_ns: int = 0  # by its own clock. Files that are older are those that the server started with
     device_bytes: tuple[int, ...] = ()  # the size of each accelerator that it can see
+    hardware: Hardware | None = None
 
 
 class HostFailed(Message):

@@ -25,7 +25,8 @@ from mstar.protocol.manifest import Manifest
 from mstar.protocol.template import HostSetup
 from mstar.storage.manifest import take_manifest
 from mstar.worker import processes
-from mstar.worker.survey import survey
+from mstar.worker.hardware import one_line
+from mstar.worker.traps import inspect_host, name_masks, why_no_accelerator
 
 log = logging.getLogger("mstar.prepare")
 
@@ -38,7 +39,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         device_type = resolve_device_type(config.device)
         resolve_strategy(config.group_strategy, device_type)
         check_devices(device_type, len(setup.ranks), share=setup.share_devices)
-        devices = [] if device_type == "cpu" else survey(device_type, Path(setup.folder)).devices
+        hardware = inspect_host(setup, config, device_type)
         if device_type == "cuda" and Layout.of(config).groups:
             check_shared_memory()
         model = load_model(config) if setup.with_model else None
@@ -75,7 +76,8 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         manifest,
         capacity,
         time.time_ns(),
-        device_bytes=tuple(each.total_bytes for each in devices),
+        device_bytes=tuple(each.total_bytes for each in hardware.devices if device_type != "cpu"),
+        hardware=hardware,
     )
 
 
@@ -99,12 +101,15 @@ def check_devices(device_type: str, local_ranks: int, *, share: bool = False) ->
         return
     count = getattr(torch, device_type).device_count()
     if count < (1 if share else local_ranks):
-        variable = "CUDA_VISIBLE_DEVICES" if device_type == "cuda" else "ZE_AFFINITY_MASK"
-        mask = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
+        mask = f" with {masks}" if (masks := name_masks(device_type)) else ""
+        ending = (
+            ". Use a smaller mesh, more hosts (--nnodes) or --device cpu, or try it with --share-devices"
+            if count
+            else f": {why_no_accelerator()}. Or use --device cpu"
+        )
         raise ConfigError(
             f"device: this host runs {local_ranks} ranks, but torch {torch.__version__} finds {count} "
-            f"{device_type} devices{mask}. Use a smaller mesh, more hosts (--nnodes) or --device cpu"
-            f"{', or try the mesh with --share-devices' if count else ''}."
+            f"{device_type} devices{mask}{ending}."
         )
 
 
@@ -128,7 +133,8 @@ def forked_child_can_use(device_type: str) -> bool:
         signal.alarm(PROBE_TIMEOUT_S)
         try:
             torch.ones(1, device=device_type).item()
-        except Exception:
+        except Exception as error:
+            log.warning("trying %s in a forked process gave %s", device_type, one_line(error))
             os._exit(1)
 
     return os.waitpid(processes.fork(probe), 0)[1] == 0

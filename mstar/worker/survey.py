@@ -10,22 +10,27 @@ import torch
 from msgspec import json
 
 from mstar.config import ConfigError
-from mstar.protocol.hardware import Device, Hardware
-from mstar.worker import processes
+from mstar.protocol.hardware import Hardware
+from mstar.worker import driver, processes
+from mstar.worker.hardware import Question, describe, one_line
 
 SURVEY_TIMEOUT_S = 120
 
 
-def survey(device_type: str, folder: Path) -> Hardware:
+def survey(question: Question, folder: Path) -> Hardware:
     """Raises `ConfigError` where not even a fresh process can use the driver."""
-    file = folder / "hardware.json"
-    command = [sys.executable, "-P", "-m", "mstar.worker.survey", device_type, str(file)]
+    kind, file = question.device_type, folder / "hardware.json"
+    if kind == "cpu":
+        return describe(question)
+    command = [sys.executable, "-P", "-m", "mstar.worker.survey", json.encode(question).decode(), str(file)]
     # A fork saves torch's import, but fails where its parent has touched the driver, as finding an XPU does.
-    found = None if device_type == "xpu" else _run(lambda: _answer(device_type, file), file)
+    found = None if kind == "xpu" else _run(lambda: _answer(question, file), file)
+    if isinstance(found, str) and (fault := driver.too_old()):
+        raise ConfigError(f"device: {fault}. torch's own error: {found}")
     if not isinstance(found, Hardware):
         found = _run(lambda: os.execv(sys.executable, command), file)
     if isinstance(found, str):
-        raise ConfigError(f"device: torch {torch.__version__} cannot use {device_type}: {found}")
+        raise ConfigError(f"device: torch {torch.__version__} cannot use {kind}: {found}")
     return found
 
 
@@ -44,21 +49,14 @@ def _run(work: Callable[[], object], file: Path) -> Hardware | str:
     return found
 
 
-def _answer(device_type: str, file: Path) -> None:
+def _answer(question: Question, file: Path) -> None:
     found: Hardware | str
     try:
-        found = _describe(device_type)
+        found = describe(question)
     except Exception as error:
-        found = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        found = one_line(error)
     file.write_bytes(json.encode(found))
 
 
-def _describe(device_type: str) -> Hardware:
-    accelerator = getattr(torch, device_type)
-    accelerator.init()  # from here on the count is the runtime's, which may be less than NVML's
-    properties = map(accelerator.get_device_properties, range(accelerator.device_count()))  # opens no context
-    return Hardware([Device(each.name, each.total_memory) for each in properties])
-
-
 if __name__ == "__main__":
-    _answer(sys.argv[1], Path(sys.argv[2]))
+    _answer(json.decode(sys.argv[1], type=Question), Path(sys.argv[2]))

@@ -327,11 +327,13 @@ def test_check_verifies_and_times_each_group_with_no_model(tmp_path, strategy):
     ]
     for group in report["groups"]:
         assert min(group["creation_s"], group["latency_s"], group["bandwidth_bytes_per_s"]) > 0
+    ((cpu,),) = (host["devices"] for host in report["hosts"])
+    assert 0 < cpu["free_bytes"] <= cpu["total_bytes"] and cpu["attention"] == "flash"
 
 
 def test_check_fails_and_names_a_missing_rank(tmp_path):
     config = config_path(deployment(dist_timeout_s=1), tmp_path)
     result = run_mstar("check", config, env=with_site_hook(tmp_path, STALL_IN_RANK_2))
     assert result.returncode == 1
-    assert "(0, 2)  FAILED" in result.stdout
+    assert "(0, 2)  FAILED" in result.stdout and "attention kernel: flash" in result.stdout
     assert result.stderr.splitlines()[-1].startswith("error: rank 2 has not ")

@@ -1,0 +1,46 @@
+"""What `mstar check` prints for people."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mstar.sizes import name_bytes
+
+
+def report_text(report: dict[str, Any]) -> str:
+    lines = [line for host in report["hosts"] for line in _host_lines(host, report["device"])]
+    verdict = "ok" if report["ok"] else "FAILED"
+    counts = f"world size {report['world_size']}, {len(report['groups'])} groups"
+    lines += _group_lines(report["groups"])
+    return "\n".join([*lines, f"{verdict}: {counts}, {report['strategy']} on {report['device']}"])
+
+
+def _host_lines(host: dict[str, Any], device_type: str) -> Iterator[str]:
+    absent = "not found" if device_type == "cuda" else f"not used on {device_type}"
+    rows = [(name, host[name.lower()] or absent) for name in ("torch", "driver", "NCCL", "cuDNN")]
+    for index, device in enumerate(host["devices"]):
+        state = f"FAILED: {device['error']}"
+        if not device["error"]:
+            memory = f"{name_bytes(device['free_bytes'])} free of {name_bytes(device['total_bytes'])}"
+            state = f"{memory}, attention kernel: {device['attention']}"
+        rows.append(
+            ("cpu" if device_type == "cpu" else f"{device_type}:{index}", f"{device['name']}, {state}")
+        )
+    yield f"host {host['host']} ({host['name']})"
+    yield from (f"  {name:<8}{value}" for name, value in rows)
+    yield ""
+
+
+def _group_lines(groups: list[dict[str, Any]]) -> list[str]:
+    rows = [("group", "result", "transport", "creation", "latency", "bandwidth")]
+    for group in groups:
+        figures = ("", "", "", "")
+        if "latency_s" in group:
+            figures = (
+                group["transport"],
+                f"{1e3 * group['creation_s']:.1f} ms",
+                f"{1e6 * group['latency_s']:.0f} us",
+                f"{group['bandwidth_bytes_per_s'] / 1e9:.2f} GB/s",
+            )
+        rows.append((str(tuple(group["ranks"])), "ok" if group["ok"] else "FAILED", *figures))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if groups else []
