@@ -1,8 +1,16 @@
-"""`make test-gpu`: real servers on one accelerator. In the ordinary suite the same tests run on the CPU."""
+"""The stages of `make test-gpu`: each test_NAME.py here is one. Plain pytest runs them too, on the CPU.
+
+What a test gives to pytest's `record_property` goes into the report. A skipped test fails the run.
+"""
 
 import os
+from pathlib import Path
 
 import pytest
+
+from test.gpu.runner import turn
+from test.gpu.runner.stage import SCRATCH_VARIABLE
+from test.support import nano_shapes
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +21,16 @@ def device():
 @pytest.fixture(scope="session")
 def flags(device):
     return "--device", device, "--share-devices", "--set", "shared_memory=false", "--set", "dist_timeout_s=60"
+
+
+@pytest.fixture(scope="session")
+def nano_shaped(device, tmp_path_factory):
+    """Two of Nano's layers and the published VAE, or on the CPU the tiny checkpoint. All stages share it."""
+    scratch = os.environ.get(SCRATCH_VARIABLE) or tmp_path_factory.getbasetemp()
+    return nano_shapes.checkpoint(Path(scratch) / "nano-shaped", device)
+
+
+@pytest.fixture(scope="session")
+def wait_until_alone(device):
+    """A function after which this stage has the GPU to itself. On the CPU no figure is worth an idle core."""
+    return (lambda: None) if device == "cpu" else turn.wait_until_alone
