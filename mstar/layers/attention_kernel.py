@@ -1,5 +1,8 @@
 """Which kernel torch picks for attention, and attention in blocks where that is the math kernel."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +12,8 @@ from mstar.distributed import torch_private
 BLOCK_BYTES = 256_000_000  # well within the memory plan's margin, which otherwise assumes a fused kernel
 # The math kernel works in float32, and holds the scores, their softmax, a copy of that and a boolean mask.
 BYTES_PER_SCORE = 13
+# From this many scores a call, as in a video, cuDNN's faster kernel should repay its plan within a request.
+CUDNN_SCORES = 2_000_000_000
 KERNELS = {"FLASH_ATTENTION": "flash", "EFFICIENT_ATTENTION": "efficient", "CUDNN_ATTENTION": "cudnn"}
 
 
@@ -17,26 +22,40 @@ def avoid_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+@contextlib.contextmanager
+def _cudnn_allowed() -> Iterator[None]:
+    was_allowed = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_allowed)
+
+
 @torch_private.constant_when_compiled
 def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, masked: bool = False) -> str:
-    """One of flash, efficient, cudnn and math, or else torch's name for it."""
-    x = torch.empty(1, 1, 128, head_dim, device=device, dtype=dtype)
-    mask = torch.empty(128, 128, device=device, dtype=torch.bool) if masked else None
-    name = torch_private.attention_backend(x, x, x, mask)
+    """One of flash, efficient, cudnn, math and unknown, or else torch's name for it."""
+    try:
+        x = torch.empty(1, 1, 128, head_dim, device=device, dtype=dtype)
+        mask = torch.empty(128, 128, device=device, dtype=torch.bool) if masked else None
+        name = torch_private.attention_backend(x, x, x, mask)
+    except Exception:  # the name is private, and attention itself may still work
+        return "unknown"
     return KERNELS.get(name, name.lower())
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False) -> Tensor:
     """SDPA in bounded memory. q, k and v are [1, heads, tokens, head_dim], and `mask` is [queries, keys]."""
-    most_scores = BLOCK_BYTES // BYTES_PER_SCORE
     _, heads, queries, head_dim = q.shape
-    if (
-        heads * queries * k.size(2) <= most_scores
-        or q.is_meta
-        or attention_kernel(q.device, q.dtype, head_dim, mask is not None) != "math"
-    ):
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
-    return _in_blocks(q, k, v, mask, causal, most_scores)
+    scores, most_scores = heads * queries * k.size(2), BLOCK_BYTES // BYTES_PER_SCORE
+    if scores > most_scores and not q.is_meta:
+        if attention_kernel(q.device, q.dtype, head_dim, mask is not None) == "math":
+            return _in_blocks(q, k, v, mask, causal, most_scores)
+        # Denoising meets its shape in every step, and a prompt only once.
+        if scores >= CUDNN_SCORES and mask is None and not causal and not torch.compiler.is_compiling():
+            with _cudnn_allowed():
+                return F.scaled_dot_product_attention(q, k, v)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
 
 
 def _in_blocks(

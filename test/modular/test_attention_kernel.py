@@ -49,3 +49,23 @@ def test_the_kernel_is_named():
     assert attention_kernel(CPU, torch.float32, 128) == "flash"
     with sdpa_kernel(SDPBackend.MATH):
         assert attention_kernel(CPU, torch.float32, 128) == "math"
+
+
+def test_attention_goes_on_where_torch_does_not_tell_its_kernel(monkeypatch):
+    monkeypatch.delattr(torch, "_fused_sdp_choice")
+    monkeypatch.setattr(kernels, "BLOCK_BYTES", 100)
+    assert attention_kernel(CPU, torch.float32, 128) == "unknown"
+    q, k, v = inputs(9, 9)
+    assert torch.equal(attention(q, k, v), F.scaled_dot_product_attention(q, k, v))
+
+
+def test_cudnn_is_allowed_only_for_large_full_attention(monkeypatch):
+    monkeypatch.setattr(kernels, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(kernels, "CUDNN_SCORES", 5 * 20 * 20)
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *_, **__: torch.backends.cuda.cudnn_sdp_enabled()
+    )
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]):  # which undoes the change
+        kernels.avoid_cudnn_attention()
+        assert attention(*inputs(20, 20))
+        assert not attention(*inputs(19, 20)) and not attention(*inputs(20, 20), causal=True)
