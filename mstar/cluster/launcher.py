@@ -12,24 +12,15 @@ from typing import Self
 from msgspec import json
 
 from mstar.cluster.machine import usable_cores
-from mstar.cluster.torch_build import built_for
 from mstar.protocol.template import FromTemplate, HostSetup, ToTemplate
 
 SECRETS = ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN")
-ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 STDERR = 2
 SEND_TIMEOUT_S = 30
 
 
 def threads_for(ranks_on_host: int) -> int:
     return max(1, usable_cores() // ranks_on_host)
-
-
-def allocator_settings() -> dict[str, str]:
-    """Requests of many sizes fragment fixed segments. torch may read this as early as its import."""
-    if any(name in os.environ for name in ALLOCATOR_VARIABLES) or built_for() != "cuda":
-        return {}
-    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # the name that every release reads
 
 
 class Launcher:
@@ -47,7 +38,6 @@ class Launcher:
             "OMP_NUM_THREADS": str(threads_for(len(setup.ranks))),
             "OPENBLAS_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # numpy's starts a pool on import
             **{name: value for name, value in os.environ.items() if name not in SECRETS},
-            **allocator_settings(),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or importing diffusers initialises the driver
         }
         with theirs:

@@ -34,7 +34,7 @@ from mstar.protocol.template import (
     RankSetup,
     ToTemplate,
 )
-from mstar.worker import processes
+from mstar.worker import allocator, processes
 
 log = logging.getLogger("mstar.template")
 
@@ -46,6 +46,7 @@ class Template:
         self._ranks: dict[int, tuple[int, int]] = {}  # generation and rank, by pid
         self._preparer: int | None = None
         self._must_spawn: bool | None = None
+        self._chose_allocator = allocator.use_expandable_segments()
         self._setup = json.decode(self._read_line(), type=HostSetup)
         self._config = DeploymentConfig.model_validate_json(self._setup.config)
 
@@ -109,6 +110,8 @@ class Template:
             self._must_spawn = device_type == "xpu" or not forked_child_can_use(device_type)
             if self._must_spawn:
                 log.warning("a forked process cannot use %s here, so each rank starts afresh", device_type)
+                if self._chose_allocator:
+                    allocator.drop_expandable_segments()
         for rank in fork.launch.ranks:
             pid = processes.fork(partial(self._become_rank, RankSetup(self._setup, fork, rank)))
             self._ranks[pid] = fork.launch.generation, rank
