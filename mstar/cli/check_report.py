@@ -15,13 +15,19 @@ def report_text(report: dict[str, Any]) -> str:
 
 
 def _host_lines(host: dict[str, Any], device_type: str) -> Iterator[str]:
-    absent = "not found" if device_type == "cuda" else f"not used on {device_type}"
-    rows = [(name, host[name.lower()] or absent) for name in ("torch", "driver", "NCCL", "cuDNN")]
+    is_cuda = device_type == "cuda"
+    rows = [
+        (name, host[name.lower()] or "unknown")
+        for name in ("torch", "driver", "NCCL", "cuDNN")
+        if is_cuda or host[name.lower()]
+    ]
     for index, device in enumerate(host["devices"]):
-        state = f"FAILED: {device['error']}"
-        if not device["error"]:
-            memory = f"{name_bytes(device['free_bytes'])} free of {name_bytes(device['total_bytes'])}"
-            state = f"{memory}, attention kernel: {device['attention']}"
+        state = name_bytes(device["total_bytes"])
+        if device["error"]:
+            state = f"FAILED: {device['error']}"
+        elif device["free_bytes"] is not None:
+            state = f"{name_bytes(device['free_bytes'])} free of {state}"
+            state += f", attention kernel: {device['attention']}"
         rows.append(
             ("cpu" if device_type == "cpu" else f"{device_type}:{index}", f"{device['name']}, {state}")
         )

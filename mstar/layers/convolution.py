@@ -15,7 +15,13 @@ FIRST_SOUND_CUDNN = 91600
 
 def lacks_conv3d(device: torch.device, dtype: torch.dtype) -> bool:
     is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and dtype != torch.float32 and (torch.backends.cudnn.version() or 0) < FIRST_SOUND_CUDNN
+    return is_nvidia and dtype != torch.float32 and _cudnn_version() < FIRST_SOUND_CUDNN
+
+
+def _cudnn_version() -> int:
+    with contextlib.suppress(RuntimeError):  # only the first call objects to a cuDNN that is not torch's own
+        torch.backends.cudnn.version()
+    return torch.backends.cudnn.version() or 0
 
 
 def best_conv3d(x: Tensor) -> contextlib.AbstractContextManager[object]:

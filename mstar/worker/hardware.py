@@ -2,11 +2,11 @@
 
 import contextlib
 import platform
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 import torch
-import torch.cuda.nccl
 from msgspec import Struct, structs
 
 from mstar.cluster.memory import available_memory
@@ -24,46 +24,59 @@ class Question(Struct, frozen=True):
     ranks: int | None  # on this host, so that it tries few devices and only theirs. With None it tries all
 
 
-def describe(question: Question) -> Hardware:
+def describe_cpu(question: Question) -> Hardware:
+    kernel = attention_kernel(torch.device("cpu"), getattr(torch, question.dtype), USUAL_HEAD_DIM)
+    cpu = Device(_cpu_name(), psutil.virtual_memory().total, available_memory(), kernel)
+    return Hardware(str(torch.__version__), [cpu])
+
+
+def describe(question: Question) -> Iterator[Hardware]:
+    """Ever fuller answers. A start needs only the first, so it outlives a crash or a hang in the rest."""
     kind, dtype = question.device_type, getattr(torch, question.dtype)
-    if kind == "cpu":
-        kernel = attention_kernel(torch.device("cpu"), dtype, USUAL_HEAD_DIM)
-        cpu = Device(_cpu_name(), psutil.virtual_memory().total, available_memory(), kernel)
-        return Hardware(str(torch.__version__), [cpu])
     accelerator = getattr(torch, kind)
     accelerator.init()  # from here on the count is the runtime's, which may be less than NVML's
-    avoid_cudnn_attention()  # as the ranks do
     properties = [accelerator.get_device_properties(index) for index in range(accelerator.device_count())]
     devices = [Device(each.name, each.total_memory) for each in properties]
+    yield (hardware := Hardware(str(torch.__version__), devices))
+    if kind == "xpu":
+        hardware = structs.replace(hardware, driver=_if_known(lambda: str(properties[0].driver_version)))
+    else:
+        hardware = _with_cuda_libraries(hardware, dtype)
+    yield hardware
+    avoid_cudnn_attention()  # as the ranks do
     names = [each.name for each in devices]
     for index, name in enumerate(names[: question.ranks]):
         if question.ranks is None or names.index(name) == index:  # a context takes most of a second
+            devices = devices.copy()
             devices[index] = _tried(devices[index], torch.device(kind, index), dtype)
-    hardware = Hardware(str(torch.__version__), devices)
-    if kind == "xpu":
-        return structs.replace(hardware, driver=properties[0].driver_version)
-    return _with_cuda_libraries(hardware, dtype)
+            yield structs.replace(hardware, devices=devices)
 
 
 def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
+def _if_known(ask: Callable[[], str | None]) -> str | None:
+    try:
+        return ask()
+    except Exception:
+        return None
+
+
 def _tried(described: Device, device: torch.device, dtype: torch.dtype) -> Device:
     """A fault of one device is no fault of the host: it fails only the ranks that use it."""
     try:
-        free, _ = getattr(torch, device.type).mem_get_info(device)
         getattr(torch, device.type).set_device(device)  # the choice of kernel goes by the current device
-        kernel = attention_kernel(device, dtype, USUAL_HEAD_DIM)
+        free, _ = getattr(torch, device.type).mem_get_info(device)
     except Exception as error:
         return structs.replace(described, error=one_line(error))
-    return structs.replace(described, free_bytes=free, attention=kernel)
+    return structs.replace(
+        described, free_bytes=free, attention=attention_kernel(device, dtype, USUAL_HEAD_DIM)
+    )
 
 
 def _with_cuda_libraries(hardware: Hardware, dtype: torch.dtype) -> Hardware:
-    is_amd, nccl, cudnn, warnings = bool(torch.version.hip), None, None, []
-    if torch.distributed.is_nccl_available():
-        nccl = ".".join(map(str, torch.cuda.nccl.version()[:3])) + (" (RCCL)" if is_amd else "")
+    is_amd, cudnn, warnings = bool(torch.version.hip), None, []
     try:
         if number := torch.backends.cudnn.version():
             cudnn = f"{_dotted(number, 1000)} (MIOpen)" if is_amd else _dotted(number, 100)
@@ -75,8 +88,14 @@ def _with_cuda_libraries(hardware: Hardware, dtype: torch.dtype) -> Hardware:
             )
     except RuntimeError as error:  # another cuDNN was loaded than torch was built for
         warnings.append(" ".join(str(error).split()))
-    release = driver.describe_amd() if is_amd else driver.describe_nvidia()
-    return structs.replace(hardware, driver=release, nccl=nccl, cudnn=cudnn, warnings=warnings)
+    release = _if_known(driver.describe_amd if is_amd else driver.describe_nvidia)
+    return structs.replace(hardware, driver=release, nccl=_if_known(_nccl), cudnn=cudnn, warnings=warnings)
+
+
+def _nccl() -> str:
+    from torch.cuda import nccl
+
+    return ".".join(map(str, nccl.version()[:3])) + (" (RCCL)" if torch.version.hip else "")
 
 
 def _dotted(number: int, base: int) -> str:

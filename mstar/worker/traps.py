@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def inspect_host(setup: HostSetup, config: DeploymentConfig, device_type: str) -
     found = structs.replace(found, warnings=[*_warnings(config, question, found), *found.warnings])
     if device_type != "cpu":
         facts = {"torch": found.torch, "driver": found.driver, "NCCL": found.nccl, "cuDNN": found.cudnn}
-        facts["attention"] = found.devices[0].attention
+        facts["attention"] = next((each.attention for each in found.devices), None)
         log.info("%s", ", ".join(f"{name} {value}" for name, value in facts.items() if value))
     if device_type == "xpu":
         log.info(
@@ -91,4 +92,4 @@ def _warnings(config: DeploymentConfig, question: Question, found: Hardware) -> 
 
 
 def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

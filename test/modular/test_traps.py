@@ -12,12 +12,11 @@ from msgspec import to_builtins
 
 from mstar.cli import options
 from mstar.cli.check_report import report_text
-from mstar.cluster import launcher
 from mstar.cluster.torch_build import built_for
 from mstar.config import ConfigError
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
 from mstar.protocol.template import HostSetup
-from mstar.worker import survey
+from mstar.worker import allocator, hardware, survey
 from mstar.worker.hardware import Question
 from mstar.worker.prepare import prepare_host
 from test.support import fake_gpus
@@ -30,7 +29,7 @@ MASKS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in (*MASKS, *launcher.ALLOCATOR_VARIABLES):
+    for name in (*MASKS, *allocator.VARIABLES):
         monkeypatch.setenv(name, "")  # so that what a test sets is undone too
         monkeypatch.delenv(name)
 
@@ -46,6 +45,14 @@ def prepare(tmp_path):
 
 def refuse():
     raise RuntimeError("CUDA driver initialization failed")
+
+
+def shown(found):
+    """What `mstar check` prints of it, after torch's version."""
+    report = {"ok": True, "world_size": 1, "device": "cuda", "strategy": "two_pass", "groups": []}
+    return report_text(report | {"hosts": [{"host": 0, "name": "box", **to_builtins(found)}]}).splitlines()[
+        2:-2
+    ]
 
 
 def test_a_host_tells_the_size_of_each_device_and_does_not_touch_them_itself(prepare, monkeypatch):
@@ -64,17 +71,36 @@ def test_serve_tries_one_of_each_kind_of_device_and_only_those_of_its_ranks(monk
 
 def test_check_shows_the_versions_and_each_device_even_beside_a_broken_one(prepare, monkeypatch):
     fake_gpus.install(monkeypatch, broken=[1])
-    hardware = prepare(device="cuda").hardware
-    report = {"ok": True, "world_size": 1, "device": "cuda", "strategy": "two_pass", "groups": []}
-    text = report_text(report | {"hosts": [{"host": 0, "name": "box", **to_builtins(hardware)}]})
-    assert text.splitlines()[2:7] == [
+    found = prepare(device="cuda").hardware
+    assert shown(found) == [
         "  driver  580.65.06 (CUDA 13.0)",
         "  NCCL    2.28.9",
         "  cuDNN   9.28.1",
         "  cuda:0  Card 80, 79.0 GB free of 80.0 GB, attention kernel: flash",
         "  cuda:1  Card 24, FAILED: RuntimeError: CUDA error: uncorrectable ECC error",
     ]
-    assert hardware.warnings[0].startswith("cuda:1 (Card 24) cannot be used")
+    assert found.warnings[0].startswith("cuda:1 (Card 24) cannot be used")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(refuse, "initialization failed"), (lambda: os._exit(9), "ended with 9"), (signal.pause, "within 2 s")],
+)
+def test_a_probe_that_raises_crashes_or_hangs_does_not_stop_the_start(prepare, monkeypatch, fault, words):
+    fake_gpus.install(monkeypatch, [80 * GB] * 2)
+    monkeypatch.setattr(hardware, "attention_kernel", lambda *_: fault())
+    monkeypatch.setattr(survey, "SURVEY_TIMEOUT_S", 2)
+    prepared = prepare(device="cuda")
+    (warning,) = prepared.hardware.warnings
+    assert prepared.device_bytes == (80 * GB,) * 2 and "incomplete" in warning and words in warning
+    assert shown(prepared.hardware)[2:4] == ["  cuDNN   9.28.1", "  cuda:0  Card 80, 80.0 GB"]
+
+
+def test_a_version_that_cannot_be_read_hides_no_other(prepare, monkeypatch):
+    fake_gpus.install(monkeypatch)
+    monkeypatch.setattr(torch.cuda.nccl, "version", refuse)
+    lines = shown(prepare(device="cuda").hardware)
+    assert lines[1:3] == ["  NCCL    unknown", "  cuDNN   9.28.1"] and lines[3].endswith("flash")
 
 
 def test_an_old_driver_is_named_with_both_versions_and_the_cure(prepare, monkeypatch):
@@ -176,11 +202,14 @@ def test_rocms_variables_mean_nothing_on_nvidia(monkeypatch):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5" and "HIP_VISIBLE_DEVICES" not in os.environ
 
 
-@pytest.mark.parametrize("variable", launcher.ALLOCATOR_VARIABLES)
+@pytest.mark.parametrize("variable", allocator.VARIABLES)
 def test_cuda_gets_expandable_segments_unless_the_user_has_chosen(monkeypatch, variable):
-    monkeypatch.setattr(launcher, "built_for", lambda: "hip")
-    assert not launcher.allocator_settings()
-    monkeypatch.setattr(launcher, "built_for", lambda: "cuda")
-    assert launcher.allocator_settings() == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    monkeypatch.setattr(allocator, "built_for", lambda: "hip")
+    assert not allocator.use_expandable_segments()
+    monkeypatch.setattr(allocator, "built_for", lambda: "cuda")
+    assert allocator.use_expandable_segments()
+    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+    allocator.drop_expandable_segments()
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
     monkeypatch.setenv(variable, "max_split_size_mb:512")
-    assert not launcher.allocator_settings()
+    assert not allocator.use_expandable_segments() and os.environ[variable] == "max_split_size_mb:512"

@@ -5,6 +5,7 @@ import os
 from types import SimpleNamespace
 
 import torch
+import torch.cuda.nccl
 
 from mstar.worker import hardware
 
@@ -63,7 +64,6 @@ def install(patch, sizes=(80 * GB, 24 * GB), *, init=lambda: None, cudnn=92801, 
     patch.setattr(torch.cuda, "get_device_properties", properties)
     patch.setattr(torch.cuda, "mem_get_info", memory)
     patch.setattr(torch.cuda.nccl, "version", lambda: (2, 28, 9))
-    patch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     patch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
     patch.setattr(hardware, "attention_kernel", lambda *_: kernel)
     return touched
