@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test test-gpu lint bench chaos
+.PHONY: install serve test test-guardrail test-gpu lint bench chaos
 
 install: .venv/installed
 
@@ -16,6 +16,19 @@ serve: install
 # Two workers, since many tests wait for a deadline. A file stays on one, since its tests share servers.
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# An environment on top of .venv, whose torch it shares. In .venv itself, diffusers and transformers would
+# import the guardrail's torchvision, which may not fit that torch.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+
+.venv-guardrail/installed: .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/base.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[guardrail]'
+	touch $@
+
+test-guardrail: .venv-guardrail/installed
+	.venv-guardrail/bin/python -m pytest test/guardrail $(ARGS)
 
 # On one GPU, which the ranks share. It uses $(PYTHON) as it is, since .venv has the CPU build of torch.
 test-gpu:

@@ -1,5 +1,7 @@
 import pytest
 
+collect_ignore = ["guardrail"]  # it has an environment of its own: make test-guardrail
+
 
 @pytest.fixture(scope="session")
 def postgres():

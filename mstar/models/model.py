@@ -123,6 +123,12 @@ class Model(ABC, Generic[Job]):
         source = self.config.checkpoint or self.default_checkpoint
         return locate(source, self.small_files) if source else None
 
+    def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
+        """After `prepare`, in its process: check or fetch what this host's `nodes` need from elsewhere.
+
+        No host downloads weights before every host is past this. Raise `ConfigError` to stop the start.
+        """
+
     def open(self, folder: Path | None) -> None:
         """Read the small files, on a thread, before any weights load. Raise `ConfigError` for a bad mesh."""
 

@@ -44,6 +44,9 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         if model and checkpoint and not checkpoint.repo:
             manifest = take_manifest(Path(checkpoint.folder), model.small_files)
         if model:
+            here = (each for each in Layout.of(config).instances if set(each.ranks) & set(setup.ranks))
+            nodes = {node for each in here for node in each.nodes}
+            model.prepare_nodes(Path(checkpoint.folder) if checkpoint else None, nodes)
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
         is_compared = setup.hosts > 1 or config.results.folder  # with other hosts, or with stored snapshots

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,6 +24,7 @@ from mstar.models.cosmos3.architecture import (
 )
 from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transformer_bytes
 from mstar.models.cosmos3.generate import Generator, Job
+from mstar.models.cosmos3.guardrail.preflight import prepare_checker
 from mstar.models.cosmos3.memory import Cosmos3Memory
 from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.picture import check_picture, take_picture
@@ -57,6 +58,10 @@ class Cosmos3(Model[Job]):
         if self._options.enable_guardrail is False:
             notices.append("The guardrail is off: prompts and frames are not checked.")
         return notices
+
+    def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
+        if folder and "vae_decoder" in nodes:
+            prepare_checker(self._options.checker(Architecture.read(folder).pipeline))
 
     def open(self, folder: Path | None) -> None:
         # Imported here, since imports at the top delay the server's first health probe.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mstar.models.cosmos3.guardrail.verdict import refuse_unless_allowed
 from mstar.models.cosmos3.settings import Settings
 from mstar.models.model import Output, Refused, Session
 from mstar.protocol.values import ResultFile
@@ -62,8 +63,8 @@ class Generator:
         if settings.guidance_scale < 1:  # the negative prompt is then followed, not avoided
             prompts["negative_prompt"] = settings.negative_prompt
         for name, prompt in prompts.items() if self._has_guardrail else ():
-            if not await call("vae_decoder", "check_prompt", prompt=prompt):
-                raise Refused(f"{name}: the guardrail blocked it", name, code="content_policy_violation")
+            if prompt.strip():  # NVIDIA's blocks an empty one
+                refuse_unless_allowed(await call("vae_decoder", "check_prompt", prompt=prompt), "it", name)
         if job.picture is not None:
             self._at.first_frame = await call(
                 "vae_encoder", "encode", picture=job.picture, width=settings.width, height=settings.height
@@ -115,9 +116,9 @@ class Generator:
             await call("vae_decoder", "decode")
             decoded = done / (steps + 1)  # the file is still to be written
             self._session.report_progress(self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded))
-        if self._has_guardrail and not await call("vae_decoder", "check_frames"):
-            message = f"the guardrail blocked the generated {self._job.modality}"
-            raise Refused(message, code="content_policy_violation")
+        if self._has_guardrail:
+            verdict = await call("vae_decoder", "check_frames")
+            refuse_unless_allowed(verdict, f"the generated {self._job.modality}")
         file: ResultFile = await call(
             "vae_decoder",
             "write",

@@ -11,6 +11,7 @@ from mstar.config.errors import did_you_mean
 from mstar.models.cosmos3.architecture import PipelineConfig
 
 NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
+INSTALL = "pip install 'mstar[guardrail]'"
 OPT_OUT = "turn it off with --set model_kwargs.enable_guardrail=false, if the model's licence lets you"
 OWN_KEYS = ("enable_guardrail", "guardrail_checker")
 
@@ -41,15 +42,25 @@ class Options:
         on = self.enable_guardrail
         if on is None:
             on = pipeline.enable_safety_checker or self.guardrail_checker is not None
-        return (self.guardrail_checker or NVIDIA_CHECKER) if on else None
+        if self.guardrail_checker in (None, "cosmos_guardrail.cosmos_guardrail:CosmosSafetyChecker"):
+            return NVIDIA_CHECKER if on else None
+        return self.guardrail_checker if on else None
 
 
 def check_installed(checker: str) -> None:
     """Look for a checker's package without importing it, which would bring in torch."""
     package = re.split(r"[.:]", checker)[0]
     if importlib.util.find_spec(package) is None:
-        access = ", with access to its gated weights" if checker == NVIDIA_CHECKER else ""
+        install = INSTALL if checker == NVIDIA_CHECKER else f"pip install {package}"
         raise ConfigError(
             f"model_kwargs.enable_guardrail: the guardrail is on, but its package {package} is missing. "
-            f"Either install it (pip install {package}{access}), or {OPT_OUT}."
+            f"Either install it ({install}), or {OPT_OUT}."
         )
+
+
+def not_loaded(checker: str, error: BaseException) -> ConfigError:
+    cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+    return ConfigError(
+        f"model_kwargs.enable_guardrail: the guardrail {checker} did not load ({cause}). "
+        f"Either mend that, or {OPT_OUT}."
+    )

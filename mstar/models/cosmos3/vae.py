@@ -21,7 +21,8 @@ from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture, read_vae
 from mstar.models.cosmos3.decoding import StripDecoder
-from mstar.models.cosmos3.guardrail import Guardrail
+from mstar.models.cosmos3.guardrail.checks import Guardrail
+from mstar.models.cosmos3.guardrail.verdict import Verdict
 from mstar.models.cosmos3.media import Frames, write_media
 from mstar.models.cosmos3.options import Options
 from mstar.models.cosmos3.picture import covering_size, open_picture
@@ -161,13 +162,15 @@ class VaeDecoder(Node):
             del state["decoding"]
 
     @step
-    def check_prompt(self, state: RequestState, prompt: str) -> bool:
-        return self.guardrail is not None and self.guardrail.allows(prompt)
+    def check_prompt(self, state: RequestState, prompt: str) -> Verdict:
+        return self.guardrail.check_prompt(prompt) if self.guardrail else "failed"
 
     @step
-    def check_frames(self, state: RequestState) -> bool:
-        state["frames"] = self.guardrail.filter(state["frames"]) if self.guardrail else None
-        return state["frames"] is not None
+    def check_frames(self, state: RequestState) -> Verdict:
+        if not self.guardrail:
+            return "failed"
+        verdict, state["frames"] = self.guardrail.check_frames(state["frames"])
+        return verdict
 
     @step
     def write(

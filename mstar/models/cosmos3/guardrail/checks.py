@@ -1,0 +1,69 @@
+"""`Guardrail`: runs a checker on the rank of `vae_decoder`, and turns whatever happens into a verdict."""
+
+import contextlib
+import logging
+import pkgutil
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from mstar.config import ConfigError
+from mstar.models.cosmos3.guardrail.nvidia import NvidiaChecker
+from mstar.models.cosmos3.guardrail.verdict import Verdict
+from mstar.models.cosmos3.media import Frames
+from mstar.models.cosmos3.options import NVIDIA_CHECKER, not_loaded
+
+log = logging.getLogger("mstar.guardrail")
+
+
+class Guardrail:
+    """A class with `check_text_safety(str) -> bool` and `check_video_safety(frames) -> frames | None`."""
+
+    def __init__(self, checker: str, device: torch.device) -> None:
+        self._device = device
+        try:
+            is_nvidias = checker == NVIDIA_CHECKER
+            self._checker = NvidiaChecker(device) if is_nvidias else pkgutil.resolve_name(checker)()
+            self._check_text = self._checker.check_text_safety
+            self._check_frames = self._checker.check_video_safety
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise not_loaded(checker, error) from error
+
+    def check_prompt(self, prompt: str) -> Verdict:
+        try:
+            with self._on_device():
+                answer = self._check_text(prompt)
+            if answer and answer != 1:  # such as (False, "why"), which Python takes for true
+                raise TypeError(f"check_text_safety returned a {type(answer).__name__}, not a bool")
+            return "allowed" if answer else "blocked"
+        except (Exception, SystemExit):
+            log.exception("the guardrail failed on a prompt, so its request is refused")
+            return "failed"
+
+    def check_frames(self, frames: Frames) -> tuple[Verdict, Frames | None]:
+        """With the frames to publish, perhaps with faces blurred. `frames` may be overwritten."""
+        try:
+            with self._on_device():
+                answer = self._check_frames(frames)
+            if answer is None:
+                return "blocked", None
+            checked = np.asarray(answer, np.uint8)
+            if checked.shape[3:] != (3,) or not checked.size:
+                raise TypeError(f"check_video_safety returned the shape {checked.shape}, not [T, H, W, 3]")
+            return "allowed", checked
+        except (Exception, SystemExit):
+            log.exception("the guardrail failed on an output's frames, so its request is refused")
+            return "failed", None
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Its weights are offloaded to the CPU between checks, to leave device memory to the transformer."""
+        move = getattr(self._checker, "to", lambda device: None)
+        try:
+            move(self._device)  # which may run out of memory halfway
+            yield
+        finally:
+            move("cpu")

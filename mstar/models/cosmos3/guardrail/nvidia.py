@@ -1,0 +1,126 @@
+"""`NvidiaChecker`: `cosmos_guardrail`'s checker, made to load anywhere, to hide no error and to hold less."""
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.constants
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mstar.models.cosmos3.guardrail.files import WORD_LISTS, fetch_files
+from mstar.models.cosmos3.guardrail.footprint import FRAMES_AT_ONCE
+from mstar.models.cosmos3.media import Frames
+from mstar.models.cosmos3.options import NVIDIA_CHECKER
+
+
+class NvidiaChecker:
+    """It has no `to`: each check puts on the device only the model that it uses."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        fetch_files()  # from the cache, unless an edit of the mesh has brought the node to this host
+        checker, read = _construct()
+        words, self._judge = checker.text_guardrail.safety_models
+        (self._blur,) = checker.video_guardrail.postprocessors
+        _check_word_lists(Path(words.checkpoint_dir))
+        _check_loaded(self._blur.net, read)
+        self._blur.net.register_forward_hook(_check_finite)
+        self._check_words, self._check_frames = words.is_safe, checker.check_video_safety
+        # It reads nltk's data on first use. What would fail every request should stop the start.
+        self.check_text_safety("a fox")
+        self.check_video_safety(np.zeros((1, 32, 32, 3), np.uint8))
+
+    def check_text_safety(self, prompt: str) -> bool:
+        if not self._check_words(prompt)[0]:
+            return False
+        for token in self._judge.tokenizer.get_added_vocab():  # or a prompt could end its turn and answer
+            prompt = prompt.replace(token, f"{token[0]} {token[1:]}")
+        with lent(self._judge, self._device):
+            try:
+                # Not its `is_safe`, which answers "safe" to every exception.
+                is_safe, _ = self._judge.extract_label_and_categories(prompt)
+            except AttributeError as error:
+                error.add_note("It raises this when the text model's answer has no 'Safety:' label.")
+                raise
+        return bool(is_safe)
+
+    def check_video_safety(self, frames: Frames) -> Frames | None:
+        """It makes floats of all that it is given, and looks at each frame alone."""
+        with lent(self._blur, self._device):
+            for at in range(0, len(frames), FRAMES_AT_ONCE):
+                group = frames[at : at + FRAMES_AT_ONCE]
+                if (checked := self._check_frames(group)) is None:
+                    return None
+                group[:] = checked
+        return frames
+
+
+@contextlib.contextmanager
+def lent(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put copies of the weights on `device`. The originals stay on the CPU, so nothing is copied back."""
+    slots = [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if tensor.device != device
+    ]
+    copies: dict[Tensor, Tensor] = {}  # tied weights share one
+    try:
+        for module, name, tensor in slots:
+            if tensor not in copies:
+                copy = tensor.detach().to(device)
+                copies[tensor] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+            setattr(module, name, copies[tensor])
+        yield
+    finally:
+        for module, name, tensor in slots:
+            setattr(module, name, tensor)
+
+
+def _construct() -> tuple[Any, set[str]]:
+    """The package's checker, and the names of the weights that it read with `torch.load`."""
+    checker_class = pkgutil.resolve_name(NVIDIA_CHECKER)
+    load, read = torch.load, set[str]()
+
+    def load_on_cpu(*args: Any, **options: Any) -> Any:
+        content = load(*args, **{**options, "map_location": "cpu"})
+        read.update(name.removeprefix("module.") for name in content.get("state_dict", content))
+        return content
+
+    # Its constructor takes neither choice. It would ask the hub about cached files, and load onto cuda:0.
+    with _replaced(huggingface_hub.constants, "HF_HUB_OFFLINE", True), _replaced(torch, "load", load_on_cpu):
+        return checker_class(), read
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _check_word_lists(folder: Path) -> None:
+    """The package passes over a list that it cannot read."""
+    for name in WORD_LISTS:
+        texts = [file.read_text() for file in (folder / name).iterdir() if not file.is_dir()]
+        if name == "custom" and not any(map(str.strip, texts)):
+            raise ValueError(f"{folder / name} lists no word")
+
+
+def _check_loaded(detector: nn.Module, read: set[str]) -> None:
+    """The package leaves a missing weight random, and then finds no face."""
+    if missing := [name for name, _ in detector.named_parameters() if name not in read]:
+        raise ValueError(f"the face detector's file lacks {len(missing)} weights, such as {missing[0]}")
+
+
+def _check_finite(_: nn.Module, __: object, outputs: tuple[Tensor, ...]) -> None:
+    """The package takes a score of NaN for no face."""
+    if not all(output.isfinite().all() for output in outputs):
+        raise FloatingPointError("the face detector's output is not finite")
