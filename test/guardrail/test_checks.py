@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from mstar.models.cosmos3.guardrail import nvidia
-from mstar.models.cosmos3.guardrail.footprint import FRAMES_AT_ONCE
 from test.support.guardrail import BREAKS_THE_WORD_LIST
 
 
@@ -62,8 +60,8 @@ def test_a_prompt_cannot_end_its_turn(guardrail, judge):
     assert (read[0] == judge.tokenizer.eos_token_id).sum() == 1
 
 
-def test_frames_in_groups_are_those_of_the_whole_clip(guardrail, blur):
-    frames = clip(FRAMES_AT_ONCE + 1)
+def test_frames_are_blurred_as_the_package_blurs_a_whole_clip(guardrail, blur):
+    frames = clip(3)
     expected = blur.postprocess(frames.copy())
     assert (expected != frames).any(axis=(1, 2, 3)).all()
     verdict, checked = guardrail.check_frames(frames)
@@ -80,21 +78,17 @@ def test_a_check_moves_only_the_model_that_it_uses(guardrail, judge, blur, monke
     def devices():
         return [{each.device.type for each in (*it.parameters(), *it.buffers())} for it in (judge, blur)]
 
+    def record(_):
+        seen.append(devices())
+        out_of_memory()
+
     seen = []
     monkeypatch.setattr(guardrail._checker, "_device", torch.device("meta"))
-    monkeypatch.setattr(judge, "extract_label_and_categories", lambda _: out_of_memory(seen.append(devices())))
-    monkeypatch.setattr(blur, "postprocess", lambda frames: seen.append(devices()) or frames)
-    assert (guardrail.check_prompt("a fox"), guardrail.check_frames(clip(1))[0]) == ("failed", "allowed")
+    monkeypatch.setattr(judge, "extract_label_and_categories", record)
+    monkeypatch.setattr(blur, "preprocess_frames", record)
+    assert guardrail.check_prompt("a fox") == guardrail.check_frames(clip(1))[0] == "failed"
     assert seen == [[{"meta"}, {"cpu"}], [{"cpu"}, {"meta"}]]
     assert devices() == [{"cpu"}, {"cpu"}]
-
-
-def test_tied_weights_are_moved_once():
-    model = torch.nn.Sequential(torch.nn.Embedding(2, 2), torch.nn.Linear(2, 2))
-    model[1].weight = original = model[0].weight
-    with nvidia.lent(model, torch.device("meta")):
-        assert model[1].weight is model[0].weight and model[0].weight.is_meta
-    assert model[1].weight is model[0].weight is original
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the package can load its detector onto this GPU")

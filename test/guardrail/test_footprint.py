@@ -1,4 +1,4 @@
-"""`guardrail_bytes` against the tensors of the real architectures."""
+"""The memory plan's figures against the tensors of the real architectures."""
 
 import weakref
 
@@ -10,8 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mstar.models.cosmos3.guardrail import footprint
-from mstar.models.cosmos3.guardrail.footprint import FRAMES_AT_ONCE, guardrail_bytes
-from mstar.models.cosmos3.options import NVIDIA_CHECKER
 
 QWEN3_06B = {
     "vocab_size": 151936,
@@ -21,7 +19,7 @@ QWEN3_06B = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "tie_word_embeddings": True,
+    "tie_word_embeddings": False,
 }
 
 
@@ -39,7 +37,9 @@ class Peak(TorchDispatchMode):
             for tree in (result, (args, kwargs))
         )
         self.live.update({storage: storage.nbytes() for storage in made - given})
-        self.bytes = max(self.bytes, sum(self.live.values()))
+        is_convolution = function.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.conv2d)
+        copies = args[0].nbytes + result.nbytes if is_convolution else 0  # which a kernel may make unseen
+        self.bytes = max(self.bytes, sum(self.live.values()) + copies)
         return result
 
 
@@ -50,23 +50,24 @@ def weight_bytes(model):
 def test_the_text_models_peak():
     from transformers import AutoModelForCausalLM, Qwen3Config
 
-    with torch.device("meta"):
-        whole = AutoModelForCausalLM.from_config(Qwen3Config(**QWEN3_06B), dtype=torch.bfloat16)
-    assert weight_bytes(whole) == pytest.approx(footprint.TEXT_WEIGHTS, rel=0.001)
     tokens = 8192
     with FakeTensorMode(), torch.no_grad():  # unlike the meta device, it picks a real attention kernel
         model = AutoModelForCausalLM.from_config(Qwen3Config(**QWEN3_06B), dtype=torch.bfloat16)
         with Peak() as peak:
-            model(torch.zeros(1, tokens + footprint.TEMPLATE_TOKENS, dtype=torch.long), logits_to_keep=1)
-    print(peak.bytes / (tokens + footprint.TEMPLATE_TOKENS))
-    planned = guardrail_bytes(NVIDIA_CHECKER, 16, 16, 1, on_cpu=False, tokens=tokens)
-    assert planned == (0, pytest.approx(weight_bytes(whole) + peak.bytes, rel=0.05))
+            model(torch.zeros(1, tokens + footprint.ADDED_TOKENS, dtype=torch.long), logits_to_keep=1)
+    assert weight_bytes(model) == pytest.approx(footprint.TEXT_WEIGHTS, rel=0.001)
+    assert peak.bytes <= footprint.prompt_check_bytes(tokens, is_on_cpu=True) <= 1.05 * peak.bytes
 
 
-@pytest.mark.parametrize(("width", "height", "frames"), [(320, 192, 1), (96, 64, 2 * FRAMES_AT_ONCE)])
+def test_the_package_keeps_the_dtype_of_the_text_models_file(guardrail):
+    assert guardrail._checker._judge.model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("width", "height", "frames"), [(320, 192, 1), (96, 64, 9)])
 def test_the_face_detectors_peak(guardrail, width, height, frames):
     assert weight_bytes(guardrail._checker._blur) == pytest.approx(footprint.DETECTOR_WEIGHTS, rel=0.001)
+    clip = np.zeros((frames, height, width, 3), np.uint8)
     with Peak() as peak:
-        assert guardrail.check_frames(np.zeros((frames, height, width, 3), np.uint8))[0] == "allowed"
-    print(peak.bytes / width / height)
-    assert peak.bytes == pytest.approx(footprint.detector_bytes(width, height, frames), rel=0.05)
+        verdict, checked = guardrail.check_frames(clip)
+    assert verdict == "allowed" and checked is clip
+    assert peak.bytes <= footprint.frames_check_bytes(width * height, is_on_cpu=True) <= 1.05 * peak.bytes

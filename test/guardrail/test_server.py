@@ -24,13 +24,6 @@ def config(hub, tmp_path):
     return deployment(REPO, node_groups=[nodes])
 
 
-def test_without_a_token_the_start_stops_before_any_weights_come(hub, config, tmp_path):
-    with Server(config, tmp_path, env=hub.env | {"HF_TOKEN": ""}, healthy=False) as server:
-        assert server.wait_exit(120) == 2
-    assert "this host has no token" in server.log
-    assert hub.downloads and not any(name.endswith(".safetensors") for name in hub.downloads)
-
-
 def test_it_blurs_blocks_fails_alone_and_recovers_without_the_hub(hub, config, tmp_path):
     def image(prompt):
         return server.http.post("/v1/images/generations", json=SMALL | {"prompt": prompt})

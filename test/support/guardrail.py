@@ -3,18 +3,23 @@
 import contextlib
 import hashlib
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
+import pytest
 import torch
+from huggingface_hub import constants
 
 from test.support.hub import COMMIT
 from test.support.hub import Hub as OpenHub
+from test.support.server import ROOT
 
 GATED, TEXT_MODEL = "nvidia/Cosmos-1.0-Guardrail", "Qwen/Qwen3Guard-Gen-0.6B"
 DETECTOR = "face_blur_filter/Resnet50_Final.pth"
+FILE_URL = "/{repo_id}/resolve/{revision}/{filename}"
 LICENSED, UNLICENSED = "hf_licensed", "hf_unlicensed"
 # The text model's answer to a prompt that has the word. To any other it is the last.
 ANSWERS = {
@@ -30,7 +35,9 @@ BREAKS_THE_WORD_LIST = "a grim tale of the snow"
 def gated_files(folder):
     wordnet, punkt = "blocklist/nltk_data/corpora/wordnet", "blocklist/nltk_data/tokenizers/punkt_tab/english"
     kinds = "adj", "adv", "noun", "verb"
-    empty = [f"{wordnet}/{name}" for kind in kinds for name in (f"index.{kind}", f"data.{kind}", f"{kind}.exc")]
+    empty = [
+        f"{wordnet}/{name}" for kind in kinds for name in (f"index.{kind}", f"data.{kind}", f"{kind}.exc")
+    ]
     empty += [f"{wordnet}/{name}" for name in ("lexnames", "index.sense", "cntlist.rev")]
     empty += [f"{punkt}/{name}.tab" for name in ("collocations", "ortho_context")]
     empty += [f"{punkt}/{name}.txt" for name in ("sent_starters", "abbrev_types")]
@@ -40,13 +47,16 @@ def gated_files(folder):
         "blocklist/custom/more": "troll\n",
         "blocklist/exact_match/words": "dark lord\n",
         "blocklist/whitelist/words": "snow\n",
+        DETECTOR: "see save_detector",
         "video_content_safety_filter/safety_filter.pt": "several GB that the package does not use",
     }
+    return write_files(folder, texts)
+
+
+def write_files(folder, texts):
     for name, text in texts.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    (folder / DETECTOR).parent.mkdir()
-    save_detector(folder / DETECTOR)
     return folder
 
 
@@ -74,7 +84,8 @@ def text_model(folder):
     tokenizer = Qwen2Tokenizer(vocab=vocab, merges=[], eos_token="<|im_end|>")
     tokenizer.add_tokens([*cues, *ANSWERS.values()])
     cases = "{% el".join(f"if '{word}' in text %}}{cue}" for word, cue in zip(ANSWERS, cues, strict=True))
-    tokenizer.chat_template = "{% set text = messages[0].content %}{{ text }}<|im_end|>{% " + cases + "{% endif %}"
+    turn = "{% set text = messages[0].content %}{{ text }}<|im_end|>"
+    tokenizer.chat_template = turn + "{% " + cases + "{% endif %}"
     tokenizer.save_pretrained(folder)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -152,3 +163,33 @@ def serving(folders):
             hub.answering.set()
             hub.shutdown()
             thread.join()
+
+
+@contextlib.contextmanager
+def hub_in_use(repositories, home, site):
+    """For this process and, with `hub.env`, for a server, whose path then has `site`.
+
+    The cache is empty and the token is licensed.
+    """
+    with serving(dict(repositories)) as hub, pytest.MonkeyPatch.context() as patch:
+        hub.env = hub.environment(home) | {
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "0",
+            "HF_TOKEN": LICENSED,
+            "HF_TOKEN_PATH": str(home / "token"),
+            "HUGGING_FACE_HUB_TOKEN": "",
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{site}",
+        }
+        for name, value in hub.env.items():
+            patch.setenv(name, value)
+        # The hub's client has read its variables at import.
+        settings = {name: hub.env[name] for name in ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH")} | {
+            "ENDPOINT": hub.env["HF_ENDPOINT"],
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.env["HF_ENDPOINT"] + FILE_URL,
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            patch.setattr(constants, name, value)
+        hub.cached = lambda name: next((home / "hub").glob(f"*/snapshots/*/{name}"))
+        yield hub

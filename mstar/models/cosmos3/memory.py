@@ -10,6 +10,8 @@ from mstar.mesh.shards import check_heads
 from mstar.models.cosmos3.activations import Bytes, DitShard, decoding_bytes, encoding_bytes
 from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, SIZE_MULTIPLE, Shapes
 from mstar.models.cosmos3.generate import Job
+from mstar.models.cosmos3.guardrail import footprint as guardrail
+from mstar.models.cosmos3.options import NVIDIA_CHECKER
 from mstar.models.cosmos3.params import Params
 from mstar.models.cosmos3.settings import LONGEST_SIDE, Settings
 from mstar.models.cosmos3.strips import MOST_STRIPS
@@ -98,8 +100,19 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             left = None if room is None else room - sum(lasting.values()) - frames
             pieces["vae_decoder"], decoding = self._fit_decoding(latents, left)
             phases["decoding"] = Bytes(decoding.peak + frames, decoding.between_steps + frames)
+            if self._runs_guardrail(places):  # before the first step and after the last, so beside neither
+                on_prompt = guardrail.prompt_check_bytes(max(shape.prompts), is_on_cpu=self.is_on_cpu)
+                on_frames = guardrail.frames_check_bytes(shape.pixels, is_on_cpu=self.is_on_cpu)
+                phases["guardrail"] = Bytes(max(on_prompt, on_frames + frames), frames)
         between_steps = max((each.between_steps for each in phases.values()), default=0)
         return Usage(lasting, {name: each.peak for name, each in phases.items()}, between_steps, pieces)
+
+    def standing_bytes(self, places: Places) -> int:
+        return guardrail.standing_bytes(is_on_cpu=self.is_on_cpu) if self._runs_guardrail(places) else 0
+
+    def _runs_guardrail(self, places: Places) -> bool:
+        """What a user's own checker takes is not known."""
+        return self.checker == NVIDIA_CHECKER and _runs_vae(places, "vae_decoder")
 
     def _fit_decoding(self, latents: tuple[int, int, int], room: int | None) -> tuple[int, Bytes]:
         tried = {}

@@ -11,6 +11,7 @@ from mstar.config.errors import did_you_mean
 from mstar.models.cosmos3.architecture import PipelineConfig
 
 NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
+NVIDIA_CHECKER_IN_FULL = "cosmos_guardrail.cosmos_guardrail:CosmosSafetyChecker"
 INSTALL = "pip install 'mstar[guardrail]'"
 OPT_OUT = "turn it off with --set model_kwargs.enable_guardrail=false, if the model's licence lets you"
 OWN_KEYS = ("enable_guardrail", "guardrail_checker")
@@ -42,9 +43,8 @@ class Options:
         on = self.enable_guardrail
         if on is None:
             on = pipeline.enable_safety_checker or self.guardrail_checker is not None
-        if self.guardrail_checker in (None, "cosmos_guardrail.cosmos_guardrail:CosmosSafetyChecker"):
-            return NVIDIA_CHECKER if on else None
-        return self.guardrail_checker if on else None
+        own = None if self.guardrail_checker == NVIDIA_CHECKER_IN_FULL else self.guardrail_checker
+        return (own or NVIDIA_CHECKER) if on else None
 
 
 def check_installed(checker: str) -> None:

@@ -123,7 +123,7 @@ def test_a_missing_guardrail_stops_the_start_and_gives_both_ways_forward(tmp_pat
         options, "NVIDIA_CHECKER", "absent_guardrail:Checker"
     )  # the real one may be installed
     folder = edited_checkpoint(tmp_path, GUARDED)
-    with pytest.raises(ConfigError, match=r"pip install absent_guardrail.*enable_guardrail=false"):
+    with pytest.raises(ConfigError, match=r"absent_guardrail.*mstar\[guardrail\].*enable_guardrail=false"):
         open_model(deployment(folder))
     model = open_model(deployment(folder, model_kwargs={"enable_guardrail": False}))
     assert "guardrail is off" in model.notices()[0]

@@ -36,9 +36,9 @@ TEXT_MODEL = Repo(
 )
 
 
-def fetch_files() -> None:
+def fetch(*repos: Repo) -> None:
     """Raises `ConfigError` with the cause and the cure. The hub is not asked about what is cached."""
-    for repo in (GATED, TEXT_MODEL):  # the gated one first, which is also the smaller
+    for repo in repos:
         if not _is_cached(repo):
             try:
                 _download(repo)

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mstar.models.cosmos3.guardrail.files import WORD_LISTS, fetch_files
-from mstar.models.cosmos3.guardrail.footprint import FRAMES_AT_ONCE
+from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, WORD_LISTS, fetch
 from mstar.models.cosmos3.media import Frames
 from mstar.models.cosmos3.options import NVIDIA_CHECKER
 
@@ -22,14 +21,16 @@ class NvidiaChecker:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        fetch_files()  # from the cache, unless an edit of the mesh has brought the node to this host
+        fetch(GATED, TEXT_MODEL)  # cached, unless an edit of the mesh has brought the node here
         checker, read = _construct()
         words, self._judge = checker.text_guardrail.safety_models
         (self._blur,) = checker.video_guardrail.postprocessors
         _check_word_lists(Path(words.checkpoint_dir))
         _check_loaded(self._blur.net, read)
-        self._blur.net.register_forward_hook(_check_finite)
-        self._check_words, self._check_frames = words.is_safe, checker.check_video_safety
+        if checker.video_guardrail.safety_models:
+            raise ValueError("this release of it classifies frames, which mstar would leave out")
+        self._check_words = words.is_safe
+        self._prior_box = pkgutil.resolve_name("cosmos_guardrail.cosmos_guardrail:PriorBox")
         # It reads nltk's data on first use. What would fail every request should stop the start.
         self.check_text_safety("a fox")
         self.check_video_safety(np.zeros((1, 32, 32, 3), np.uint8))
@@ -48,14 +49,18 @@ class NvidiaChecker:
                 raise
         return bool(is_safe)
 
-    def check_video_safety(self, frames: Frames) -> Frames | None:
-        """It makes floats of all that it is given, and looks at each frame alone."""
-        with lent(self._blur, self._device):
-            for at in range(0, len(frames), FRAMES_AT_ONCE):
-                group = frames[at : at + FRAMES_AT_ONCE]
-                if (checked := self._check_frames(group)) is None:
-                    return None
-                group[:] = checked
+    @torch.no_grad()
+    def check_video_safety(self, frames: Frames) -> Frames:
+        """The steps of its `postprocess`, a frame at a time. That would put all on the device as floats."""
+        blur, (height, width) = self._blur, frames.shape[1:3]
+        priors = self._prior_box(blur.cfg, image_size=(height, width)).forward().to(self._device)
+        scale = torch.tensor([width, height] * 2).to(priors)
+        with lent(blur, self._device):
+            for frame in frames[:, None]:
+                boxes, scores, _ = blur.net(blur.preprocess_frames(frame))
+                if not (boxes.isfinite().all() and scores.isfinite().all()):  # it would take that for no face
+                    raise FloatingPointError("the face detector's output is not finite")
+                frame[:] = blur.blur_detected_faces(frame, boxes, scores, priors, scale)
         return frames
 
 
@@ -118,9 +123,3 @@ def _check_loaded(detector: nn.Module, read: set[str]) -> None:
     """The package leaves a missing weight random, and then finds no face."""
     if missing := [name for name, _ in detector.named_parameters() if name not in read]:
         raise ValueError(f"the face detector's file lacks {len(missing)} weights, such as {missing[0]}")
-
-
-def _check_finite(_: nn.Module, __: object, outputs: tuple[Tensor, ...]) -> None:
-    """The package takes a score of NaN for no face."""
-    if not all(output.isfinite().all() for output in outputs):
-        raise FloatingPointError("the face detector's output is not finite")

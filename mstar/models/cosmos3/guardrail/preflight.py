@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from mstar.models.cosmos3.guardrail.files import fetch_files
+from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, fetch
 from mstar.models.cosmos3.options import NVIDIA_CHECKER, check_installed, not_loaded
 
 
@@ -12,7 +12,7 @@ def prepare_checker(checker: str | None) -> None:
         check_installed(checker)
     if checker != NVIDIA_CHECKER:
         return
-    fetch_files()
+    fetch(GATED)
     try:
         pkgutil.resolve_name(checker)
     except Exception as error:
@@ -20,3 +20,4 @@ def prepare_checker(checker: str | None) -> None:
             "- it needs a torchvision from the same index as torch, and OpenCV's libgl1 and libglib2.0-0"
         )
         raise not_loaded(checker, error) from error
+    fetch(TEXT_MODEL)  # last, since it is large
