@@ -3,7 +3,6 @@
 import contextlib
 import pkgutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import huggingface_hub.constants
@@ -11,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, WORD_LISTS, fetch
+from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, fetch
+from mstar.models.cosmos3.guardrail.words import WordLists
 from mstar.models.cosmos3.media import Frames
 from mstar.models.cosmos3.options import NVIDIA_CHECKER
 
@@ -25,18 +25,17 @@ class NvidiaChecker:
         checker, read = _construct()
         words, self._judge = checker.text_guardrail.safety_models
         (self._blur,) = checker.video_guardrail.postprocessors
-        _check_word_lists(Path(words.checkpoint_dir))
         _check_loaded(self._blur.net, read)
         if checker.video_guardrail.safety_models:
             raise ValueError("this release of it classifies frames, which mstar would leave out")
-        self._check_words = words.is_safe
+        self._words = WordLists(words)
         self._prior_box = pkgutil.resolve_name("cosmos_guardrail.cosmos_guardrail:PriorBox")
         # It reads nltk's data on first use. What would fail every request should stop the start.
         self.check_text_safety("a fox")
         self.check_video_safety(np.zeros((1, 32, 32, 3), np.uint8))
 
     def check_text_safety(self, prompt: str) -> bool:
-        if not self._check_words(prompt)[0]:
+        if not self._words.allow(prompt):
             return False
         for token in self._judge.tokenizer.get_added_vocab():  # or a prompt could end its turn and answer
             prompt = prompt.replace(token, f"{token[0]} {token[1:]}")
@@ -109,14 +108,6 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
-
-
-def _check_word_lists(folder: Path) -> None:
-    """The package passes over a list that it cannot read."""
-    for name in WORD_LISTS:
-        texts = [file.read_text() for file in (folder / name).iterdir() if not file.is_dir()]
-        if name == "custom" and not any(map(str.strip, texts)):
-            raise ValueError(f"{folder / name} lists no word")
 
 
 def _check_loaded(detector: nn.Module, read: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""What a check says. A rank returns it and the flow refuses, since only one rank of an entry checks."""
+"""What a check says. A rank returns it and the flow refuses, since only the node's first rank checks."""
 
 from typing import Literal
 
