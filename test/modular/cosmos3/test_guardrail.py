@@ -93,6 +93,14 @@ def test_a_checker_leaves_the_device_even_when_it_did_not_fit(monkeypatch):
     assert moves == ["meta", "cpu"] * 2
 
 
+def test_the_released_class_is_where_it_was():
+    from mstar.models.cosmos3.guardrail import Guardrail
+
+    guardrail = Guardrail(CHECKER, torch.device("cpu"))
+    assert guardrail.allows("fog") and not guardrail.allows("forbidden")
+    assert guardrail.filter(np.zeros((1, 8, 48, 3), np.uint8)) is None
+
+
 def test_tied_weights_are_lent_once():
     model = torch.nn.Sequential(torch.nn.Embedding(2, 2), torch.nn.Linear(2, 2))
     model[1].weight = original = model[0].weight

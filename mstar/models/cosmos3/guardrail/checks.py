@@ -34,29 +34,36 @@ class Guardrail:
 
     def check_prompt(self, prompt: str) -> Verdict:
         try:
-            with self._on_device():
-                answer = self._check_text(prompt)
-            if answer and answer != 1:  # such as (False, "why"), which Python takes for true
-                raise TypeError(f"check_text_safety returned a {type(answer).__name__}, not a bool")
-            return "allowed" if answer else "blocked"
+            return "allowed" if self.allows(prompt) else "blocked"
         except (Exception, SystemExit):
             log.exception("the guardrail failed on a prompt, so its request is refused")
             return "failed"
 
     def check_frames(self, frames: Frames) -> tuple[Verdict, Frames | None]:
-        """With the frames to publish, perhaps with faces blurred. `frames` may be overwritten."""
         try:
-            with self._on_device():
-                answer = self._check_frames(frames)
-            if answer is None:
-                return "blocked", None
-            checked = np.asarray(answer, np.uint8)
-            if checked.shape[3:] != (3,) or not checked.size:
-                raise TypeError(f"check_video_safety returned the shape {checked.shape}, not [T, H, W, 3]")
-            return "allowed", checked
+            checked = self.filter(frames)
         except (Exception, SystemExit):
             log.exception("the guardrail failed on an output's frames, so its request is refused")
             return "failed", None
+        return "blocked" if checked is None else "allowed", checked
+
+    def allows(self, prompt: str) -> bool:
+        with self._on_device():
+            answer = self._check_text(prompt)
+        if answer and answer != 1:  # such as (False, "why"), which Python takes for true
+            raise TypeError(f"check_text_safety returned a {type(answer).__name__}, not a bool")
+        return bool(answer)
+
+    def filter(self, frames: Frames) -> Frames | None:
+        """The frames to publish, or None where they are blocked. Faces may be blurred in `frames` itself."""
+        with self._on_device():
+            answer = self._check_frames(frames)
+        if answer is None:
+            return None
+        checked = np.asarray(answer, np.uint8)
+        if checked.shape[3:] != (3,) or not checked.size:
+            raise TypeError(f"check_video_safety returned the shape {checked.shape}, not [T, H, W, 3]")
+        return checked
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
