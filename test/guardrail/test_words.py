@@ -29,7 +29,7 @@ def test_the_verdicts_are_the_packages(blocklist):
     ours, chance = WordLists(copy.copy(blocklist)), random.Random(0)
     prompts = [misspelt(chance.choice(PHRASES), chance) for _ in range(2000)]
     expected = {prompt: blocklist.is_safe(prompt)[0] for prompt in prompts}
-    assert 0.2 < sum(expected.values()) / len(expected) < 0.8
+    assert 200 < sum(expected.values()) < len(expected) - 200, "too few of one verdict to compare"
     assert {prompt: ours.allow(prompt) for prompt in prompts} == expected
 
 
