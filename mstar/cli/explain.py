@@ -17,8 +17,12 @@ from mstar.mesh.deadlock import (
     check_domains,
 )
 
-NAMING_OF: dict[str, Naming] = {"2.13": "2.13", "2.14": "2.14", "2.16": "2.14"}  # by what --torch takes
-RELEASES = {"2.13": "torch 2.9 to 2.13", "2.14": "torch 2.14 to 2.16", "2.16": "torch 2.16"}
+# By what --torch takes.
+NAMING_OF: dict[str, Naming] = {f"2.{minor}": "2.13" if minor < 14 else "2.14" for minor in range(9, 17)}
+RELEASES = {release: f"torch {release}" for release in NAMING_OF} | {
+    "2.13": "torch 2.9 to 2.13",
+    "2.14": "torch 2.14 to 2.16",
+}
 SHORT_NAME = 8  # characters of a hash, as git shows them
 
 
@@ -73,8 +77,9 @@ def explain(
     """Check `order` in every failure domain, under one naming scheme, or with None under both."""
     if order not in ORDERS:
         raise ConfigError(f"the order {order!r} is not one of {', '.join(ORDERS)}")
-    if torch_naming not in (None, *NAMING_OF):
-        raise ConfigError(f"the torch naming {torch_naming!r} is not one of {', '.join(NAMING_OF)}")
+    chosen = None if torch_naming is None else ".".join(torch_naming.split(".")[:2])  # 2.16.0+cu132 too
+    if chosen not in (None, *NAMING_OF):
+        raise ConfigError(f"the torch release {torch_naming!r} is not one of {', '.join(NAMING_OF)}")
     if device_type == "xpu" and (order != "planned" or strategy != "mixed"):
         raise ConfigError(
             f"the {order} order makes gloo twins, which cannot exist on XPU: a twin would inherit the bound "
@@ -82,7 +87,7 @@ def explain(
         )
     outcomes = {
         release: check_domains(placement.domains, order, strategy, device_type, NAMING_OF[release])
-        for release in ([torch_naming] if torch_naming else NAMINGS)
+        for release in ([chosen] if chosen else NAMINGS)
     }
     return Explanation(device_type, strategy, order, outcomes)
 

@@ -29,7 +29,7 @@ def plan(
         str, typer.Option(metavar="planned|interleaved|devices_first", help="Explain an order known to hang.")
     ] = "planned",
     torch: Annotated[
-        str | None, typer.Option(metavar="2.13|2.14|2.16", help="Explain it for that torch release alone.")
+        str | None, typer.Option(metavar="RELEASE", help="Explain it for one torch, from 2.9 to 2.16.")
     ] = None,
     hosts: options.HostCount = 1,
     checkpoint: Annotated[str | None, typer.Option(help="Estimate memory for this checkpoint.")] = None,

@@ -112,8 +112,10 @@ def test_plan_explains_the_planned_order_and_one_that_hangs(mstar):
     assert "it hangs" in mstar("plan", "cosmos3_nano_tp2_sp2", "--explain", "--order", "interleaved")[1]
 
 
-def test_plan_explains_one_torch_release(mstar):
-    assert mstar("plan", "cosmos3_nano_tp2_sp2", "--torch", "2.16")[1].endswith("On torch 2.16 it starts.\n")
+@pytest.mark.parametrize(("given", "release"), [("2.16", "2.16"), ("2.11.0+cu130", "2.11")])
+def test_plan_explains_one_torch_release(mstar, given, release):
+    output = mstar("plan", "cosmos3_nano_tp2_sp2", "--torch", given)[1]
+    assert output.endswith(f"On torch {release} it starts.\n")
 
 
 def test_plan_knows_the_published_shapes_at_any_revision(mstar):

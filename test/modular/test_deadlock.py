@@ -129,7 +129,7 @@ def test_the_explanation_shows_names_rank_by_rank_and_who_waits():
     [
         ("xpu", "interleaved", None, "cannot exist on XPU"),
         ("cpu", "any", None, "order"),
-        ("cpu", "planned", "1", "naming"),
+        ("cpu", "planned", "1", "torch release"),
     ],
 )
 def test_what_cannot_be_explained_is_refused(device, order, naming, words):
