@@ -48,6 +48,7 @@ class Attempt:
         self.job = job
         self.claim = job.claim
         self.ticket: Ticket | None = None
+        self.is_too_large = False  # for the ranks that serve here
         self._age_s = age_s
         self._conductor = conductor
         self._store = store
@@ -93,6 +94,10 @@ class Attempt:
         except Refused as error:
             if self._store.is_durable and error.code in ("draining", "stopped"):
                 raise HandBack(is_blameless=not self._conductor.failure) from None
+            if self._store.is_durable and error.code == "insufficient_memory":
+                log.warning("%s is left for a server that can hold it: %s", self.job.id, error.message)
+                self.is_too_large = True
+                raise HandBack(is_blameless=True) from None
             return Failure(error.code or str(error.status), error.message)
 
     async def _generate(self) -> Output:

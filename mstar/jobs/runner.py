@@ -40,11 +40,18 @@ class JobRunner:
         self._renewed_at = 0.0
         self._has_reported = asyncio.Event()
         self._nothing_waited_at = 0.0  # when there last was no job for it to claim
+        self._too_large: dict[str, object] = {}  # jobs, each with the mesh that could not hold it
         self._woken = asyncio.Event()
 
     @property
     def _lease_s(self) -> float:
         return self._conductor.config.heartbeat_timeout_s
+
+    @property
+    def _mesh(self) -> object:
+        """It differs once ranks have come or gone."""
+        health = self._conductor.health()
+        return health.generation, health.status, health.ranks_ready, health.world_size
 
     async def run(self) -> None:
         """Raises `ConfigError` for a store that this server must not use."""
@@ -126,6 +133,9 @@ class JobRunner:
             for node in conductor.model.optional_nodes
             if conductor.scheduler.count_replicas(node) or not self._store.is_durable
         }
+        mesh = self._mesh
+        self._too_large = {job: its for job, its in self._too_large.items() if its == mesh}
+        too_large = {*self._too_large, *(each.job.id for each in self.attempts if each.is_too_large)}
         claimed = await self._store.query(
             lambda store: store.table.claim(
                 model,
@@ -134,6 +144,7 @@ class JobRunner:
                 nodes=nodes,
                 most_fruitless=math.inf if is_alone else FRUITLESS_ATTEMPTS_TO_ISOLATE - 1,
                 abandoned_too=abandoned_too,
+                except_for=too_large,
             )
         )
         if claimed:
@@ -161,6 +172,8 @@ class JobRunner:
     def _start(self, job: JobRecord, age_s: float) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             del self.attempts[attempt]
+            if attempt.is_too_large:
+                self._too_large[job.id] = self._mesh
             now = time.monotonic()
             self.uncollected = {
                 each: now if each == job.id else at

@@ -97,6 +97,7 @@ class JobTable:
         nodes: Set[str],
         most_fruitless: float,
         abandoned_too: bool,
+        except_for: Set[str] = frozenset(),
     ) -> tuple[JobRecord, float] | None:
         """The oldest job that nobody holds and that `nodes` can run, with its age in seconds.
 
@@ -105,7 +106,7 @@ class JobTable:
         is_free = jobs.c.owner.is_(None) | (self._is_abandoned if abandoned_too else sa.false())
         oldest = sa.select(jobs).where(is_unfinished, jobs.c.model == model, is_free).order_by(jobs.c.number)
         with self._database.writing() as connection:
-            rows = connection.execute(oldest).all()
+            rows = [each for each in connection.execute(oldest) if each.id not in except_for]
             row = next((each for each in rows if _record(each).optional_nodes <= nodes), None)
             if not row or row.fruitless_attempts > most_fruitless:
                 return None

@@ -79,7 +79,7 @@ class TestOnEitherTransport:
         server, generation = any_transport, healthy_generation(any_transport)
         reply = ask(server, misdeed={"do": "raise", "rank": 3, "message": "secret \x1b[2J text"})
         assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
-        assert reply.json()["error"]["message"].startswith("rank 3 raised MemoryError in core.add: secret")
+        assert reply.json()["error"]["message"].startswith("rank 3 raised RuntimeError in core.add: secret")
         assert "secret" not in server.http.get("/health").text + server.http.get("/metrics").text
         fault = last_fault(server, generation)
         assert fault["ranks"] == [3]
@@ -312,7 +312,7 @@ def test_a_device_that_fails_every_request_ends_the_server(tmp_path):
             assert ask(server, f"prompt {generation}").status_code == 500
         server.wait_for_health("failed", "max_restarts")
         assert server.wait_exit() == 1
-        assert "rank 1 raised MemoryError in core.add" in server.log.splitlines()[-1]
+        assert "rank 1 raised RuntimeError in core.add" in server.log.splitlines()[-1]
 
 
 def test_failed_recoveries_count_and_queued_requests_are_told(tmp_path):
@@ -325,4 +325,4 @@ def test_failed_recoveries_count_and_queued_requests_are_told(tmp_path):
         assert running.result().status_code == 503
         assert server.wait_exit() == 1
         assert server.log.count("starting generation") == 2
-        assert "rank 1 raised MemoryError while loading" in server.log.splitlines()[-1]
+        assert "rank 1 raised RuntimeError while loading" in server.log.splitlines()[-1]

@@ -160,7 +160,7 @@ def test_a_drain_answers_probes_over_a_stalled_download_and_ends_at_its_deadline
         ),
         (
             {"on_warm_up": {"do": "raise", "rank": 3, "message": "two\nlines"}},
-            "error: rank 3 raised MemoryError in core.warm_up: two lines",
+            "error: rank 3 raised RuntimeError in core.warm_up: two lines",
         ),
     ],
 )
@@ -170,7 +170,7 @@ def test_a_failure_in_the_first_start_is_not_retried(tmp_path, fields, cause):
         assert codes(server) == [503, 503, 503]
         assert server.wait_exit() == 1
         assert server.log.splitlines()[-1] == cause
-        assert ("most recent call" in server.log) == ("MemoryError" in cause)
+        assert ("most recent call" in server.log) == ("RuntimeError" in cause)
         assert "starting generation" not in server.log
 
 

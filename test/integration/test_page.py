@@ -54,7 +54,7 @@ def test_the_page_follows_the_server_behind_a_key_and_keeps_text_as_text(page, t
         expect(page.locator(".track")).to_have_count(4)
 
         assert ask(server, misdeed={"do": "raise", "rank": 1, "message": MARKUP}).status_code == 500
-        expect(page.locator("#fault")).to_have_text(f"rank 1 raised MemoryError in core.add: {MARKUP}")
+        expect(page.locator("#fault")).to_have_text(f"rank 1 raised RuntimeError in core.add: {MARKUP}")
         server.wait_healthy(1)
         page.select_option("#modality", "text")
         page.fill("#prompt", MARKUP)

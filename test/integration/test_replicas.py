@@ -73,7 +73,7 @@ def test_an_edit_whose_mesh_fails_to_start_is_rolled_back(tmp_path):
         groups = [core | {"ranks": [0, 1]}, core | {"ranks": [2, 3, 4], "tp_size": 3}, tail]
         file.write_text(json.dumps(config | {"node_groups": groups}))
         server.wait_for(lambda: server.status()["config"]["state"] == "rejected", "the edit to fail")
-        assert "rank 4 raised MemoryError while loading" in server.status()["config"]["error"]
+        assert "rank 4 raised RuntimeError while loading" in server.status()["config"]["error"]
         server.wait_healthy(2)
         assert (server.pids()[:2], len(server.pids())) == (pids[:2], 4)
         assert {answer_of(ask(server, seed=1))["total"] for _ in range(2)} == {1 + 2, 3 + 4}
@@ -88,7 +88,7 @@ def test_a_device_that_will_not_come_back_costs_its_row(tmp_path):
         (tmp_path / "dead").touch()
         os.kill(server.pids()[1], signal.SIGKILL)
         assert_right(running.result(), ranks=[0, 2])
-        reply = server.wait_for_health("degraded", "rank 1 raised MemoryError while loading")
+        reply = server.wait_for_health("degraded", "rank 1 raised RuntimeError while loading")
         assert (reply.status_code, reply.json()["ranks_ready"]) == (200, 2)
 
 
@@ -137,7 +137,7 @@ def test_an_error_in_the_second_domain_names_the_configs_rank(server):
     server.wait_healthy()
     answers = [ask(server, misdeed={"do": "raise", "rank": 3}).json() for _ in range(2)]
     (error,) = [each["error"]["message"] for each in answers if "error" in each]
-    assert error.startswith("rank 3 raised MemoryError in core.add")
+    assert error.startswith("rank 3 raised RuntimeError in core.add")
 
 
 def test_a_broken_device_spends_its_domain_and_fails_no_request(server, switches):

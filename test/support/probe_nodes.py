@@ -29,7 +29,7 @@ def misbehave(misdeed, rank, index=0, advance=lambda: None):
         Path(misdeed["once"]).touch()
     match misdeed["do"]:
         case "raise":
-            raise MemoryError(misdeed.get("message", "out of probe memory"))
+            raise RuntimeError(misdeed.get("message", "the probe failed"))
         case "out_of_memory":  # more than any machine has
             torch.empty(2**50, device=torch.accelerator.current_accelerator(check_available=True))
         case "bad_checkpoint":

@@ -161,7 +161,7 @@ def test_decoding_holds_no_more_floats_as_the_clip_goes_on(one_rank, tmp_path):
         decoder.start(state, torch.zeros(48, 6, 2, 2))
         for _ in range(5):
             decoder.decode(state)
-            history = [each for each in state["decoding"].history if isinstance(each, torch.Tensor)]
+            history = [each for each in state["decoding"].strips[0].history if isinstance(each, torch.Tensor)]
             held.append(sum(each.untyped_storage().nbytes() for each in history))
         decoder.decode(state)
     assert held[2] == held[4]

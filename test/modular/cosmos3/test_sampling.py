@@ -100,6 +100,6 @@ def test_an_idle_flow_shift_is_pointed_out(one_rank):
 
 def test_latents_that_overflow_are_refused_and_not_drawn_flat(one_rank, monkeypatch):
     transformer = one_rank.nodes["dit"].transformer
-    monkeypatch.setattr(transformer.norm, "weight", transformer.norm.weight * 1e38)
+    monkeypatch.setattr(transformer.norm, "forward", lambda x: x * float("inf"))
     with pytest.raises(Refused, match="overflowed"):
         frames(one_rank)

@@ -158,12 +158,12 @@ def test_the_guardrail_checks_prompts_and_frames(tmp_path):
 def test_the_tiny_checkpoint_is_seeded_and_built_once(tmp_path, monkeypatch):
     monkeypatch.setenv("MSTAR_CACHE_DIR", str(tmp_path))
     model = load_model(load_config("cosmos3_tiny"))
-    assert model.weight_bytes("dit", 1, 0) is None
+    planned = model.weight_bytes("dit", 1, 0)
     built = model.prepare()
     assert built.fingerprint() == built._replace(folder=str(checkpoint())).fingerprint()
     monkeypatch.setattr(tiny, "build", None)
     assert model.prepare() == built
-    assert load_model(model.config).weight_bytes("dit", 1, 0) > 0
+    assert load_model(model.config).weight_bytes("dit", 1, 0) == planned > 0
     assert load_model(model.config).weight_bytes("vae_decoder", 1, 1) == 0  # on the second SP row
 
 
