@@ -20,7 +20,9 @@ def device():
 
 @pytest.fixture(scope="session")
 def flags(device):
-    return "--device", device, "--share-devices", "--set", "shared_memory=false", "--set", "dist_timeout_s=60"
+    settings = ["shared_memory=false", "dist_timeout_s=60"]
+    settings += ["device_memory=80GB"] * (device == "cpu")  # so that requests are planned, as on any GPU
+    return "--device", device, "--share-devices", *(f"--set={each}" for each in settings)
 
 
 @pytest.fixture(scope="session")

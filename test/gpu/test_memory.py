@@ -74,7 +74,7 @@ def test_decoding_in_pieces_stays_within_the_limit(
     cut = plan(*clip, "--device-memory", limit)[1]
     record_property("pieces", pieces := cut["pieces"]["vae_decoder"])
     with (
-        Server(deployment | {"device_memory": limit}, tmp_path, *flags, healthy=False) as limited,
+        Server(deployment, tmp_path, *flags, f"--set=device_memory={limit}", healthy=False) as limited,
         Server(deployment, tmp_path, *flags) as free,
     ):
         limited.wait_healthy()

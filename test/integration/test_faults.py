@@ -87,6 +87,25 @@ class TestOnEitherTransport:
         assert "\x1b" not in server.log
         assert_right(ask(server))
 
+    def test_running_out_of_memory_on_all_ranks_fails_that_request_alone(self, any_transport):
+        server, generation = any_transport, healthy_generation(any_transport)
+        other = ask_later(server, steps=20, step_seconds=0.02)
+        reply = ask(server, steps=2, misdeed={"do": "out_of_memory", "at": 1})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "out_of_memory")
+        assert "ran out of memory in core.add" in reply.json()["error"]["message"]
+        assert_right(other.result(), 20)
+        server.wait_for(
+            lambda: not any(each["requests"] for each in server.status()["ranks"]), "its state to go"
+        )
+        assert server.health()["generation"] == generation
+
+    def test_running_out_of_memory_while_peers_wait_is_that_ranks_fault(self, any_transport):
+        server, generation = any_transport, healthy_generation(any_transport)
+        assert ask(server, misdeed={"do": "out_of_memory", "rank": 2}).status_code == 500
+        fault = last_fault(server, generation)
+        assert fault["ranks"] == [2] and fault["reason"].startswith("rank 2 raised")
+        assert_right(ask(server))
+
     def test_a_stuck_main_thread_is_named_with_its_stack(self, any_transport, tmp_path):
         server, generation = any_transport, healthy_generation(any_transport)
         stuck, _ = hold_request(server, tmp_path, rank=2)

@@ -179,6 +179,21 @@ def test_a_recovery_that_drags_on_hands_its_job_to_another_server(tmp_path):
             assert answer(first, route)["server"] == second.process.pid
 
 
+def test_a_job_too_large_for_one_server_waits_for_another(tmp_path):
+    with Server(deployment(tmp_path), tmp_path) as large:
+        route, release = stop_half_way(large, tmp_path, peaks=20)
+        with Server(deployment(tmp_path, device_memory="10GB"), tmp_path) as small:
+            large.process.terminate()
+            large.wait_exit()
+            release()
+            small.wait_for_log("is left for a server that can hold it: .* which has 10.0 GB")
+            assert answer(small, create(small))["server"] == small.process.pid
+            with Server(deployment(tmp_path), tmp_path) as other:
+                result = answer(small, route)
+                assert (result["server"], result["resumed_at"]) == (other.process.pid, 2)
+            assert small.log.count("is left for a server") == 1
+
+
 def test_a_result_that_finds_no_room_fails_its_job_alone(tmp_path):
     with Server(deployment(tmp_path), tmp_path) as server:
         psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))

@@ -7,9 +7,10 @@ import signal
 from pathlib import Path
 
 from mstar.models import Model, Output
+from test.support.sized import Sized
 
 
-class Counter(Model):
+class Counter(Sized, Model):
     """`stop_at` waits before that step until the file `until` exists. `kills_server_at` does what it says."""
 
     nodes = {"core": "test.support.probe_nodes:Core"}  # noqa: RUF012

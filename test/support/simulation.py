@@ -23,6 +23,7 @@ from mstar.protocol import hosts, values
 from mstar.protocol import ranks as messages
 from mstar.protocol.template import RunPaths
 from mstar.storage.objects import new_name
+from test.support.sized import Sized
 
 STEP_S = 0.1
 STORE_S = 0.15
@@ -70,7 +71,7 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         return []
 
 
-class Counting(Model):
+class Counting(Sized, Model):
     """`core` counts a request's steps in its state, so a state that was lost in silence shows."""
 
     nodes = {"core": "", "tail": ""}  # noqa: RUF012
@@ -87,7 +88,9 @@ class Counting(Model):
         for index in range(start, steps):
             deed = job.params.get("deed") if index == steps - 1 else None
             method, saves = job.params.get("method", "count"), job.params.get("saves")
-            count, tensor = await session.call("core", method, deed=deed, start=start, saves=saves)
+            count, tensor = await session.call(
+                "core", method, deed=deed, start=start, saves=saves, holds=job.params.get("holds", 0)
+            )
             session.emit(Output("text", str(count).encode()))
             if saves:
                 await session.save_snapshot([count, tensor], count / steps)
@@ -124,6 +127,7 @@ class SimulatedHost:
         self.load_error = "MemoryError"
         self.trimmed_at = []  # for each `Trim`, the sizes of TP that ran
         self.stored = set()  # the names of all objects that were ever written
+        self.sizes = {}  # the GB that each session holds
         self.steps_run = Counter()  # by node, whether or not they finished
         self.ranks = list(range(config.world_size))
         self.clock = Clock(loop.time)
@@ -247,7 +251,8 @@ class SimulatedHost:
             done = messages.BackgroundDone(order.id, 0, messages.Value(values.pack(None)))
             self._later(STEP_S, [first], lambda: self._report(first, done))
 
-    def _count(self, rank, session, is_first, deed, start, saves):
+    def _count(self, rank, session, is_first, deed, start, saves, holds):
+        self.sizes[session] = holds
         rank.states[session] += 1
         tensor = None
         if saves == "by_handle" and is_first:

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from mstar.models import Refused
 from mstar.supervisor.states import State
 from test.support.simulation import LAYOUTS, Simulation
+from test.support.sized import GB
 
 SEEDED = settings(max_examples=60, stateful_step_count=30, derandomize=True, deadline=None, database=None)
 DEEDS = st.sampled_from(["exit", "oom_kill", "raise", "hang"])
@@ -29,8 +30,9 @@ class Clients(RuleBasedStateMachine):
         running=st.sampled_from([1, 2, 8]),
         timeout_s=st.sampled_from([None, None, 5]),
         hosts=st.sampled_from([1, 2]),
+        memory=st.sampled_from([None, 16 * GB]),
     )
-    def start(self, layout, has_canary, max_restarts, running, timeout_s, hosts):
+    def start(self, layout, has_canary, max_restarts, running, timeout_s, hosts, memory):
         self.server = Simulation(
             layout,
             has_canary=has_canary,
@@ -39,6 +41,7 @@ class Clients(RuleBasedStateMachine):
             max_restarts=max_restarts,
             max_concurrent_requests=running,
             max_queued_requests=4,
+            device_memory=memory,
         )
         self.tickets = []
         if not has_canary:  # then a request that has succeeded takes its place
@@ -60,6 +63,7 @@ class Clients(RuleBasedStateMachine):
         method=st.sampled_from(["count", "count_batch"]),
         saves=st.sampled_from([None, "inline", "by_handle"]),
         idles_s=st.sampled_from([0, 0, 0.05]),
+        holds=st.sampled_from([0, 4, 9]),
         copies=st.integers(1, 3),
     )
     def good_request(self, prompt, copies, **params):
@@ -114,6 +118,15 @@ class Clients(RuleBasedStateMachine):
             assert living.keys() >= set(range(server.conductor.config.world_size))
         if server.status in ("healthy", "degraded"):
             assert {node for each in whole for node in each.nodes} == {"core", "tail"}
+
+    @invariant()
+    def the_ranks_hold_no_more_than_their_memory(self):
+        """Apart from what they have been told to release, which they do before their next step."""
+        sizes = self.server.host.sizes
+        for rank in self.server.host.living.values() if self.server.conductor.config.device_memory else ():
+            for core in (each for each in rank.instances if "core" in each.nodes):
+                held = sum(sizes[each] for each in rank.states if each not in rank.releases) / core.sp_size
+                assert 4 / core.tp_size + held <= 16
 
     def teardown(self):
         if not self.server:
