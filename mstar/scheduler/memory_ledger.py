@@ -44,10 +44,10 @@ class MemoryLedger:
 
     def fits_alone(self, ticket: Ticket, replica: Replica) -> bool:
         shape = self._shape_of(ticket)
-        return all(each.fits(shape) for each in self._ranks_of(replica).values())
+        return all(each.fits(shape) for each in self._ranks_of(ticket, replica).values())
 
     def has_room(self, ticket: Ticket, replica: Replica) -> bool:
-        if not (ranks := self._ranks_of(replica)):
+        if not (ranks := self._ranks_of(ticket, replica)):
             return True
         others: dict[int, dict[Ticket, Usage]] = defaultdict(dict)
         for holder, usages in self._reserved.values():
@@ -60,7 +60,7 @@ class MemoryLedger:
         )
 
     def reserve(self, ticket: Ticket, binding: Binding) -> None:
-        if ranks := self._ranks_of(binding.replica):
+        if ranks := self._ranks_of(ticket, binding.replica):
             shape = self._shape_of(ticket)
             self._reserved[binding] = ticket, {rank: each.usage(shape) for rank, each in ranks.items()}
 
@@ -70,7 +70,7 @@ class MemoryLedger:
     def pieces(self, ticket: Ticket, node: str, replicas: Collection[Replica]) -> int:
         """Enough for any of `replicas` that it can run on, since a call may move from one to another."""
         shape = self._shape_of(ticket)
-        ranks = (self._ranks_of(each).values() for each in replicas if self.fits_alone(ticket, each))
+        ranks = (self._ranks_of(ticket, each).values() for each in replicas if self.fits_alone(ticket, each))
         return max((each.usage(shape).pieces.get(node, 1) for plans in ranks for each in plans), default=1)
 
     def describe_shortage(self, ticket: Ticket, replica: Replica) -> str:
@@ -82,8 +82,9 @@ class MemoryLedger:
         requests = self._planner and self._planner.requests
         return requests.shape_of(ticket.job.model_job) if requests else None
 
-    def _ranks_of(self, replica: Replica) -> dict[int, RankPlan]:
-        if not self._planner:
+    def _ranks_of(self, ticket: Ticket, replica: Replica) -> dict[int, RankPlan]:
+        """No ranks for a node that it did not reserve. Turned away there, it would start over without end."""
+        if not self._planner or replica.node not in self.nodes_of(ticket):
             return {}
         if replica.domain not in self._plans:
             self._plans[replica.domain] = self._planner.plan(self._layouts[replica.domain], self._limit_of)

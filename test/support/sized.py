@@ -20,6 +20,9 @@ class SizedMemory(MemoryModel):
 
     param = "peaks"
 
+    def __init__(self, nodes):
+        self._nodes = nodes
+
     def shape_of(self, job):
         params = getattr(job, "params", job)
         return Size(params.get("holds", 0), params.get("peaks", params.get("holds", 0)))
@@ -31,7 +34,7 @@ class SizedMemory(MemoryModel):
         return [[Size(0, peaks) for peaks in range(1, 100)]]
 
     def nodes_of(self, shape):
-        return ["core"]
+        return self._nodes
 
     def usage(self, shape, places, room):
         if "core" not in places:
@@ -47,4 +50,4 @@ class Sized:
         return 4 * GB // tp_size if node == "core" else 0
 
     def memory_model(self):
-        return SizedMemory()
+        return SizedMemory(self.nodes)

@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from test.support.simulation import Simulation
+from test.support.sized import SizedMemory
 
 # At TP 2 the weights take 2 GB, and with the margin that leaves 10 GB for requests.
 ROOM_FOR_10 = "13.42GB"
@@ -64,6 +65,14 @@ def test_a_request_takes_the_replica_that_has_room():
         tickets = [server.submit(holds=6, **BATCHED | {"steps": steps}) for steps in (10, 40, 10)]
         seen = running_together(server, *tickets)
         assert {0, 1} in seen and {1, 2} in seen and {0, 1, 2} not in seen
+
+
+@pytest.mark.parametrize("planned", [["core", "tail"], ["core"]])
+def test_a_node_on_the_ranks_of_a_full_replica_makes_no_request_start_over(planned, monkeypatch):
+    monkeypatch.setattr(SizedMemory, "nodes_of", lambda *_: planned)
+    with Simulation("tail_shared", device_memory=ROOM_FOR_10) as server:
+        tickets = [server.submit(holds=6, steps=steps) for steps in (20, 5)]
+        assert [(server.outcome(each), each.restarts) for each in tickets] == [(200, 0)] * 2
 
 
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():
