@@ -1,11 +1,10 @@
 """The commands that start no process."""
 
 import json
-import signal
 
 import pytest
 
-from mstar.cli import main, serve, serve_main
+from mstar.cli import serve, serve_main
 from mstar.config import bundled_configs
 from mstar.mesh import deadlock
 from test.support.server import config_path
@@ -18,21 +17,6 @@ WALKS = {
         {"node_names": ["vae_decoder"], "ranks": [0]},
     ],
 }
-
-
-@pytest.fixture
-def mstar(capsys, monkeypatch):
-    """Runs a command, and returns its exit code, output and errors."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "LWS_GROUP_SIZE"):
-        monkeypatch.delenv(name, raising=False)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

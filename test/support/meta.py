@@ -40,6 +40,10 @@ class MisplacedTensor(AssertionError):
     pass
 
 
+class Reached(Exception):
+    pass
+
+
 class StrictMeta(TorchDispatchMode):
     """Refuses ops that mix devices, counts reads back to the host, and follows the device's memory.
 
@@ -153,15 +157,20 @@ class MetaRank:
                         self.nodes[name] = node(context)
 
     def warm_up(self):
-        with self._strictly():
+        """Returns its peak, in bytes."""
+        with self._strictly() as device:
             for node in self.nodes.values():
                 node.warm_up()
+        return device.peak_bytes
 
-    def run(self, request, *, pieces=1, snapshot=None):
-        """Run the real flow, for which this must be the first rank of every node. Returns its session."""
+    def run(self, request, *, pieces=1, snapshot=None, until=None):
+        """Run the real flow, for which this must be the first rank of every node. Returns its session.
+
+        It stops short of the step `until`.
+        """
         job = self.model.accept(request)
-        with self._session() as session:
-            session.pieces, session.resumes_from = lambda node: pieces, snapshot
+        with self._session() as session, contextlib.suppress(Reached):
+            session.pieces, session.resumes_from, session.until = lambda node: pieces, snapshot, until
             asyncio.run(self.model.run(session, job))
         return session
 
@@ -189,6 +198,8 @@ class MetaRank:
 
 
 class MetaSession(KeepsSnapshots):
+    until = None
+
     def __init__(self, nodes, device, folder):
         self.trace = Trace()
         self._nodes, self._device, self._folder = nodes, device, folder
@@ -196,6 +207,8 @@ class MetaSession(KeepsSnapshots):
 
     def step(self, node, method, args):
         device, trace, name = self._device, self.trace, f"{node}.{method}"
+        if name == self.until:
+            raise Reached
         device.reads, device.peak_bytes = 0, device.live_bytes
         run, state = getattr(self._nodes[node], method), self._states[node]
         result = run([Call(state, args)])[0] if getattr(run, STEP_MARK) else run(state, **args)

@@ -22,7 +22,7 @@ from mstar.models.cosmos3.dit import Dit
 from mstar.models.cosmos3.footprint import transformer_bytes
 from mstar.models.cosmos3.grid import Grid
 from mstar.models.cosmos3.transformer import Transformer
-from test.support.cosmos3 import checkpoint, deployment, edited_checkpoint
+from test.support.cosmos3 import deployment, edited_checkpoint
 from test.support.ranks import run_ranks
 
 SIZES = {
@@ -174,15 +174,3 @@ def test_each_vae_node_holds_its_own_half_and_plan_knows_how_much(one_rank):
         assert all(parameter.is_meta for parameter in getattr(module, other).parameters())
         held = sum(parameter.nbytes for parameter in module.parameters() if not parameter.is_meta)
         assert one_rank.model.weight_bytes(node, 1, 0) == pytest.approx(held, rel=0.01)
-
-
-def test_denoising_keeps_to_its_device(tmp_path):
-    """The meta device stands in for an accelerator: a stray CPU tensor or a value read back raises."""
-    config, alone = DeploymentConfig.model_validate(deployment(checkpoint())), CommGroup([0], 0)
-    dit = Dit(NodeContext(config, checkpoint(), torch.device("meta"), torch.bfloat16, alone, alone))
-    state = RequestState(0, tmp_path)
-    dit.prepare(state, [1, 2, 3], [4], (2, 48, 48), 24.0, torch.zeros(48, 1, 3, 3))
-    dit.start(state, seed=0, num_inference_steps=3)
-    for _ in range(3):
-        dit.denoise(state, 6.0)
-    assert state["trajectory"].patches.is_meta and state["trajectory"].patches.dtype == torch.float32

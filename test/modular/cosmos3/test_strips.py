@@ -1,0 +1,60 @@
+"""A clip that is decoded in strips has the pixels of one that is decoded at once."""
+
+import dataclasses
+
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+
+from mstar.models.cosmos3.architecture import VaeConfig
+from mstar.models.cosmos3.decoding import StripDecoder
+from mstar.models.cosmos3.strips import Strip
+from test.support import cosmos3
+from test.support.cosmos3_ranks import LocalSession, video
+
+ROWS = 29  # so that the halos do not span the clip, and no count here divides them
+VAES = {
+    "wan 2.2": {"is_residual": True, "num_res_blocks": 2},
+    "wan 2.1": {"is_residual": False, "num_res_blocks": 1},
+}
+
+
+@pytest.fixture(scope="module", params=VAES)
+def decoder(request):
+    """In float64, where no rounding hides a row that a halo lacks. With diffusers' own pixels."""
+    torch.manual_seed(0)
+    fields = {"base_dim": 4, "z_dim": 4, **VAES[request.param]}
+    vae = AutoencoderKLWan(**fields).double().requires_grad_(False)
+    latents = torch.randn(1, 4, 3, ROWS, 1, dtype=torch.float64)
+    return vae.decoder, VaeConfig(**fields), vae.post_quant_conv(latents), vae.decode(latents).sample
+
+
+def decode(module, strip, latents):
+    run = StripDecoder(module, strip, has_later_frames=True)
+    return torch.cat([run(frame) for frame in latents.split(1, 2)], 2).clamp(-1, 1)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_strips_equal_diffusers_but_for_rounding(decoder, count):
+    module, config, latents, expected = decoder
+    strips = [decode(module, Strip.of(config, ROWS, count, index), latents) for index in range(count)]
+    torch.testing.assert_close(torch.cat(strips, 3), expected, rtol=0, atol=1e-12)
+
+
+def test_a_halo_that_is_a_row_short_shows(decoder):
+    module, config, latents, expected = decoder
+    strip = Strip.of(config, ROWS, 2, 0)
+    short = dataclasses.replace(strip, inputs=(*strip.inputs[:-1], strip.inputs[-1][:-1]))
+    assert (decode(module, short, latents) - expected[:, :, :, : strip.output.stop]).abs().max() > 1e-9
+
+
+@pytest.mark.parametrize("frames", [1, 9])
+def test_the_flow_puts_the_strips_together(one_rank, monkeypatch, frames):
+    request = video("a kite", size="32x400", num_frames=frames, num_inference_steps=2)
+    (at_once,) = one_rank.run(request)
+    monkeypatch.setattr(LocalSession, "pieces", lambda *_: 3)
+    (in_strips,) = one_rank.run(request)
+    cosmos3.assert_same_pixels(in_strips.frames()[0], at_once.frames()[0])
+    step = "vae_decoder", "decode"
+    assert in_strips.calls.count(step) == 3 * at_once.calls.count(step)
+    assert in_strips.progress == sorted(in_strips.progress)

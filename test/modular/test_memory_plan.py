@@ -1,0 +1,163 @@
+"""The memory plan: its formulas against the real nodes on the meta device, and `mstar plan`."""
+
+import json
+import re
+
+import pytest
+from transformers import AutoConfig
+
+from mstar.config import DeploymentConfig, bundled_configs
+from mstar.mesh import Layout
+from mstar.models import Request
+from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.published import PUBLISHED, TINY
+from mstar.models.memory_plan import Planner
+from test.support import cosmos3, llama
+from test.support.cosmos3_ranks import open_model, video
+from test.support.meta import MetaRank
+
+GB = 10**9
+NANO_720P = "cosmos3_nano_tp2", "--size", "1280x720", "--frames", 189
+
+
+def conv_copies(name, args, result):
+    """As the plan assumes of cuDNN and oneDNN."""
+    return args[0].nbytes + result.nbytes if name.startswith("conv") else 0
+
+
+def published(name, folder, tp, sp):
+    """The checkpoint's configs, but with two layers."""
+    shapes = PUBLISHED[name]
+    changes = {
+        "transformer/config.json": shapes.transformer.model_dump(mode="json") | {"num_hidden_layers": 2},
+        "vae/config.json": shapes.vae.model_dump(mode="json", exclude_none=True),
+    }
+    folder = cosmos3.edited_checkpoint(folder, changes)
+    return open_model(cosmos3.deployment(folder, tp, sp, dtype="bfloat16", device="cuda"))
+
+
+def usage_of(model, request, limit=None):
+    planner = Planner(model, "cuda")
+    plan = planner.plan(Layout.of(model.config), lambda _: limit)
+    return plan.ranks[0].usage(planner.requests.shape_of(model.accept(request)))
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "sp", "size", "frames"),
+    [
+        ("Nano", 1, 1, "320x192", 9),
+        ("Nano", 2, 1, "1280x720", 189),
+        ("Nano", 2, 2, "1920x1088", 1),
+        ("Super", 2, 4, "1280x720", 189),
+        ("Super", 16, 1, "832x480", 33),
+    ],
+)
+def test_the_transformers_formulas(name, tp, sp, size, frames, tmp_path):
+    model = published(f"nvidia/Cosmos3-{name}", tmp_path, tp, sp)
+    request = Request("video" if frames > 1 else "image", "a kite", {"size": size, "num_inference_steps": 4})
+    request.params["num_frames"] = frames
+    trace = MetaRank(model, 0).run(request, until="vae_decoder.start").trace
+    usage = usage_of(model, request)
+    peak = max(each for step, each in trace.peak_bytes.items() if step.startswith("dit."))
+    assert usage.lasting["kv"] + usage.phases["activations"] == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("size", "frames", "limit", "strips"),
+    [("320x192", 13, None, 1), ("1280x720", 13, 8 * GB, 4), ("1024x1024", 1, None, 1)],
+)
+def test_the_vaes_formulas(size, frames, limit, strips, tmp_path):
+    model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 1)
+    fields, files = {"size": size, "num_inference_steps": 1}, (cosmos3.encoded(cosmos3.photo()),)
+    request = (
+        video("a", 0, files, num_frames=frames, **fields) if frames > 1 else Request("image", "a", fields)
+    )
+    usage = usage_of(model, request, limit)
+    assert usage.pieces == {"vae_decoder": strips}
+    peaks = MetaRank(model, 0, workspace=conv_copies).run(request, pieces=strips).trace.peak_bytes
+    assert usage.lasting["kv"] + usage.phases["decoding"] == pytest.approx(
+        peaks["vae_decoder.decode"], rel=0.1
+    )
+    assert usage.phases.get("encoding", 0) == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
+
+
+@pytest.mark.parametrize(("tp", "sp", "tokens"), [(1, 1, 300), (2, 2, 3000), (4, 1, 8000)])
+def test_llamas_formulas(tp, sp, tokens, tmp_path):
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "vocab_size": 128256}
+    shape |= {"num_key_value_heads": 8, "num_hidden_layers": 2, "max_position_embeddings": 8192}
+    AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path)
+    llama.save_tokenizer(tmp_path)
+    groups = [{"node_names": ["LLM"], "ranks": [*range(tp * sp)], "tp_size": tp, "sp_size": sp}]
+    model = open_model({"model": "llama", "checkpoint": str(tmp_path), "node_groups": groups})
+    request = Request("text", "", {"prompt_token_ids": [1] * tokens, "max_tokens": 2, "ignore_eos": True})
+    peak = max(MetaRank(model, 0).run(request).trace.peak_bytes.values())
+    assert usage_of(model, request).peak == pytest.approx(peak, rel=0.2)
+
+
+def test_the_tiny_shapes_are_those_of_the_checkpoint():
+    built = Architecture.read(cosmos3.checkpoint())
+    free = {"rope_scaling", "rope_theta", "rope_axes_dim", "latents_mean", "latents_std"}  # of any size
+    ours, theirs = (
+        {**each.transformer.model_dump(exclude=free), **each.vae.model_dump(exclude=free)}
+        for each in (TINY, built)
+    )
+    assert ours == theirs
+
+
+class TestThePlanCommand:
+    @pytest.fixture
+    def plan(self, mstar):
+        def run(*arguments):
+            code, output, errors = mstar("plan", *arguments, "--json")
+            assert code == 0, errors
+            return json.loads(output)
+
+        return run
+
+    def test_nanos_720p_fits_tp_2_on_24_gb_by_decoding_in_pieces(self, plan):
+        whole, cut = plan(*NANO_720P), plan(*NANO_720P, "--device-memory", "24GB")
+        assert whole["fits"] is None and whole["ranks"][0]["peak_bytes"] > 25.7 * GB
+        assert cut["fits"] and cut["ranks"][0]["pieces"]["vae_decoder"] > 1
+        assert max(rank["peak_bytes"] for rank in cut["ranks"]) <= 24 * GB
+        assert set(cut["ranks"][0]["memory"]) == {
+            "weights",
+            "kv",
+            "activations",
+            "decoding",
+            "guardrail",
+            "margin",
+        }
+
+    def test_each_piece_of_advice_is_enough(self, plan):
+        short = plan(*NANO_720P, "--device-memory", "20GB")
+        assert short["fits"] is False and "which has 20.0 GB" in short["shortage"]
+        advice = "\n".join(short["advice"])
+        mesh = re.search(r"give dit tp_size: (\d+) and sp_size: (\d+), on (\d+)", advice)
+        groups = cosmos3.deployment("", int(mesh[1]), int(mesh[2]))["node_groups"]
+        size, frames = re.search(r"at most a (\S+) video of (\d+)", advice).groups()
+        for change in (
+            ("--set", f"node_groups={json.dumps(groups)}"),
+            ("--size", size, "--frames", frames),
+            ("--device-memory", re.search(r"devices of (.* GB)", advice)[1]),
+        ):
+            assert plan(*NANO_720P, "--device-memory", "20GB", *change)["fits"], change
+
+    @pytest.mark.parametrize("name", [each for each in bundled_configs() if each.startswith("cosmos3")])
+    def test_every_bundled_cosmos3_file_is_planned_offline(self, plan, name, monkeypatch, tmp_path):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        assert all(rank["peak_bytes"] > rank["weight_bytes"] > 0 for rank in plan(name)["ranks"])
+
+    @pytest.mark.parametrize(
+        ("flag", "value", "cause"),
+        [("--size", "big", "--size"), ("--frames", 0, "--frames"), ("--device-memory", "lots", "24GB|80GB")],
+    )
+    def test_a_bad_flag_is_named(self, mstar, flag, value, cause):
+        code, _, errors = mstar("plan", "cosmos3_nano_tp2", flag, value)
+        assert code == 2 and re.search(cause, errors)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "count"), [("24GB", 24 * GB), ("24 gb", 24 * GB), ("1.5GiB", 3 * 2**29), (24 * GB, 24 * GB)]
+)
+def test_device_memory_is_read_as_people_write_it(spelling, count):
+    assert DeploymentConfig(**cosmos3.deployment("x", device_memory=spelling)).device_memory == count
