@@ -1,9 +1,19 @@
 """Every benchmark, one after another: `python -m benchmarks [--device cuda]`."""
 
-from benchmarks import collectives, cosmos3, group_startup, job_store, kept_weights, llama, resuming, startup
+from benchmarks import (
+    collectives,
+    cosmos3,
+    group_startup,
+    job_store,
+    kept_weights,
+    llama,
+    memory,
+    resuming,
+    startup,
+)
 from benchmarks.report import Row, main
 
-BENCHMARKS = startup, kept_weights, resuming, job_store, group_startup, collectives, cosmos3, llama
+BENCHMARKS = startup, kept_weights, resuming, job_store, group_startup, collectives, cosmos3, llama, memory
 
 
 def run(device: str) -> list[Row]:

@@ -66,14 +66,17 @@ class Cluster:
         self.config, self.placement = config, Placement.of(config, self.local.host_count)
 
     def memory_limit(self, rank: int, placement: Placement | None = None) -> int | None:
-        """`device_memory`, or the rank's share of its device if that is less. None on CPU by default."""
-        placement, limits = placement or self.placement, [self.config.device_memory]
+        """`device_memory` wins even over a smaller device, so that it can overrule the plan."""
+        return self.config.device_memory or self.device_share(rank, placement or self.placement)
+
+    def device_share(self, rank: int, placement: Placement) -> int | None:
+        """The bytes of the rank's device, divided among the ranks on it. None on CPU."""
         host = placement.host_of(rank)
-        if sizes := self._device_bytes.get(host):
-            block = placement.ranks_by_host[host]
-            device = (rank - block.start) % len(sizes)
-            limits.append(sizes[device] // max(1, len(block[device :: len(sizes)])))
-        return min(filter(None, limits), default=None)
+        if not (sizes := self._device_bytes.get(host)):
+            return None
+        block = placement.ranks_by_host[host]
+        device = (rank - block.start) % len(sizes)
+        return sizes[device] // max(1, len(block[device :: len(sizes)])) or None
 
     def absent_ranks(self) -> set[int]:
         blocks = enumerate(self.placement.ranks_by_host)

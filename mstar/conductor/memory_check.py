@@ -10,6 +10,7 @@ from mstar.models import Model, Refused, ShapeFlags
 from mstar.models.memory_advice import advise, check_weights_fit, describe_largest
 from mstar.models.memory_plan import MemoryPlan, Planner
 from mstar.scheduler.ticket import Job
+from mstar.sizes import name_both
 
 log = logging.getLogger("mstar.memory")
 
@@ -28,6 +29,7 @@ class MemoryCheck:
         limits = {rank: cluster.memory_limit(rank, placement) for rank in range(model.config.world_size)}
         if not any(limits.values()):
             return None
+        _warn_of_overruling(cluster, placement, model.config.world_size)
         planner = Planner(model, cluster.present[0].device_type)
         if not (plan := planner.plan(placement.layout, limits.get)):
             log.info("the model does not say how large its weights are, so its memory is not planned")
@@ -58,3 +60,14 @@ class MemoryCheck:
             if largest := describe_largest(self.plan, shape):
                 message += f". The largest that fit: {largest}"
             raise Refused(message, requests.param, code="insufficient_memory")
+
+
+def _warn_of_overruling(cluster: Cluster, placement: Placement, world_size: int) -> None:
+    least = min(
+        filter(None, (cluster.device_share(rank, placement) for rank in range(world_size))), default=0
+    )
+    if 0 < least < (allowed := cluster.config.device_memory or 0):
+        log.warning(
+            "device_memory is %s, but a rank has only %s of its device, so requests may run out of memory",
+            *name_both(allowed, least),
+        )

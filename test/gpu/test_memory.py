@@ -1,15 +1,14 @@
 """The memory plan against what the ranks really take. The transformer and the VAE have a rank each."""
 
-import base64
 import json
-import time
 
 import numpy as np
 import pytest
 import torch
 
 from test.support import cosmos3
-from test.support.server import Server, config_path, run_mstar, wait_until
+from test.support.peaks import APART, counted, generate, peaks
+from test.support.server import Server, config_path, run_mstar
 
 # From the smallest up, since a rank only knows its highest peak.
 CLIPS = {
@@ -17,17 +16,12 @@ CLIPS = {
     "cpu": [("128x128", 5), ("320x192", 9), ("640x384", 5)],
 }
 IN_PIECES = {"cuda": ("832x480", 9), "cpu": ("128x512", 5)}
-HEARTBEAT_S = 1
 
 
 @pytest.fixture(scope="module")
 def deployment(nano_shaped, device):
-    groups = [
-        {"node_names": ["dit"], "ranks": [0]},
-        {"node_names": ["vae_encoder", "vae_decoder"], "ranks": [1]},
-    ]
     dtype = "float32" if device == "cpu" else "bfloat16"
-    return cosmos3.deployment(nano_shaped, dtype=dtype, device=device, node_groups=groups)
+    return cosmos3.deployment(nano_shaped, dtype=dtype, device=device, node_groups=APART)
 
 
 @pytest.fixture(scope="module")
@@ -40,29 +34,6 @@ def plan(deployment, tmp_path_factory):
         return json.loads(done.stdout)["ranks"]
 
     return ranks
-
-
-def counted(rank, device):
-    """The part of a rank's plan that its peak covers: on CPU the process, and on a GPU the tensors."""
-    return rank["peak_bytes"] - (0 if device == "cpu" else rank["memory"]["margin"])
-
-
-def generate(server, size, frames):
-    body = {"prompt": "a kite", "seed": 1, "size": size, "num_frames": frames, "num_inference_steps": 3}
-    reply = server.http.post("/v1/videos/generations", json=body | {"output_format": "npy"})
-    assert reply.status_code == 200, f"{reply.text}\n{server.log}"
-    return cosmos3.frames_of(base64.b64decode(reply.json()["data"][0]["b64_json"]))
-
-
-def peaks(server):
-    """They come with the heartbeats, so they are final once they have outlasted one."""
-    since = {}
-
-    def settled():
-        seen, now = tuple(rank["peak_memory_bytes"] for rank in server.status()["ranks"]), time.monotonic()
-        return now - since.setdefault(seen, now) > 1.5 * HEARTBEAT_S and seen
-
-    return wait_until(settled, "the ranks' peaks to settle")
 
 
 def test_decoding_in_pieces_stays_within_the_limit(

@@ -17,7 +17,7 @@ from test.support.cosmos3 import (
     reference,
 )
 from test.support.hub import REPO, serving
-from test.support.server import Server
+from test.support.server import Server, config_path, run_mstar
 from test.support.transports import assert_server_transport
 
 CASES = [
@@ -66,6 +66,14 @@ def test_the_production_file_for_tp2_sp2(tmp_path, shared_memory, transport):
     flags = "--device", "cpu", "--checkpoint", checkpoint(), "--set", f"shared_memory={shared_memory}"
     with Server("cosmos3_nano_tp2_sp2", tmp_path, *flags, healthy=False) as server:
         assert_matches_diffusers(server, transport)
+
+
+def test_weights_that_cannot_fit_stop_the_start_before_their_download(tmp_path):
+    file = config_path(deployment(REPO, device_memory="411MB"), tmp_path)
+    with serving(checkpoint()) as hub:
+        done = run_mstar("serve", file, "--port", 0, env=hub.environment(tmp_path / "cache"))
+    assert done.returncode == 2 and "for 6.2 MB of weights and a margin, but has 411.0 MB" in done.stderr
+    assert hub.downloads and not any(name.endswith(".safetensors") for name in hub.downloads)
 
 
 def test_tp2_from_a_hub_with_the_vae_on_a_rank_of_its_own(tmp_path):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from mstar.cluster.machine import address_towards, interface_of, usable_cores
+from mstar.cluster.malloc import malloc_settings
 from mstar.cluster.private_folder import PrivateFolder
 from mstar.config import ConfigError
 from mstar.worker.prepare import check_shared_memory
@@ -54,3 +55,13 @@ def test_a_private_folder_sweeps_only_those_whose_owner_has_gone(tmp_path):
     assert newest.path.stat().st_mode & 0o777 == 0o700
     living.remove()
     newest.remove()
+
+
+@pytest.mark.parametrize(
+    ("modes", "is_tuned"),
+    [("always [madvise] never", True), ("always madvise [never]", False), (None, False)],
+)
+def test_malloc_is_tuned_only_where_there_are_huge_pages(modes, is_tuned, tmp_path):
+    if modes:
+        (tmp_path / "enabled").write_text(modes)
+    assert ("GLIBC_TUNABLES" in malloc_settings(tmp_path / "enabled")) == is_tuned

@@ -120,7 +120,7 @@ class SimulatedHost:
 
     index, address, paths = 0, "127.0.0.1", RunPaths("/nonexistent")
 
-    def __init__(self, config, host_count, loop):
+    def __init__(self, config, host_count, loop, device_bytes):
         self.host_count = host_count
         self.unloadable = set()  # ranks, and sizes of TP as "tp2", whose load raises
         self.load_s = LOAD_S
@@ -132,7 +132,7 @@ class SimulatedHost:
         self.ranks = list(range(config.world_size))
         self.clock = Clock(loop.time)
         self.events = asyncio.Queue()
-        self.prepared = hosts.Prepared("simulated", "cpu", None, {})
+        self.prepared = hosts.Prepared("simulated", "cpu", None, {}, device_bytes=device_bytes)
         self.living = {}
         self.broken = {}
         self.launches = Counter()  # by rank
@@ -322,7 +322,7 @@ class SimulatedLink:
 class Simulation(contextlib.AbstractContextManager):
     """A healthy server on one of `LAYOUTS`. Time passes only in `wait` and `wait_until`."""
 
-    def __init__(self, layout, *, has_canary=True, timeout_s=None, hosts=1, **fields):
+    def __init__(self, layout, *, has_canary=True, timeout_s=None, hosts=1, device_bytes=(), **fields):
         defaults = {"step_timeout_s": STEP_TIMEOUT_S, "heartbeat_timeout_s": 10, "max_restarts": 3}
         self._file = {"model": "any", "node_groups": node_groups(layout), **defaults, **fields}
 
@@ -333,7 +333,7 @@ class Simulation(contextlib.AbstractContextManager):
         self._errors = []
         self.loop.set_exception_handler(lambda _, context: self._errors.append(context))
         model, watcher = load(), ConfigWatcher(Path("/nonexistent"), str(self._file), load)
-        self.host = SimulatedHost(model.config, hosts, self.loop)
+        self.host = SimulatedHost(model.config, hosts, self.loop, device_bytes)
         self.link = SimulatedLink(self.host) if hosts > 1 else None
         self._patches = contextlib.ExitStack()
         for name, double in {

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from test.support.simulation import Simulation
-from test.support.sized import SizedMemory
+from test.support.sized import GB, SizedMemory
 
 # At TP 2 the weights take 2 GB, and with the margin that leaves 10 GB for requests.
 ROOM_FOR_10 = "13.42GB"
@@ -43,6 +43,17 @@ def test_the_log_names_the_largest_request_and_a_default_that_does_not_fit(limit
         assert f"the limits: a request of {3 if is_warned else 10} GB" in caplog.text
         assert ("the default request does not fit" in caplog.text) == is_warned
         assert ("give core tp_size: 2 and sp_size: 2" in caplog.text) == is_warned
+
+
+@pytest.mark.parametrize(
+    ("devices", "limit", "largest"),
+    [((20, 14), None, 10), ((28,), None, 10), ((80, 80), ROOM_FOR_10, 10), ((14, 14), "25GB", 20)],
+    ids=["the smaller device", "a shared device", "a lower limit", "a higher limit"],
+)
+def test_the_limit_is_the_devices_size_unless_one_is_set(devices, limit, largest, caplog):
+    with Simulation("one", device_bytes=tuple(each * GB for each in devices), device_memory=limit) as server:
+        assert (server.ask(peaks=largest), server.ask(peaks=largest + 1)) == (200, 400)
+        assert ("device_memory is 25.0 GB, but a rank has only 14.0 GB" in caplog.text) == (largest == 20)
 
 
 def test_requests_that_fit_only_alone_take_turns():
