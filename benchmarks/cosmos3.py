@@ -15,7 +15,7 @@ import torch
 from diffusers import Cosmos3OmniPipeline
 
 from benchmarks.report import Row, main
-from mstar.models.cosmos3.media import Frames
+from mstar.models.diffusion.media import Frames
 from mstar.models.cosmos3.tiny import build
 from test.support.cosmos3 import deployment, frames_of
 from test.support.server import Server

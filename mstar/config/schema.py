@@ -101,7 +101,12 @@ class Limits(Section):
     max_video_pixels: Size = 1_000_000_000
     """Pixels x frames."""
     max_input_pixels: Size = 64_000_000
-    """Of an uploaded image."""
+    """Of an uploaded image, or one frame of a clip."""
+    max_input_frames: Size = 2000
+    """Those of a clip that are decoded, from a keyframe to the last one that is needed."""
+    max_decode_s: Seconds = 30
+    """For decoding them."""
+    max_sound_s: Seconds = 120
     max_steps: Size = 200
     max_n: Size = 10
 

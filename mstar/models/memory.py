@@ -31,6 +31,13 @@ class Place(NamedTuple):
 Places = Mapping[str, Place]  # by node
 
 
+class Bytes(NamedTuple):
+    """What one phase of a request takes."""
+
+    peak: int
+    between_steps: int
+
+
 @dataclass(frozen=True)
 class Usage:
     """The bytes that one request takes on one rank, by what they are for."""

@@ -9,11 +9,10 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationErr
 
 from mstar.config import ConfigError
 from mstar.models.checkpoint import read_json
+from mstar.models.diffusion.wan.config import VaeConfig
 from mstar.models.heads import check_head_groups
 
-WEIGHTS_STEM = "diffusion_pytorch_model"
 SIZE_MULTIPLE = 16
-FRAMES_PER_LATENT = 4  # after the first latent frame, which gives one
 TIME_FEATURES = 256
 
 Part = TypeVar("Part", bound=BaseModel)
@@ -69,35 +68,6 @@ class TransformerConfig(BaseModel):
     def rotary_sections(self) -> Sequence[int]:
         """M-RoPE's sections: how many frequencies encode time, height and width."""
         return self.rope_axes_dim or (self.rope_scaling or {}).get("mrope_section", (24, 20, 20))
-
-
-class VaeConfig(BaseModel):
-    base_dim: int = 96
-    decoder_base_dim: int | None = None
-    dim_mult: tuple[int, ...] = Field(default=(1, 2, 4, 4), min_length=1)
-    num_res_blocks: int = 2
-    temperal_downsample: tuple[bool, ...] = (False, True, True)  # diffusers' spelling
-    is_residual: bool = False
-    in_channels: int = 3
-    z_dim: int = 16
-    scale_factor_spatial: Literal[8, 16] = 8
-    scale_factor_temporal: Literal[4] = 4
-    patch_size: PositiveInt | None = None
-    latents_mean: list[float] | None = None
-    latents_std: list[float] | None = None
-
-    @model_validator(mode="after")
-    def _check_consistency(self) -> Self:
-        scale = 2 ** (len(self.dim_mult) - 1) * (self.patch_size or 1)
-        if scale != self.scale_factor_spatial:
-            raise ValueError(
-                f"scale_factor_spatial is {self.scale_factor_spatial}, "
-                f"but dim_mult and patch_size make {scale}"
-            )
-        for name, values in (("latents_mean", self.latents_mean), ("latents_std", self.latents_std)):
-            if values is not None and len(values) != self.z_dim:
-                raise ValueError(f"{name} has {len(values)} values, but z_dim is {self.z_dim}")
-        return self
 
 
 class SchedulerConfig(BaseModel):

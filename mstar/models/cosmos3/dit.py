@@ -1,22 +1,25 @@
-"""The node `dit`: the denoising loop. Each SP rank denoises its own slice of the tokens."""
+"""The node `dit`: the denoising loop. Each SP rank denoises its own run of the tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchEulerDiscreteScheduler
 from diffusers.schedulers.scheduling_unipc_multistep import UniPCMultistepScheduler
 from torch import Tensor
 
 from mstar.config import ConfigError
 from mstar.layers.weights import Weights
-from mstar.mesh import share, split_sizes
 from mstar.models.checkpoint import read_json
-from mstar.models.cosmos3.architecture import WEIGHTS_STEM, Architecture
-from mstar.models.cosmos3.grid import Grid
+from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.segments import Actions, Sound, Vision, angles
 from mstar.models.cosmos3.transformer import Conditioning, Transformer
+from mstar.models.diffusion.loading import WEIGHTS_STEM
+from mstar.models.diffusion.samplers import FlowEuler, Sampler, UniPC
+from mstar.models.diffusion.sequence import Segment, SequenceShard
 from mstar.models.node import Node, NodeContext, RequestState, step
 
 
@@ -24,40 +27,9 @@ from mstar.models.node import Node, NodeContext, RequestState, step
 class DenoiseInputs:
     """What stays the same for all timesteps and all `n` outputs of a request."""
 
-    grid: Grid
-    tokens: list[int]  # the token count of each SP rank
-    own: slice
+    sequence: SequenceShard
     prompt: Conditioning
     negative: Conditioning | None
-    first_frame: Tensor | None
-    clean: int  # how many of this rank's tokens are in the conditioning frame
-    update_mask: Tensor  # false on that frame and on padding, which are not denoised
-
-
-@dataclass
-class Trajectory:
-    """The denoising state of one output."""
-
-    scheduler: Any
-    timesteps: list[int]
-    times: Tensor  # their embeddings
-    patches: Tensor  # float32
-    done: int = 0
-
-    def history(self) -> Tensor:
-        """All that UniPC carries to the next timestep, as [tokens, tensors, features]."""
-        outputs = [each[0] for each in self.scheduler.model_outputs if each is not None]
-        return torch.stack([self.patches, self.scheduler.last_sample[0], *outputs], 1)
-
-    def restore(self, done: int, history: Tensor) -> None:
-        scheduler, empty = self.scheduler, torch.zeros(1, 1, device=history.device)
-        # diffusers cannot save a scheduler, so its counters are advanced by stepping it on one number.
-        for timestep in self.timesteps[:done]:
-            scheduler.step(empty, timestep, empty)
-        self.patches, last_sample, *outputs = (each.contiguous() for each in history.unbind(1))
-        scheduler.last_sample = last_sample[None]
-        scheduler.model_outputs[-len(outputs) :] = [each[None] for each in outputs]
-        self.done = done
 
 
 class Dit(Node):
@@ -81,9 +53,9 @@ class Dit(Node):
         self.prepare(state, [0, 1], None, (self.context.sp.world_size, 32, 32), 24.0)
         self.start(state, seed=0, num_inference_steps=2)
         # The second loads the kernels of the scheduler's corrector. A CPU would only read all weights again.
-        for _ in range(1 if self.context.device.type == "cpu" else 2):
+        for _ in state["sampler"].timesteps[: 1 if self.context.device.type == "cpu" else 2]:
             self.denoise(state, 1.0)
-        self.finish(state)
+        self.finish(state, ["vision"])
 
     @step
     def prepare(
@@ -93,30 +65,25 @@ class Dit(Node):
         negative_ids: Sequence[int] | None,
         size: Sequence[int],
         fps: float,
-        first_frame: Tensor | None = None,
+        given: Tensor | None = None,
+        clean_frames: Sequence[int] = (),
+        sound_tokens: int = 0,
+        actions: Mapping[str, Any] | None = None,
     ) -> None:
-        """Encode the prompts. `size` is the latent frames, and the height and width in pixels."""
-        sp, scale = self.context.sp, self.architecture.vae.scale_factor_spatial
-        grid = Grid(self.architecture.transformer, size[0], size[1] // scale, size[2] // scale)
-        mine = share(range(grid.tokens), sp.world_size, sp.rank)
-        own = slice(mine.start, mine.stop)
-        update_mask = torch.ones(grid.latent_shape, dtype=torch.bool)
-        given = 0
-        if first_frame is not None:
-            update_mask[:, 0], given = False, grid.tokens // grid.frames
+        """Lay out the sequence and encode the prompts. `size` is the latent frames, the height and the width."""
+        config, scale = self.architecture.transformer, self.architecture.vae.scale_factor_spatial
+        latent_size = size[0], size[1] // scale, size[2] // scale
+        segments: list[Segment] = [Vision(config, latent_size, fps, given, clean_frames)]
+        segments += [Sound(config, sound_tokens)] if sound_tokens else []
+        segments += [Actions(config, fps, **actions)] if actions else []
+        sequence = SequenceShard(segments, self.context.sp.world_size, self.context.sp.rank, self.context.device)
+        positions = torch.cat([each.positions() for each in segments])[sequence.own]
 
         def encode(ids: Sequence[int]) -> Conditioning:
-            return self.transformer.encode_prompt(ids, grid.angles(len(ids), fps)[own])
+            return self.transformer.encode_prompt(ids, angles(config, positions, len(ids)))
 
         state["inputs"] = DenoiseInputs(
-            grid,
-            split_sizes(grid.tokens, sp.world_size),
-            own,
-            encode(prompt_ids),
-            encode(negative_ids) if negative_ids else None,
-            first_frame,
-            max(0, given - mine.start),
-            grid.to_tokens(update_mask)[own].to(self.context.device, copy=True),
+            sequence, encode(prompt_ids), encode(negative_ids) if negative_ids else None
         )
 
     @step
@@ -131,20 +98,13 @@ class Dit(Node):
         history: Tensor | None = None,
     ) -> None:
         """Begin an output, or go on with one from what its `done`-th `denoise` returned on any mesh."""
-        inputs: DenoiseInputs = state["inputs"]
-        # Drawn whole and on the CPU, so that a seed gives one picture on any mesh and any device.
-        latents = torch.randn(inputs.grid.latent_shape, generator=torch.Generator().manual_seed(seed))
-        if inputs.first_frame is not None:
-            latents[:, :1] = inputs.first_frame
+        sequence: SequenceShard = state["inputs"].sequence
         scheduler = self._schedule(num_inference_steps, flow_shift, karras)
-        state["trajectory"] = trajectory = Trajectory(
-            scheduler,
-            scheduler.timesteps.tolist(),
-            self.transformer.embed_timesteps(scheduler.timesteps),
-            inputs.grid.to_tokens(latents)[inputs.own].to(self.context.device, copy=True),
-        )
+        kind = FlowEuler if self.architecture.pipeline.distilled_sigmas else UniPC
+        state["sampler"] = sampler = kind(scheduler, sequence, seed)
+        state["times"] = self.transformer.embed_timesteps(scheduler.timesteps)
         if history is not None:
-            trajectory.restore(done, history[inputs.own].to(self.context.device))
+            sampler.restore(done, history[sequence.own].to(self.context.device))
 
     @step
     def denoise(
@@ -155,50 +115,51 @@ class Dit(Node):
         Returns the history of all tokens for a snapshot, except after the last timestep.
         """
         inputs: DenoiseInputs = state["inputs"]
-        trajectory: Trajectory = state["trajectory"]
-        timestep = trajectory.timesteps[trajectory.done]
-        x = self.transformer.embed_patches(
-            trajectory.patches, trajectory.times[trajectory.done], inputs.clean
-        )
-        velocity = self.transformer(x, inputs.prompt, inputs.tokens)
-        if inputs.negative and (interval is None or interval[0] <= timestep <= interval[1]):
-            unguided = self.transformer(x, inputs.negative, inputs.tokens)
+        sampler: Sampler = state["sampler"]
+        x = self.transformer.embed(inputs.sequence, sampler.sample, state["times"][sampler.done])
+        velocity = self.transformer(x, inputs.prompt, inputs.sequence)
+        if inputs.negative and (interval is None or interval[0] <= sampler.timesteps[sampler.done] <= interval[1]):
+            unguided = self.transformer(x, inputs.negative, inputs.sequence)
             velocity = unguided + scale * (velocity - unguided)
-        velocity *= inputs.update_mask
-        trajectory.patches = trajectory.scheduler.step(
-            velocity[None], timestep, trajectory.patches[None]
-        ).prev_sample[0]
-        trajectory.done += 1
-        return self.gather_history(inputs, trajectory)
+        sampler.step(velocity)
+        return self.gather_history(inputs, sampler)
 
-    def gather_history(self, inputs: DenoiseInputs, trajectory: Trajectory) -> Tensor | None:
+    def gather_history(self, inputs: DenoiseInputs, sampler: Sampler) -> Tensor | None:
         """Only the first rank's result counts, so only its SP group gathers."""
-        if self.context.tp.rank > 0 or trajectory.done == len(trajectory.timesteps):
+        if self.context.tp.rank > 0 or sampler.done == len(sampler.timesteps):
             return None
-        return self.context.sp.all_gather(trajectory.history(), 0, inputs.tokens)
+        return self.context.sp.all_gather(sampler.history(), 0, inputs.sequence.sizes)
 
     @step
-    def finish(self, state: RequestState) -> Tensor | None:
-        """The whole latents, or None where they are not finite."""
-        inputs: DenoiseInputs = state["inputs"]
-        patches = state.pop("trajectory").patches
+    def finish(self, state: RequestState, streams: Collection[str]) -> dict[str, Tensor | bytes] | None:
+        """The whole latents of `streams`, or None where any are not finite. Actions are the flow's to read."""
+        sequence: SequenceShard = state["inputs"].sequence
+        sample = state.pop("sampler").sample
         if self.context.tp.rank > 0:  # the other SP groups hold copies
             return None
-        patches = self.context.sp.all_gather(patches, 0, inputs.tokens)
-        if not self.context.is_first or not patches.isfinite().all():
+        sample = self.context.sp.all_gather(sample, 0, sequence.sizes)
+        if not self.context.is_first or not (sample := sample.cpu()).isfinite().all():
             return None
-        return inputs.grid.to_latents(patches)
+        return {
+            name: latents.numpy().astype("<f4").tobytes() if name == Actions.name else latents
+            for name, latents in sequence.unpack(sample).items()
+            if name in streams
+        }
 
     def _check_scheduler(self) -> None:
         """diffusers validates its config only on use, so use it once before the weights load."""
         try:
-            scheduler, x = self._schedule(2, None, None), torch.zeros(1, 1, device=self.context.device)
+            scheduler, x = self._schedule(2, None, None), torch.zeros(1, 1)
             scheduler.step(x, scheduler.timesteps[0], x)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise ConfigError(f"checkpoint: scheduler_config.json cannot be served: {error}") from None
 
     def _schedule(self, num_inference_steps: int, flow_shift: float | None, karras: bool | None) -> Any:
         config = dict(self.scheduler_config)
+        if fixed := self.architecture.pipeline.distilled_sigmas:
+            euler: Any = FlowMatchEulerDiscreteScheduler.from_config(config)
+            euler.set_timesteps(sigmas=list(fixed))
+            return euler
         if flow_shift is not None:
             config["flow_shift"] = flow_shift
         if karras is not None:
@@ -212,8 +173,4 @@ class Dit(Node):
                 1 - 1 / scheduler.config.num_train_timesteps, 0, num_inference_steps, endpoint=False
             )
         scheduler.set_timesteps(num_inference_steps, sigmas=sigmas)
-        # Otherwise it looks its index up by timestep, and overruns if the first two are equal.
-        scheduler.set_begin_index(0)
-        # On the host, each use would be a blocking copy.
-        scheduler.sigmas = scheduler.sigmas.to(self.context.device)
         return scheduler

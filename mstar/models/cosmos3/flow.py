@@ -12,22 +12,20 @@ from msgspec import convert
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh import Layout
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
-from mstar.models.cosmos3.architecture import (
-    FRAMES_PER_LATENT,
-    SIZE_MULTIPLE,
-    Architecture,
-    PipelineConfig,
-    Shapes,
-    read_pipeline,
-    read_transformer,
-    read_vae,
-)
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
+from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
+from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.architecture import PipelineConfig
+from mstar.models.cosmos3.architecture import Shapes
+from mstar.models.cosmos3.architecture import read_pipeline
+from mstar.models.cosmos3.architecture import read_transformer
+from mstar.models.cosmos3.architecture import read_vae
 from mstar.models.cosmos3.footprint import decoder_bytes, encoder_bytes, transformer_bytes
 from mstar.models.cosmos3.generate import Generator, Job
 from mstar.models.cosmos3.guardrail.preflight import prepare_checker
 from mstar.models.cosmos3.memory import Cosmos3Memory
 from mstar.models.cosmos3.options import Options, check_installed
-from mstar.models.cosmos3.picture import check_picture, take_picture
+from mstar.models.diffusion.picture import check_picture, take_picture
 from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import Settings, default_settings, resolve
 from mstar.models.heads import check_meshes

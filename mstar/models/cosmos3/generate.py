@@ -1,87 +1,99 @@
 """The Cosmos3 flow: denoising and decoding each output of a job, from wherever its last snapshot left off."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mstar.models.cosmos3.actions import DOMAINS
 from mstar.models.cosmos3.guardrail.verdict import refuse_unless_allowed
-from mstar.models.cosmos3.settings import Settings
-from mstar.models.model import Output, Refused, Session
+from mstar.models.cosmos3.job import Job
+from mstar.models.cosmos3.outputs import outputs_of
+from mstar.models.model import Refused, Session
 from mstar.protocol.values import ResultFile
 
 DENOISING_SHARE = 0.9  # of an output's progress; decoding is the rest
-
-
-@dataclass(frozen=True)
-class Job:
-    modality: str
-    settings: Settings
-    seed: int
-    prompt: str
-    prompt_ids: list[int]
-    negative_ids: list[int] | None  # None where there is no guidance
-    picture: bytes | None
 
 
 @dataclass
 class Snapshot:
     """Its tensors are whole, so it resumes on any mesh."""
 
-    first_frame: object = None
+    given: object = None  # the latents of the picture or the clip
     output: int = 0  # the index of the one under way. Those before it have been emitted
     steps_done: int = 0
     history: object = None  # what the sampler carries from one timestep to the next
-    latents: object = None  # once the output is denoised
+    latents: dict[str, Any] | None = None  # by stream, once the output is denoised
 
 
 class Generator:
     """One session of one job."""
 
-    def __init__(self, session: Session, job: Job, *, has_guardrail: bool) -> None:
+    def __init__(self, session: Session, job: Job, *, has_guardrail: bool, sound_node: str) -> None:
         self._session = session
         self._job = job
         self._settings = job.settings
         self._has_guardrail = has_guardrail
+        self._sound_node = sound_node
         self._at = Snapshot(**session.load_snapshot() or {})
         self._is_prepared = False
 
-    async def run(self, metadata_of: Callable[[int], Mapping[str, Any]]) -> None:
+    async def run(self) -> None:
         if self._at == Snapshot():
-            await self._begin()
+            await self._check_prompts()
+            await self._encode()
         while (index := self._at.output) < self._settings.n:
             seed = self._job.seed + index
-            if self._at.latents is None:
-                await self._denoise(seed)
-            path = await self._session.fetch(await self._decode())
-            self._session.emit(Output(self._job.modality, path, metadata_of(seed)))
-            self._at = Snapshot(self._at.first_frame, index + 1)
+            latents = self._at.latents or await self._denoise(seed)
+            pcm = path = None
+            if "sound" in latents:
+                pcm = await self._session.call(self._sound_node, "decode_sound", latents=latents["sound"])
+            if "vision" in latents:
+                path = await self._session.fetch(await self._decode(latents["vision"], pcm))
+            for output in outputs_of(self._job, seed, path, pcm, latents.get("action")):
+                self._session.emit(output)
+            self._at = Snapshot(self._at.given, index + 1)
             await self._save(0)
 
-    async def _begin(self) -> None:
-        job, settings, call = self._job, self._settings, self._session.call
-        prompts = {"prompt": job.prompt}
-        if settings.guidance_scale < 1:  # the negative prompt is then followed, not avoided
-            prompts["negative_prompt"] = settings.negative_prompt
+    async def _check_prompts(self) -> None:
+        prompts = {"prompt": self._job.prompt}
+        if self._settings.guidance_scale < 1:  # the negative prompt is then followed, not avoided
+            prompts["negative_prompt"] = self._settings.negative_prompt
         for name, prompt in prompts.items() if self._has_guardrail else ():
             if prompt.strip():  # NVIDIA's blocks an empty one
-                refuse_unless_allowed(await call("vae_decoder", "check_prompt", prompt=prompt), "it", name)
-        if job.picture is not None:
-            self._at.first_frame = await call(
-                "vae_encoder", "encode", picture=job.picture, width=settings.width, height=settings.height
-            )
+                verdict = await self._session.call("vae_decoder", "check_prompt", prompt=prompt)
+                refuse_unless_allowed(verdict, "it", name)
 
-    async def _denoise(self, seed: int) -> None:
-        job, settings, call, at = self._job, self._settings, self._session.call, self._at
+    async def _encode(self) -> None:
+        if source := self._job.source:
+            await self._session.call("vae_encoder", "read", **source._asdict())
+            for _ in range(max(self._job.clean_frames) + 1):
+                self._at.given = await self._session.call("vae_encoder", "encode")
+
+    async def _prepare(self) -> None:
+        job, settings, actions = self._job, self._settings, None
+        if settings.action_mode and settings.domain_name:
+            actions = {
+                "domain": DOMAINS[settings.domain_name].id,
+                "steps": settings.action_chunk_size,
+                "width": settings.raw_action_dim,
+                "given": settings.action,
+            }
+        await self._session.call(
+            "dit",
+            "prepare",
+            prompt_ids=job.prompt_ids,
+            negative_ids=job.negative_ids,
+            size=(settings.latent_frames, settings.height, settings.width),
+            fps=settings.fps,
+            given=self._at.given,
+            clean_frames=job.clean_frames,
+            sound_tokens=job.soundtrack.tokens if job.soundtrack else 0,
+            actions=actions,
+        )
+
+    async def _denoise(self, seed: int) -> dict[str, Any]:
+        settings, call, at = self._settings, self._session.call, self._at
         if not self._is_prepared:
-            await call(
-                "dit",
-                "prepare",
-                prompt_ids=job.prompt_ids,
-                negative_ids=job.negative_ids,
-                size=(settings.latent_frames, settings.height, settings.width),
-                fps=settings.fps,
-                first_frame=at.first_frame,
-            )
+            await self._prepare()
             self._is_prepared = True
         steps = settings.num_inference_steps
         await call(
@@ -101,16 +113,17 @@ class Generator:
             at.steps_done += 1
             if at.history is not None:
                 await self._save(DENOISING_SHARE * at.steps_done / steps)
-        at.latents = await call("dit", "finish")
+        at.latents = await call("dit", "finish", streams=self._job.streams)
         if at.latents is None:
             message = "the latents overflowed; lower guidance_scale, or serve in bfloat16 or float32"
             raise Refused(message, status=422)
         await self._save(DENOISING_SHARE)
+        return at.latents
 
-    async def _decode(self) -> ResultFile:
-        settings, call = self._settings, self._session.call
+    async def _decode(self, latents: object, pcm: bytes | None) -> ResultFile:
+        settings, call, track = self._settings, self._session.call, self._job.soundtrack
         strips = self._session.pieces("vae_decoder")
-        await call("vae_decoder", "start", latents=self._at.latents, strips=strips)
+        await call("vae_decoder", "start", latents=latents, strips=strips)
         steps = strips * settings.latent_frames
         for done in range(1, steps + 1):
             await call("vae_decoder", "decode")
@@ -125,6 +138,8 @@ class Generator:
             output_format=settings.output_format,
             fps=settings.fps,
             quality=settings.output_compression,
+            # The last token reaches past the end.
+            sound=(pcm[: 2 * track.channels * track.samples], track.rate, track.channels) if pcm and track else None,
         )
         return file
 

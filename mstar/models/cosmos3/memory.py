@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from mstar.config import ConfigError, Limits
 from mstar.mesh.shards import check_heads
 from mstar.models.cosmos3.activations import Bytes, DitShard, decoding_bytes, encoding_bytes
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, SIZE_MULTIPLE, Shapes
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
+from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
+from mstar.models.cosmos3.architecture import Shapes
 from mstar.models.cosmos3.generate import Job
 from mstar.models.cosmos3.guardrail import footprint as guardrail
 from mstar.models.cosmos3.options import NVIDIA_CHECKER
 from mstar.models.cosmos3.params import Params
 from mstar.models.cosmos3.settings import LONGEST_SIDE, Settings
-from mstar.models.cosmos3.strips import MOST_STRIPS
+from mstar.models.diffusion.wan.strips import MOST_STRIPS
 from mstar.models.memory import MemoryModel, Places, ShapeFlags, Usage
 from mstar.models.model import Refused
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from mstar.config.errors import did_you_mean
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, SIZE_MULTIPLE
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
+from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.model import Refused
 
 T = TypeVar("T")

@@ -1,6 +1,9 @@
 """The shapes of the checkpoints that the bundled files name, so that they can be planned offline."""
 
-from mstar.models.cosmos3.architecture import PipelineConfig, Shapes, TransformerConfig, VaeConfig
+from mstar.models.cosmos3.architecture import PipelineConfig
+from mstar.models.cosmos3.architecture import Shapes
+from mstar.models.cosmos3.architecture import TransformerConfig
+from mstar.models.diffusion.wan.config import VaeConfig
 
 WAN_VAE = VaeConfig(
     base_dim=160,

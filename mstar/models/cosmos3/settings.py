@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mstar.config import ConfigError, DeploymentConfig, Limits
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
 from mstar.models.cosmos3.params import Params
 from mstar.models.model import Refused
 

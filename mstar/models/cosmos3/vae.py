@@ -19,84 +19,21 @@ from torch import Tensor
 from mstar.layers.convolution import best_conv3d, lacks_conv3d
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
-from mstar.models.cosmos3.architecture import FRAMES_PER_LATENT, WEIGHTS_STEM, Architecture, read_vae
-from mstar.models.cosmos3.decoding import StripDecoder
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
+from mstar.models.diffusion.loading import WEIGHTS_STEM
+from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.architecture import read_vae
+from mstar.models.diffusion.wan.decoding import StripDecoder
 from mstar.models.cosmos3.guardrail.checks import Guardrail
 from mstar.models.cosmos3.guardrail.verdict import Verdict
-from mstar.models.cosmos3.media import Frames, write_media
+from mstar.models.diffusion.media import Frames, write_media
 from mstar.models.cosmos3.options import Options
-from mstar.models.cosmos3.picture import covering_size, open_picture
-from mstar.models.cosmos3.strips import Strip
+from mstar.models.diffusion.picture import covering_size, open_picture
+from mstar.models.diffusion.wan.strips import Strip
 from mstar.models.node import Node, NodeContext, RequestState, step
 from mstar.protocol.values import ResultFile
 
 log = logging.getLogger("mstar.cosmos3")
-
-HALVES = {"vae_encoder": ("encoder", "quant_conv"), "vae_decoder": ("post_quant_conv", "decoder")}
-
-
-class HalfVae:
-    """diffusers' Wan VAE with one node's weights. The other half stays on the meta device."""
-
-    def __init__(self, context: NodeContext, node: str) -> None:
-        assert context.checkpoint is not None
-        folder = context.checkpoint / "vae"
-        weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
-        with torch.device("meta"):
-            self.module: Any = AutoencoderKLWan.from_config(read_json(folder / "config.json"))
-        for name in HALVES[node]:
-            part = self.module.get_submodule(name)
-            loaded = {
-                key: weights.whole(f"{name}.{key}", *meta.shape) for key, meta in part.state_dict().items()
-            }
-            part.load_state_dict(loaded, assign=True)
-        self.module.eval().requires_grad_(False)
-        self.config = read_vae(context.checkpoint)
-        if lacks_conv3d(context.device, context.dtype):
-            log.warning(
-                "this cuDNN has no sound 16-bit 3-D convolution, so %s runs 2-D ones; for the usual "
-                "kernels, install a torch that comes with cuDNN 9.16 or later",
-                node,
-            )
-        config = self.module.config
-        self.mean = torch.tensor(config.latents_mean, device=context.device).view(-1, 1, 1, 1)
-        self.inverse_std = 1 / torch.tensor(config.latents_std, device=context.device).view(-1, 1, 1, 1)
-
-
-class VaeEncoder(Node):
-    weight_files = ("vae/*.safetensors",)
-    reads_only_through_mstar = True
-
-    def __init__(self, context: NodeContext) -> None:
-        super().__init__(context)
-        self.vae = HalfVae(context, "vae_encoder") if context.is_first else None
-
-    def warm_up(self) -> None:
-        if self.vae:
-            self._encode(self.vae, Image.new("RGB", (32, 32)), 32, 32)
-
-    @step
-    def encode(self, state: RequestState, picture: bytes, width: int, height: int) -> Tensor | None:
-        """The first latent frame. The VAE is causal, so it does not depend on later frames."""
-        if not self.vae:
-            return None
-        image = open_picture(picture, self.context.config.limits.max_input_pixels)
-        return self._encode(self.vae, image, width, height)
-
-    def _encode(self, vae: HalfVae, image: Image.Image, width: int, height: int) -> Tensor:
-        frame = cover(image, width, height).to(self.context.device, self.context.dtype)
-        with best_conv3d(frame):
-            latent: Tensor = vae.module.encode(frame[:, :, None].contiguous()).latent_dist.mode()[0]
-        return (latent - vae.mean) * vae.inverse_std
-
-
-def cover(image: Image.Image, width: int, height: int) -> Tensor:
-    """Resized to cover the frame and cut to its centre: [1, 3, height, width] in -1..1."""
-    wide, high = covering_size(image.size, width, height)
-    pixels = torch.from_numpy(np.array(image)).movedim(-1, 0)[None].float()
-    pixels = F.interpolate(pixels, (high, wide), mode="bilinear", antialias=True)
-    pixels = pixels.narrow(2, round((high - height) / 2), height).narrow(3, round((wide - width) / 2), width)
-    return pixels.round().clamp_(0, 255) / 127.5 - 1
 
 
 @dataclass

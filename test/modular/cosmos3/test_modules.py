@@ -6,7 +6,8 @@ import torch
 from mstar.config import DeploymentConfig
 from mstar.distributed import CommGroup
 from mstar.layers.weights import MetaWeights, Weights
-from mstar.models.cosmos3.architecture import WEIGHTS_STEM, read_transformer
+from mstar.models.diffusion.loading import WEIGHTS_STEM
+from mstar.models.cosmos3.architecture import read_transformer
 from mstar.models.cosmos3.transformer import Transformer
 from mstar.models.registry import load_model
 from test.support.cosmos3 import checkpoint, deployment

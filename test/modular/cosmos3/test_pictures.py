@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from mstar.models import Refused, Request
-from mstar.models.cosmos3.media import write_media
-from mstar.models.cosmos3.picture import open_picture
+from mstar.models.diffusion.media import write_media
+from mstar.models.diffusion.picture import open_picture
 from test.support.cosmos3 import checkpoint, data_uri, deployment, encoded, photo, pipeline
 from test.support.cosmos3_ranks import open_model
 

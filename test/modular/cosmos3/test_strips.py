@@ -6,9 +6,9 @@ import pytest
 import torch
 from diffusers import AutoencoderKLWan
 
-from mstar.models.cosmos3.architecture import VaeConfig
-from mstar.models.cosmos3.decoding import StripDecoder
-from mstar.models.cosmos3.strips import Strip
+from mstar.models.diffusion.wan.config import VaeConfig
+from mstar.models.diffusion.wan.decoding import StripDecoder
+from mstar.models.diffusion.wan.strips import Strip
 from test.support import cosmos3
 from test.support.cosmos3_ranks import LocalSession, video
 

@@ -11,7 +11,7 @@ import torch
 from mstar.config import ConfigError
 from mstar.models.cosmos3.guardrail.nvidia import NvidiaChecker
 from mstar.models.cosmos3.guardrail.verdict import Verdict
-from mstar.models.cosmos3.media import Frames
+from mstar.models.diffusion.media import Frames
 from mstar.models.cosmos3.options import NVIDIA_CHECKER, not_loaded
 
 log = logging.getLogger("mstar.guardrail")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, fetch
 from mstar.models.cosmos3.guardrail.words import WordLists
-from mstar.models.cosmos3.media import Frames
+from mstar.models.diffusion.media import Frames
 from mstar.models.cosmos3.options import NVIDIA_CHECKER
 
 

@@ -1,7 +1,10 @@
-"""Encoding uint8 frames as an image, an mp4 or an npy file."""
+"""Encoding uint8 frames as an image, an npy file, or an mp4 that may have sound."""
 
+from collections import deque
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -14,12 +17,21 @@ from mstar.models.model import Refused
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 
 BT709 = 1  # in FFmpeg's lists of matrices, primaries and transfer functions alike
+AAC_BITS_PER_SECOND = 96_000  # for each channel
 
 
-def write_media(path: Path, frames: Frames, output_format: str, fps: float, quality: int) -> None:
+class Sound(NamedTuple):
+    pcm: bytes  # 16-bit, little-endian and interleaved
+    rate: int
+    channels: int
+
+
+def write_media(
+    path: Path, frames: Frames, output_format: str, fps: float, quality: int, sound: Sound | None = None
+) -> None:
     try:
         if output_format == "mp4":
-            _write_mp4(path, frames, fps)
+            _write_mp4(path, frames, fps, sound)
         elif output_format == "npy":
             with path.open("wb") as file:
                 np.save(file, frames)
@@ -32,7 +44,7 @@ def write_media(path: Path, frames: Frames, output_format: str, fps: float, qual
         raise Refused(f"the result could not be written: {cause}", status=507) from error
 
 
-def _write_mp4(path: Path, frames: Frames, fps: float) -> None:
+def _write_mp4(path: Path, frames: Frames, fps: float, sound: Sound | None) -> None:
     # faststart puts the index first, so that a browser plays while it downloads.
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         rate = Fraction(fps).limit_denominator(1001)
@@ -43,9 +55,23 @@ def _write_mp4(path: Path, frames: Frames, fps: float) -> None:
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.color_range = ColorRange.MPEG
-        for pixels in frames:
+        waiting = deque(_encode_sound(container, sound) if sound else ())
+        for index, pixels in enumerate(frames):
+            while waiting and waiting[0].pts * waiting[0].time_base <= index / rate:
+                container.mux(waiting.popleft())  # beside its frames, for a player that is still downloading
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
                 format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
             )
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+        container.mux([*stream.encode(), *waiting])
+
+
+def _encode_sound(container: Any, sound: Sound) -> Iterator[Any]:
+    """The muxer notes the encoder's delay in an edit list, so the first sample plays with the first frame."""
+    layout = "mono" if sound.channels == 1 else "stereo"
+    stream = container.add_stream("aac", rate=sound.rate, layout=layout)
+    stream.bit_rate = AAC_BITS_PER_SECOND * sound.channels
+    whole = av.AudioFrame.from_ndarray(np.frombuffer(sound.pcm, "<i2")[None], "s16", layout)
+    whole.sample_rate, whole.pts, whole.time_base = sound.rate, 0, Fraction(1, sound.rate)
+    yield from stream.encode(whole)
+    yield from stream.encode()

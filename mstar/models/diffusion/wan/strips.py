@@ -8,7 +8,7 @@ Nothing is blended, as it is between the tiles of diffusers' `enable_tiling`.
 from dataclasses import dataclass
 
 from mstar.mesh import share
-from mstar.models.cosmos3.architecture import VaeConfig
+from mstar.models.diffusion.wan.config import VaeConfig
 
 MOST_STRIPS = 16  # with more, the halos are most of the work and of the memory
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import CACHE_T, WanCausalConv3d
 from torch import Tensor
 
-from mstar.models.cosmos3.strips import Strip
+from mstar.models.diffusion.wan.strips import Strip
 
 
 class StripDecoder:

@@ -1,0 +1,140 @@
+"""From a request to a job: its fields, its picture or clip, and its prompts."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import convert
+
+from mstar.config import DeploymentConfig
+from mstar.models.cosmos3 import modes
+from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.job import Job, Source
+from mstar.models.cosmos3.modes import refuse
+from mstar.models.cosmos3.params import Params, merge_extras
+from mstar.models.cosmos3.settings import Settings, check_limits, resolve
+from mstar.models.diffusion.clip_check import Reading, check_clip, reading_of
+from mstar.models.diffusion.picture import check_can_cover, open_picture
+from mstar.models.diffusion.uploads import Upload, take_upload
+from mstar.models.diffusion.wan.config import frames_in
+from mstar.models.model import Model, Request
+
+if TYPE_CHECKING:
+    from mstar.models.cosmos3.prompts import PromptEncoder
+
+UNLIMITED = 2**31 - 1
+
+
+class Intake:
+    def __init__(
+        self,
+        model: Model[Job],
+        architecture: Architecture,
+        prompts: "PromptEncoder",
+        defaults: Mapping[str, Settings],
+        *,
+        nodes: Collection[str],
+        why_silent: str | None,
+        has_guardrail: bool,
+    ) -> None:
+        self._check_text = model.check_text
+        self._config: DeploymentConfig = model.config
+        self._architecture, self._prompts, self._defaults = architecture, prompts, defaults
+        self._nodes, self._why_silent, self._has_guardrail = nodes, why_silent, has_guardrail
+
+    def accept(self, request: Request) -> Job:
+        """What is cheap is checked first, and the file last."""
+        fields, limits, modalities = merge_extras(request.params), self._config.limits, request.modalities
+        upload = take_upload(fields, request.files)
+        params = Params.parse(fields)
+        settings = resolve(modalities, params, self._defaults)
+        settings = modes.with_schedule(settings, params, self._architecture)
+        settings = modes.with_actions(settings, params, modalities, self._architecture)
+        settings = modes.with_sound(settings, params, modalities, self._why_silent, limits)
+        settings = self._with_guardrail(settings, params)
+        check_limits(settings, limits, of_size=not settings.action_mode)
+        modes.check_source(settings, params, upload)
+        if not upload and not request.prompt.strip():
+            refuse("prompt", "it is empty; describe what to generate")
+        self._check_text(request.prompt, "prompt")
+        self._check_text(settings.negative_prompt, "negative_prompt")
+        if upload:
+            settings = self._with_source(settings, upload)
+        return self._job_of(request, settings, upload, is_new=True)
+
+    def restore(self, request: Request, settings: Mapping[str, Any]) -> Job:
+        """It has been accepted, so this server's limits do not apply. Its checkpoint may be another."""
+        resolved, upload = convert(settings, Settings), take_upload(merge_extras(request.params), request.files)
+        if resolved.generate_sound and self._why_silent:
+            modes.refuse_mode("generate_sound", f"there is no sound: {self._why_silent}")
+        if resolved.action_mode:
+            modes.with_actions(resolved, Params(), request.modalities, self._architecture)
+        asked = Params(num_inference_steps=resolved.num_inference_steps, guidance_scale=resolved.guidance_scale)
+        modes.with_schedule(resolved, asked, self._architecture)
+        return self._job_of(request, resolved, upload, is_new=False)
+
+    def _with_guardrail(self, settings: Settings, params: Params) -> Settings:
+        if params.guardrails is False and self._has_guardrail:
+            modes.refuse_mode("guardrails", "only the operator sets the guardrail, and here it is on")
+        if params.guardrails and not self._has_guardrail:
+            return settings.noting("guardrails has no effect: the guardrail is off on this server")
+        return settings
+
+    def _with_source(self, settings: Settings, upload: Upload) -> Settings:
+        """Decode all that is needed of it, so that a broken one never reaches a rank."""
+        limits = self._config.limits
+        if "vae_encoder" not in self._nodes:
+            mode = settings.action_mode or f"{upload.field}-to-video"
+            refuse(upload.field, f"{mode} needs the node vae_encoder, which is on no rank")
+        if reading := self._reading_of(settings, upload):
+            size = check_clip(upload.data, reading, limits.max_decode_s)
+        else:
+            size = open_picture(upload.data, limits.max_input_pixels).size
+        if settings.action_mode:
+            check_limits(settings := modes.with_canvas(settings, size, upload.field), limits)
+        elif not upload.is_clip:
+            check_can_cover(size, settings.width, settings.height, limits.max_input_pixels)
+        return settings
+
+    def _reading_of(self, settings: Settings, upload: Upload) -> Reading | None:
+        if not upload.is_clip:
+            return None
+        from_end = settings.condition_video_keep == "last" and not settings.action_mode
+        return reading_of(frames_in(max(_clean_frames(settings, upload)) + 1), from_end, self._config.limits)
+
+    def _job_of(self, request: Request, settings: Settings, upload: Upload | None, *, is_new: bool) -> Job:
+        prompt_ids = self._tokenize("prompt", request.prompt, settings, is_new)
+        negative_ids = self._tokenize("negative_prompt", settings.negative_prompt, settings, is_new)
+        source, sound = None, self._architecture.sound
+        if upload:
+            fitting = "contain" if settings.canvas else "stretch" if upload.is_clip else "cover"
+            if reading := self._reading_of(settings, upload):
+                reading["max_pixels"] = reading["max_frames"] = UNLIMITED  # it has been checked
+            size = settings.canvas or (settings.width, settings.height)
+            source = Source(upload.data, reading, UNLIMITED, fitting, *size)
+        return Job(
+            request.modalities,
+            settings,
+            request.seed,
+            request.prompt,
+            prompt_ids,
+            negative_ids if settings.guidance_scale != 1 else None,
+            source,
+            _clean_frames(settings, upload) if upload else (),
+            modes.soundtrack_of(settings, sound) if settings.generate_sound and sound else None,
+        )
+
+    def _tokenize(self, name: str, prompt: str, settings: Settings, is_limited: bool) -> list[int]:
+        ids = self._prompts.encode(prompt, settings, negative=name == "negative_prompt")
+        limits = {"max_seq_len": self._config.max_seq_len, "max_sequence_length": settings.max_sequence_length}
+        for limit, most in limits.items() if is_limited else ():
+            if most and len(ids) > most:
+                why = f"{len(ids)} tokens, with the templates, are more than the {most} of {limit}"
+                refuse(name, why, "context_length_exceeded")
+        return ids
+
+
+def _clean_frames(settings: Settings, upload: Upload) -> tuple[int, ...]:
+    if settings.action_mode == "inverse_dynamics":
+        return tuple(range(settings.latent_frames))
+    is_continued = upload.is_clip and not settings.action_mode
+    return tuple(sorted(set(settings.condition_frame_indexes_vision))) if is_continued else (0,)

@@ -1,0 +1,50 @@
+"""What a client gets for one seed of a job."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mstar.models.cosmos3.actions import DOMAINS
+from mstar.models.cosmos3.job import Job
+from mstar.models.diffusion.wan.config import frames_in
+from mstar.models.model import Output
+
+
+def outputs_of(
+    job: Job, seed: int, frames: Path | None, pcm: bytes | None, actions: bytes | None
+) -> Iterator[Output]:
+    settings = job.settings
+    shared = {"seed": seed} | notice_of(job)
+    if job.modality and frames:
+        metadata = shared | {"output_format": settings.output_format, "size": settings.size}
+        if job.modality == "video":
+            metadata |= {"num_frames": frames_in(settings.latent_frames), "fps": settings.fps}
+        if actions:
+            rows = struct.iter_unpack(f"<{_width_of(job, actions)}f", actions)
+            data = [list(row[: settings.raw_action_dim]) for row in rows]
+            metadata["action"] = {"data": data, **_described(job, len(data[0]))}
+        yield Output(job.modality, frames, metadata)
+    if "audio" in job.modalities and job.soundtrack and pcm:
+        track = job.soundtrack
+        yield Output("audio", pcm, shared | {"sample_rate": track.rate, "num_channels": track.channels})
+    if "action" in job.modalities and actions:
+        yield Output("action", actions, shared | _described(job, _width_of(job, actions)))
+
+
+def notice_of(job: Job) -> dict[str, Any]:
+    return {"notice": "; ".join(job.settings.notices)} if job.settings.notices else {}
+
+
+def _width_of(job: Job, actions: bytes) -> int:
+    return len(actions) // 4 // (job.settings.action_chunk_size or 1)
+
+
+def _described(job: Job, width: int) -> dict[str, Any]:
+    settings = job.settings
+    return {
+        "shape": [settings.action_chunk_size, width],
+        "dtype": "float32",
+        "raw_action_dim": settings.raw_action_dim,
+        "domain_id": DOMAINS[str(settings.domain_name)].id,
+    }

@@ -1,0 +1,1 @@
+"""What any diffusion model for pictures, video and sound can use: inputs, sampling and output files."""

@@ -1,0 +1,1 @@
+"""The Wan VAE, a causal video autoencoder, run one latent frame at a time."""
