@@ -44,6 +44,8 @@ def report_memory(
             )
         return unknown
     shape = plan.requests.planned_shape(flags)
+    if not plan.requests.is_within_limits(shape):
+        log.warning("`mstar serve` would refuse %s whatever its memory: that is past its limits", shape)
     ranks = {rank: unknown.ranks[rank] | {"weight_bytes": each.weights} for rank, each in plan.ranks.items()}
     try:
         for rank, each in plan.ranks.items():

@@ -11,6 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 Job = TypeVar("Job")
 Shape = TypeVar("Shape", bound=Hashable)
 
+PLANNED_PROMPT_TOKENS = 256
+
 
 class Place(NamedTuple):
     """A rank's place in the mesh of one node."""
@@ -39,6 +41,8 @@ class Usage:
     phases: Mapping[str, int] = field(default_factory=dict)  # each one's peak. They never overlap
     between_steps: int = 0  # the most that a phase keeps while other requests have their steps
     pieces: Mapping[str, int] = field(default_factory=dict)  # by node: into how many its work is cut to fit
+    # By phase: what it keeps between steps, where the flow lets one request at a time be in that phase.
+    exclusive: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def peak(self) -> int:
@@ -86,6 +90,10 @@ class MemoryModel(ABC, Generic[Job, Shape]):
 
         Raises `ConfigError` for a mesh that the model cannot run on.
         """
+
+    def is_within_limits(self, shape: Shape) -> bool:
+        """Whether the server would take it if it had the memory."""
+        return True
 
     def standing_bytes(self, places: Places) -> int:
         """What stays on the device beside `Model.weight_bytes`."""

@@ -23,7 +23,12 @@ def check_weights_fit(planner: Planner, plan: MemoryPlan) -> None:
             raise ConfigError(
                 f"device_memory: rank {rank} needs {needed} for {name_bytes(each.weights)} of weights and a "
                 f"margin, but has {available}. Change one of these: "
-                + "; ".join([*changes, "use larger devices, or raise device_memory if it is set"])
+                + "; ".join(
+                    [
+                        *changes,
+                        "use larger or unshared devices; overrule the plan with a higher device_memory",
+                    ]
+                )
             )
 
 

@@ -4,8 +4,8 @@ A rank runs one step at a time. So requests fit together if each one's peak fits
 between their steps, and an image can run between the steps of a video that fills most of the device.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator
 
 from mstar.mesh import Domain, Layout
 from mstar.models.memory import Usage
@@ -55,7 +55,7 @@ class MemoryLedger:
                 others[rank][holder] = usages[rank]
         shape = self._shape_of(ticket)
         return all(
-            each.fits(shape) and _fit_together([each.usage(shape), *others[rank].values()], each.room)
+            each.fits(shape) and fit_together([each.usage(shape), *others[rank].values()], each.room)
             for rank, each in ranks.items()
         )
 
@@ -92,7 +92,17 @@ class MemoryLedger:
         return {rank: plan.ranks[rank] for rank in replica.ranks} if plan else {}
 
 
-def _fit_together(usages: list[Usage], room: int | None) -> bool:
+def fit_together(usages: list[Usage], room: int | None) -> bool:
     if room is None or len(usages) == 1:
         return True
-    return sum(each.held for each in usages) + max(each.peak - each.held for each in usages) <= room
+    return sum(each.held for each in usages) + max(_bursts(usages), default=0) <= room
+
+
+def _bursts(usages: list[Usage]) -> Iterator[int]:
+    """What each phase's steps take beyond all that is held, while others are in their exclusive phases."""
+    for at, own in enumerate(usages):
+        kept: Counter[str] = Counter()
+        for other in usages[:at] + usages[at + 1 :]:
+            kept |= Counter(other.exclusive)
+        for phase, peak in own.phases.items():
+            yield peak - own.between_steps + kept.total() - kept[phase]

@@ -253,10 +253,8 @@ class MeshSession:
                 self._bindings[node] = self._bind(replica)
             elif self._lacks_only_room(node):
                 await self._start_over(f"no replica of {node} has room for it beside the other requests")
-            elif (too_small := self._candidates(node)) and not self._router.is_restarting(node):
-                shortage = self._memory.describe_shortage(self.ticket, too_small[0])
-                message = f"the ranks that serve now cannot hold this request: {shortage}"
-                raise Unserved(message, 503, "insufficient_memory", retry=True)
+            elif error := self._too_large_for(node):
+                raise error
             elif self._context.supervisor.has_given_up(node):
                 message = f"this request needs the node {node}, whose ranks have failed for now"
                 raise Unserved(message, 503, "not_ready", retry=True)
@@ -281,12 +279,23 @@ class MeshSession:
 
     def _bind_all(self, nodes: Collection[str]) -> bool:
         """A node that has no replica for it at all is left to its first call."""
+        if error := next(filter(None, map(self._too_large_for, nodes)), None):
+            raise error
         if any(map(self._lacks_only_room, nodes)):
             return False
         for node in nodes:
             if replica := self._choose(node):
                 self._bindings[node] = self._bind(replica)
         return True
+
+    def _too_large_for(self, node: str) -> Unserved | None:
+        replicas = self._candidates(node)
+        fits = any(self._memory.fits_alone(self.ticket, each) for each in replicas)
+        if fits or not replicas or self._router.is_restarting(node):
+            return None
+        shortage = self._memory.describe_shortage(self.ticket, replicas[0])
+        message = f"the ranks that serve now cannot hold this request: {shortage}"
+        return Unserved(message, 503, "insufficient_memory", retry=True)
 
     def _lacks_only_room(self, node: str) -> bool:
         fits = any(self._memory.fits_alone(self.ticket, each) for each in self._candidates(node))

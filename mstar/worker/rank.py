@@ -170,7 +170,7 @@ class Rank:
 
     def hold_to_device_memory(self) -> None:
         """So that a rank that the plan is wrong about fails a request, and not a neighbour on its device."""
-        if self.device.type == "cuda" and self.config.device_memory:
+        if self.device.type == "cuda" and self.config.device_memory and self.setup.host.share_devices:
             allowed = max(0, self.config.device_memory - ACCELERATOR_MARGIN.fixed)
             total = torch.cuda.get_device_properties(self.device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / total), self.device)

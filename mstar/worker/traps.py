@@ -11,8 +11,10 @@ from msgspec import structs
 
 from mstar.config import DeploymentConfig
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
+from mstar.models.memory_plan import ACCELERATOR_MARGIN
 from mstar.protocol.hardware import Hardware
 from mstar.protocol.template import HostSetup
+from mstar.sizes import name_bytes
 from mstar.worker import driver
 from mstar.worker.hardware import Question
 from mstar.worker.survey import survey
@@ -89,6 +91,12 @@ def _warnings(config: DeploymentConfig, question: Question, found: Hardware) -> 
     for index, each in enumerate(found.devices):
         if each.error:
             yield f"{kind}:{index} ({each.name}) cannot be used: {each.error}"
+        allowed = min(config.device_memory or each.total_bytes, each.total_bytes)
+        if kind != "cpu" and each.free_bytes and each.free_bytes < allowed - ACCELERATOR_MARGIN.fixed:
+            yield (
+                f"{kind}:{index} ({each.name}) has only {name_bytes(each.free_bytes)} free, but the memory "
+                f"plan counts on {name_bytes(allowed)}. Stop what else uses it, or lower device_memory."
+            )
 
 
 def _release(version: str) -> tuple[int, ...]:

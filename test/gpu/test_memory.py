@@ -15,6 +15,7 @@ CLIPS = {
     "cuda": [("320x192", 9), ("832x480", 33), ("1280x720", 45)],
     "cpu": [("128x128", 5), ("320x192", 9), ("640x384", 5)],
 }
+LIMIT = "12GB"  # a rank's half of a small GPU. The largest clip then takes strips
 IN_PIECES = {"cuda": ("832x480", 9), "cpu": ("128x512", 5)}
 
 
@@ -73,10 +74,10 @@ def test_the_plan_is_near_the_peaks(
     deployment, plan, device, flags, wait_until_alone, tmp_path, record_property
 ):
     ratios = []
-    with Server(deployment, tmp_path, *flags) as server:
+    with Server(deployment, tmp_path, *flags, f"--set=device_memory={LIMIT}") as server:
         for size, frames in CLIPS[device]:
             generate(server, size, frames)
-            planned = plan(size, frames)
+            planned = plan(size, frames, "--device-memory", LIMIT)
             for node, rank, peak in zip(("dit", "vae"), planned, peaks(server), strict=True):
                 figures = [each / 1e9 for each in (rank["weight_bytes"], counted(rank, device), peak)]
                 record_property(f"{size}x{frames}, {node}: weights, planned, measured (GB)", figures)

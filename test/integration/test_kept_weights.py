@@ -68,7 +68,7 @@ def test_rows_and_replicas_share_one_copy_that_outlives_ranks_and_files_but_not_
     folder = tmp_path / "model"
     answer = save_weights(folder, 1.0)
     with Server(deployment(folder, 8, tp=2, sp=2), tmp_path) as server:
-        assert "keep_weights: auto keeps about 4 MB of weights" in server.log
+        assert "keep_weights: auto keeps about 4.2 MB of weights" in server.log
         assert float(complete(server)) == answer
         held = kept_bytes(server.process.pid)
         assert held == pytest.approx(MATRIX_BYTES, rel=0.1)

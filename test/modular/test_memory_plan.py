@@ -8,10 +8,12 @@ from transformers import AutoConfig
 
 from mstar.config import DeploymentConfig, bundled_configs
 from mstar.mesh import Layout
-from mstar.models import Request
+from mstar.models import Request, ShapeFlags
 from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.published import PUBLISHED, TINY
 from mstar.models.memory_plan import Planner
+from mstar.models.registry import load_model
+from mstar.scheduler.memory_ledger import fit_together
 from test.support import cosmos3, llama
 from test.support.cosmos3_ranks import open_model, video
 from test.support.meta import MetaRank
@@ -94,6 +96,15 @@ def test_llamas_formulas(tp, sp, tokens, tmp_path):
     assert usage_of(model, request).peak == pytest.approx(peak, rel=0.2)
 
 
+@pytest.mark.parametrize(("limit", "together"), [(48 * GB, 8), (40 * GB, 1)])
+def test_replicas_that_share_a_decoder_all_work_where_one_decode_fits_beside_a_step(limit, together):
+    groups = [{"node_names": ["dit"], "ranks": "0-7"}, {"node_names": ["vae_decoder"], "ranks": [0]}]
+    planner = Planner(load_model(DeploymentConfig(model="cosmos3", node_groups=groups)), "cuda")
+    rank = planner.plan(Layout.of(planner.model.config), lambda _: limit).ranks[0]
+    usage = rank.usage(planner.requests.planned_shape(ShapeFlags("1280x720", 189)))
+    assert sum(fit_together([usage] * count, rank.room) for count in range(1, 9)) == together
+
+
 def test_the_tiny_shapes_are_those_of_the_checkpoint():
     built = Architecture.read(cosmos3.checkpoint())
     free = {"rope_scaling", "rope_theta", "rope_axes_dim", "latents_mean", "latents_std"}  # of any size
@@ -127,6 +138,10 @@ class TestThePlanCommand:
             "guardrail",
             "margin",
         }
+
+    def test_a_request_past_the_limits_is_named(self, mstar, caplog):
+        assert "past its limits" not in mstar("plan", *NANO_720P)[2] + caplog.text
+        assert "past its limits" in mstar("plan", *NANO_720P, "--size", "4096x4096")[2] + caplog.text
 
     def test_each_piece_of_advice_is_enough(self, plan):
         short = plan(*NANO_720P, "--device-memory", "20GB")

@@ -95,6 +95,7 @@ class OneRank:
         jobs = [self.model.accept(request) for request in requests]
 
         async def run_all():
+            self.model.inherit(type(self.model)(self.model.config))  # new locks, for this event loop
             await asyncio.gather(*map(self.model.run, sessions, jobs))
 
         threads = torch.get_num_threads()

@@ -226,9 +226,6 @@ class MetaSession(KeepsSnapshots):
         result = self.step(node, method, args)
         return await asyncio.wrap_future(result) if isinstance(result, Future) else result
 
-    def replica(self, node):
-        return 0
-
     async def fetch(self, file):
         return self._folder / file.name
 

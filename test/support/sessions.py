@@ -22,5 +22,8 @@ class KeepsSnapshots:
     def report_progress(self, fraction):
         pass
 
+    def replica(self, node):
+        return 0
+
     def pieces(self, node):
         return 1

@@ -1,11 +1,13 @@
 """The Cosmos3 model, in the HTTP process: validates a request and makes a job of it."""
 
+import asyncio
 import dataclasses
 import importlib
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from msgspec import convert
 
@@ -50,6 +52,10 @@ class Cosmos3(Model[Job]):
         self._layout = Layout.of(config)
         self._options = Options.of(config.model_kwargs)
         self._defaults = default_settings(config)
+        self._decoding_turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def inherit(self, previous: Self) -> None:
+        self._decoding_turns = previous._decoding_turns
 
     def notices(self) -> list[str]:
         unused = [f"model_kwargs.{key}" for key in self._options.unused]
@@ -164,7 +170,7 @@ class Cosmos3(Model[Job]):
         return {"size": settings.size, "seconds": f"{seconds:g}", "output_format": settings.output_format}
 
     async def run(self, session: Session, job: Job) -> None:
-        generator = Generator(session, job, has_guardrail=bool(self._checker))
+        generator = Generator(session, job, self._decoding_turns, has_guardrail=bool(self._checker))
         await generator.run(lambda seed: self._metadata(job, seed))
 
     def _metadata(self, job: Job, seed: int) -> dict[str, Any]:

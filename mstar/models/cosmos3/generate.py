@@ -1,12 +1,17 @@
 """The Cosmos3 flow: denoising and decoding each output of a job, from wherever its last snapshot left off."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.guardrail.verdict import refuse_unless_allowed
 from mstar.models.cosmos3.settings import Settings
+from mstar.models.cosmos3.strips import MOST_STRIPS
 from mstar.models.model import Output, Refused, Session
+from mstar.protocol.ranks import OUT_OF_MEMORY
 from mstar.protocol.values import ResultFile
 
 DENOISING_SHARE = 0.9  # of an output's progress; decoding is the rest
@@ -37,7 +42,11 @@ class Snapshot:
 class Generator:
     """One session of one job."""
 
-    def __init__(self, session: Session, job: Job, *, has_guardrail: bool) -> None:
+    def __init__(
+        self, session: Session, job: Job, turns: Mapping[int, asyncio.Lock], *, has_guardrail: bool
+    ) -> None:
+        """`turns` has a lock for each replica of the decoder."""
+        self._turns = turns
         self._session = session
         self._job = job
         self._settings = job.settings
@@ -109,13 +118,12 @@ class Generator:
 
     async def _decode(self) -> ResultFile:
         settings, call = self._settings, self._session.call
-        strips = self._session.pieces("vae_decoder")
-        await call("vae_decoder", "start", latents=self._at.latents, strips=strips)
-        steps = strips * settings.latent_frames
-        for done in range(1, steps + 1):
-            await call("vae_decoder", "decode")
-            decoded = done / (steps + 1)  # the file is still to be written
-            self._session.report_progress(self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded))
+        # A video keeps GBs between its steps, so the memory plan counts on one at a time.
+        is_video = settings.num_frames > 1
+        async with (
+            self._turns[self._session.replica("vae_decoder")] if is_video else contextlib.nullcontext()
+        ):
+            await self._decode_in(self._session.pieces("vae_decoder"), self._at.latents)
         if self._has_guardrail:
             verdict = await call("vae_decoder", "check_frames")
             refuse_unless_allowed(verdict, f"the generated {self._job.modality}")
@@ -127,6 +135,23 @@ class Generator:
             quality=settings.output_compression,
         )
         return file
+
+    async def _decode_in(self, strips: int, latents: object) -> None:
+        """Or in more of them, so that a plan that was too hopeful does not waste the denoising."""
+        steps = strips * self._settings.latent_frames
+        try:
+            await self._session.call("vae_decoder", "start", latents=latents, strips=strips)
+            for done in range(1, steps + 1):
+                await self._session.call("vae_decoder", "decode")
+                decoded = done / (steps + 1)  # the file is still to be written
+                self._session.report_progress(
+                    self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded)
+                )
+        except Refused as refusal:
+            most = min(MOST_STRIPS, self._settings.height // SIZE_MULTIPLE)
+            if refusal.code != OUT_OF_MEMORY or strips >= most:
+                raise
+            await self._decode_in(min(2 * strips, most), latents)
 
     async def _save(self, share: float) -> None:
         await self._session.save_snapshot(self._at, self._progress(share))

@@ -15,10 +15,8 @@ from mstar.models.cosmos3.options import NVIDIA_CHECKER
 from mstar.models.cosmos3.params import Params
 from mstar.models.cosmos3.settings import LONGEST_SIDE, Settings
 from mstar.models.cosmos3.strips import MOST_STRIPS
-from mstar.models.memory import MemoryModel, Places, ShapeFlags, Usage
+from mstar.models.memory import PLANNED_PROMPT_TOKENS, MemoryModel, Places, ShapeFlags, Usage
 from mstar.models.model import Refused
-
-PLANNED_PROMPT_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
         )
         larger = (_scaled(like, side) for side in range(SIZE_MULTIPLE, LONGEST_SIDE + 1, SIZE_MULTIPLE))
         return [
-            list(filter(self._is_within_limits, each)) for each in (larger, longer if like.frames > 1 else ())
+            list(filter(self.is_within_limits, each)) for each in (larger, longer if like.frames > 1 else ())
         ]
 
     def nodes_of(self, shape: Clip) -> list[str]:
@@ -84,7 +82,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             shape.height // vae.scale_factor_spatial,
             shape.width // vae.scale_factor_spatial,
         )
-        lasting, phases, pieces = {}, {}, {}
+        lasting, phases, pieces, exclusive = {}, {}, {}, {}
         if place := places.get("dit"):
             check_heads("dit", place.tp_size, place.sp_size, transformer.num_attention_heads)
             shard, patch = DitShard(transformer, place, self.itemsize), transformer.latent_patch_size
@@ -99,13 +97,16 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             )  # an accelerator's are on its host
             left = None if room is None else room - sum(lasting.values()) - frames
             pieces["vae_decoder"], decoding = self._fit_decoding(latents, left)
+            if shape.frames > 1:
+                exclusive["decoding"], decoding = decoding.between_steps, Bytes(decoding.peak, 0)
             phases["decoding"] = Bytes(decoding.peak + frames, decoding.between_steps + frames)
             if self._runs_guardrail(places):  # before the first step and after the last, so beside neither
                 on_prompt = guardrail.prompt_check_bytes(max(shape.prompts), is_on_cpu=self.is_on_cpu)
                 on_frames = guardrail.frames_check_bytes(shape.pixels, is_on_cpu=self.is_on_cpu)
                 phases["guardrail"] = Bytes(max(on_prompt, on_frames + frames), frames)
         between_steps = max((each.between_steps for each in phases.values()), default=0)
-        return Usage(lasting, {name: each.peak for name, each in phases.items()}, between_steps, pieces)
+        peaks = {name: each.peak for name, each in phases.items()}
+        return Usage(lasting, peaks, between_steps, pieces, exclusive)
 
     def standing_bytes(self, places: Places) -> int:
         return guardrail.standing_bytes(is_on_cpu=self.is_on_cpu) if self._runs_guardrail(places) else 0
@@ -122,10 +123,11 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
                 break
         return min(tried.items(), key=lambda item: item[1].peak)
 
-    def _is_within_limits(self, clip: Clip) -> bool:
+    def is_within_limits(self, shape: Clip) -> bool:
         return (
-            clip.pixels <= self.limits.max_pixels
-            and clip.pixels * clip.frames <= self.limits.max_video_pixels
+            shape.pixels <= self.limits.max_pixels
+            and shape.frames <= self.limits.max_frames
+            and shape.pixels * shape.frames <= self.limits.max_video_pixels
         )
 
 

@@ -132,6 +132,7 @@ class VaeDecoder(Node):
     def start(self, state: RequestState, latents: Tensor, strips: int = 1) -> None:
         if not (vae := self.vae):
             return
+        state.clear()  # of a try that ran out of memory
         _, count, height, width = latents.shape
         latents = (latents.to(self.context.device) / vae.inverse_std + vae.mean).to(self.context.dtype)
         pieces = (Strip.of(vae.config, height, strips, index) for index in range(strips))

@@ -79,7 +79,8 @@ class Llama(Model[TextJob]):
         return self._shapes.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
 
     def memory_model(self) -> LlamaMemory | None:
-        return LlamaMemory(self._shapes, self.options, self.bytes_per_weight) if self._shapes else None
+        reply = self.default_limit or CHAT_REPLY_TOKENS
+        return LlamaMemory(self._shapes, self.options, self.bytes_per_weight, reply) if self._shapes else None
 
     @cached_property
     def _shapes(self) -> Architecture | None:

@@ -9,7 +9,7 @@ from mstar.mesh import HeadShare, share
 from mstar.mesh.shards import check_heads
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.options import Options
-from mstar.models.memory import MemoryModel, Places, ShapeFlags, Usage
+from mstar.models.memory import PLANNED_PROMPT_TOKENS, MemoryModel, Places, ShapeFlags, Usage
 
 if TYPE_CHECKING:
     from mstar.models.llama.flow import TextJob
@@ -27,6 +27,7 @@ class LlamaMemory(MemoryModel["TextJob", Tokens]):
     architecture: Architecture
     options: Options
     itemsize: int
+    default_reply: int
 
     param = "max_tokens"
 
@@ -40,11 +41,14 @@ class LlamaMemory(MemoryModel["TextJob", Tokens]):
     def planned_shape(self, flags: ShapeFlags) -> Tokens:
         if flags.size or flags.frames or flags.has_image:
             raise ConfigError("--size, --frames and --image are for pictures; size a text with --tokens")
-        return Tokens(flags.tokens or self._longest)
+        return Tokens(flags.tokens or min(self._longest, PLANNED_PROMPT_TOKENS + self.default_reply))
 
     def series(self, like: Tokens) -> Sequence[Sequence[Tokens]]:
         step = max(1, self._longest // 1024)
         return [[*map(Tokens, range(step, self._longest, step)), Tokens(self._longest)]]
+
+    def is_within_limits(self, shape: Tokens) -> bool:
+        return shape <= self._longest
 
     def nodes_of(self, shape: Tokens) -> list[str]:
         return ["LLM"]

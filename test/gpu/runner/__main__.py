@@ -13,6 +13,7 @@ from test.gpu.runner.schedule import Schedule
 from test.gpu.runner.stage import ROOT, Stage, stage_files
 
 GB_PER_STAGE = 6  # four ranks, each with a CUDA context and NCCL's buffers
+GB_SPARE = 20  # for the stages at Nano's shapes, which take more
 REFRESH_S = 1
 # For the run and for each stage. A CPU is often shared, and there a slow run is no fault.
 DEADLINES_S = {"cuda": (450, 200), "cpu": (1200, 600)}
@@ -44,7 +45,11 @@ def parse_arguments():
 
 def default_jobs(facts):
     jobs = max(3, len(os.sched_getaffinity(0)))  # more than two cores, since stages also wait
-    return max(1, min(jobs, facts[machine.MEMORY] // GB_PER_STAGE)) if machine.MEMORY in facts else jobs
+    return (
+        max(1, min(jobs, (facts[machine.MEMORY] - GB_SPARE) // GB_PER_STAGE))
+        if machine.MEMORY in facts
+        else jobs
+    )
 
 
 def main():

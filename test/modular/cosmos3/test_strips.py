@@ -1,11 +1,13 @@
 """A clip that is decoded in strips has the pixels of one that is decoded at once."""
 
+import contextlib
 import dataclasses
 
 import pytest
 import torch
 from diffusers import AutoencoderKLWan
 
+from mstar.models import Refused
 from mstar.models.cosmos3.architecture import VaeConfig
 from mstar.models.cosmos3.decoding import StripDecoder
 from mstar.models.cosmos3.strips import Strip
@@ -58,3 +60,39 @@ def test_the_flow_puts_the_strips_together(one_rank, monkeypatch, frames):
     step = "vae_decoder", "decode"
     assert in_strips.calls.count(step) == 3 * at_once.calls.count(step)
     assert in_strips.progress == sorted(in_strips.progress)
+
+
+@pytest.mark.parametrize(("enough", "tried"), [(3, [1, 2, 4]), (99, [1, 2, 4, 6])])
+def test_a_decode_that_runs_out_of_memory_goes_on_in_more_strips(one_rank, monkeypatch, enough, tried):
+    request, step, counts = (
+        video("a kite", size="32x96", num_frames=5, num_inference_steps=2),
+        LocalSession.step,
+        [],
+    )
+    (expected,) = one_rank.run(request)
+
+    def short_of_memory(session, node, method, args):
+        counts.extend([args["strips"]] if "strips" in args else [])
+        result = step(session, node, method, args)
+        if method == "decode" and counts[-1] < enough:
+            raise Refused("out of memory", status=500, code="out_of_memory")
+        return result
+
+    monkeypatch.setattr(LocalSession, "step", short_of_memory)
+    with pytest.raises(Refused, match="out of memory") if enough == 99 else contextlib.nullcontext():
+        (session,) = one_rank.run(request)
+        cosmos3.assert_same_pixels(session.frames()[0], expected.frames()[0])
+        assert session.calls.count(("dit", "denoise")) == 2
+    assert counts == tried
+
+
+def test_a_decoder_takes_one_video_at_a_time(one_rank, monkeypatch):
+    step, order = LocalSession.step, []
+
+    def noted(session, node, method, args):
+        order.extend([session] * (method == "decode"))
+        return step(session, node, method, args)
+
+    monkeypatch.setattr(LocalSession, "step", noted)
+    first, second = one_rank.run(*[video("a kite", size="32x32", num_frames=9, num_inference_steps=1)] * 2)
+    assert order == [first] * 3 + [second] * 3

@@ -1,9 +1,11 @@
 """Refusing what cannot fit and taking turns, on the real conductor with simulated ranks."""
 
+import dataclasses
 import logging
 
 import pytest
 
+from mstar.models import Request, Usage
 from test.support.simulation import Simulation
 from test.support.sized import GB, SizedMemory
 
@@ -125,6 +127,18 @@ def test_a_shrunk_mesh_asks_for_a_retry_of_what_only_the_whole_one_holds():
         server.link.connect()
         server.wait_until(lambda: server.status == "healthy")
         assert server.ask(peaks=16) == 200
+
+
+def test_a_request_too_large_for_its_last_node_runs_no_step_of_its_first(monkeypatch):
+    with Simulation("tail_apart", device_memory=ROOM_FOR_10) as server:
+        job = server.loop.run_until_complete(server.conductor.accept(Request("text", "", {"peaks": 1})))
+        usage = SizedMemory.usage
+        huge = Usage({"kv": 99 * GB})
+        monkeypatch.setattr(SizedMemory, "usage", lambda *args: huge if "tail" in args[2] else usage(*args))
+        stored = dataclasses.replace(job, model_job=Request("text", "", {"peaks": 2}))
+        before, tickets = server.host.steps_run.total(), []
+        server.call(lambda: tickets.append(server.conductor.resume(stored, None, 0)))
+        assert (server.outcome(tickets[0]), server.host.steps_run.total()) == (503, before)
 
 
 def test_an_edit_whose_weights_do_not_fit_is_rejected_and_the_mesh_serves_on():
