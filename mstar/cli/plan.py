@@ -42,6 +42,13 @@ def plan(
         int | None, typer.Option(min=1, max=2**31, help="Of its prompt, and for text of the reply too.")
     ] = None,
     image: Annotated[bool, typer.Option("--image", help="It brings a first frame.")] = False,
+    input_frames: Annotated[
+        int | None, typer.Option(min=1, help="It brings a clip, of which so many are used.")
+    ] = None,
+    sound: Annotated[bool, typer.Option("--sound", help="It has sound.")] = False,
+    actions: Annotated[
+        int | None, typer.Option(min=1, max=2**20, help="It asks for that many actions, and no video.")
+    ] = None,
     device: options.Device = None,
     group_strategy: options.GroupStrategy = None,
     overrides: options.Overrides = None,
@@ -65,7 +72,8 @@ def plan(
     device_type = "cuda" if deployment.device == "auto" else deployment.device  # the stricter of two alike
     strategy = resolve_strategy(deployment.group_strategy, device_type)
     report = describe(deployment, placement, strategy)
-    memory = report_memory(deployment, placement.layout, device_type, ShapeFlags(size, frames, tokens, image))
+    flags = ShapeFlags(size, frames, tokens, image, input_frames, sound, actions)
+    memory = report_memory(deployment, placement.layout, device_type, flags)
     report |= memory.overall
     for rank in report["ranks"]:
         rank |= memory.ranks[rank["rank"]]

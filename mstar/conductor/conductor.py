@@ -77,6 +77,10 @@ class Conductor(Leader):
         if request.modality not in self.model.modalities:
             gives = " and ".join(sorted(self.model.modalities))
             raise Refused(f"the model {self.config.model} gives {gives}, not {request.modality}", chosen_by)
+        if request.also and not self.model.joint_modalities.issuperset(request.modalities):
+            joint = ", ".join(sorted(self.model.joint_modalities))
+            can = f"one output modality{f', or for any of {joint}' if joint else ''}"
+            raise Refused(f"ask for {can}, not {' and '.join(request.modalities)}", chosen_by)
         self._check_ready()
         if check_room:
             self.scheduler.queue.check_room()
@@ -186,12 +190,12 @@ class Conductor(Leader):
         async for _ in watcher.edits():
             try:
                 edited = await on_daemon_thread(lambda: self._open_edited(watcher.load()))
+                edited.model.inherit(self.model)
             except Exception as error:  # a model's own code runs here, and no edit may end the server
                 watcher.record_outcome(str(error) if isinstance(error, ConfigError) else repr(error))
                 continue
             if not self.draining:
                 watcher.record_applying()
-                edited.model.inherit(self.model)
                 self.supervisor.reconfigure(edited.model.config)
                 self._use(edited)
 

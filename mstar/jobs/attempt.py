@@ -30,6 +30,7 @@ T = TypeVar("T")
 # After this many, a job runs with no other, so that none is blamed for what it does to the server.
 FRUITLESS_ATTEMPTS_TO_ISOLATE = 2
 MOST_FRUITLESS_ATTEMPTS = 5
+RESULT_DETAILS = ("action", "notice")  # of the output's metadata, which the job then shows
 TICK_S = 0.05
 RETRY_S = 0.5
 MOST_FILE_ERRORS = 5  # in a folder that otherwise works
@@ -55,6 +56,7 @@ class Attempt:
         self._saved: Snapshot | None = None
         self._may_save_at = 0.0
         self._has_warned = False
+        self._found: dict[str, object] = {}
 
     @property
     def is_running(self) -> bool:
@@ -90,7 +92,9 @@ class Attempt:
 
     async def _outcome(self) -> int | Failure:
         try:
-            return await self._write_result(await self._generate())
+            output = await self._generate()
+            self._found = {key: output.metadata[key] for key in RESULT_DETAILS if key in output.metadata}
+            return await self._write_result(output)
         except Refused as error:
             if self._store.is_durable and error.code in ("draining", "stopped"):
                 raise HandBack(is_blameless=not self._conductor.failure) from None
@@ -213,7 +217,10 @@ class Attempt:
 
     async def _finish(self, outcome: int | Failure) -> None:
         limits = self._conductor.config.results
-        if not await self._insist(lambda store: store.finish(self.claim, self.report, outcome, limits)):
+        details = self.job.details | self._found if self._found else None
+        if not await self._insist(
+            lambda store: store.finish(self.claim, self.report, outcome, limits, details)
+        ):
             log.warning(
                 "%s has been deleted or taken over, so this attempt's outcome is dropped", self.job.id
             )

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from msgspec import json
 
@@ -67,9 +68,16 @@ class JobStore:
                 with data.open("rb") as source:
                     shutil.copyfileobj(source, file, 2**20)
 
-    def finish(self, claim: Claim, report: Report, outcome: int | Failure, limits: Results) -> bool:
+    def finish(
+        self,
+        claim: Claim,
+        report: Report,
+        outcome: int | Failure,
+        limits: Results,
+        details: dict[str, Any] | None = None,
+    ) -> bool:
         """Publish a result of that size, or a failure. Returns False if the claim was void."""
-        gone = self.table.finish(claim, report, outcome, limits.max_bytes)
+        gone = self.table.finish(claim, report, outcome, limits.max_bytes, details)
         self._delete_results(gone)
         if claim not in gone:
             with contextlib.suppress(OSError):

@@ -133,12 +133,21 @@ class JobTable:
             count = {"fruitless_attempts": jobs.c.fruitless_attempts - int(is_blameless)}
             connection.execute(jobs.update().where(_is_held(claim)).values(free | count))
 
-    def finish(self, claim: Claim, report: Report, outcome: int | Failure, max_bytes: int) -> list[Claim]:
+    def finish(
+        self,
+        claim: Claim,
+        report: Report,
+        outcome: int | Failure,
+        max_bytes: int,
+        details: dict[str, Any] | None = None,
+    ) -> list[Claim]:
         """`outcome` is the result's size. Returns the results whose files are to be deleted.
 
         Those are the oldest, if the size limit is passed, or this one if the claim is void.
         """
         ending: dict[str, Any] = {"finished_at": self._now, "owner": None, "leased_until": None}
+        if details:
+            ending["details"] = json.dumps(details)
         if isinstance(outcome, Failure):
             ending["failure"] = json.dumps(structs.asdict(outcome))
         else:

@@ -39,11 +39,16 @@ def status_of_failure(error: Exception) -> int:
 class Request:
     """What a client asked for, whichever route it came by."""
 
-    modality: str  # of the output: "image", "video" or "text"
+    modality: str  # of the output: "image", "video", "text", "audio" or "action"
     prompt: str
     params: Mapping[str, Any] = field(default_factory=dict)  # the other fields, as the client sent them
     files: tuple[bytes, ...] = ()
     seed: int = 0  # the conductor moves params["seed"] here, or picks one
+    also: tuple[str, ...] = ()  # the modalities of further outputs
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return self.modality, *self.also
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,8 @@ class Model(ABC, Generic[Job]):
     ignored_nodes: ClassVar[frozenset[str]] = frozenset()
     """Names that a deployment may place to no effect."""
     modalities: ClassVar[frozenset[str]] = frozenset({"text"})
+    joint_modalities: ClassVar[frozenset[str]] = frozenset()
+    """Those of `modalities` that one request may ask for together."""
     default_checkpoint: ClassVar[str | None] = None
     small_files: ClassVar[tuple[str, ...]] = ("*.json", "*.jinja", "*.txt")
     """What `open` reads. From a hub, these come before the groups start and the weights after."""
@@ -133,7 +140,10 @@ class Model(ABC, Generic[Job]):
         """Read the small files, on a thread, before any weights load. Raise `ConfigError` for a bad mesh."""
 
     def inherit(self, previous: Self) -> None:
-        """After an edit of the config: take over what must be shared with the requests of the old model."""
+        """After an edit of the config: take over what must be shared with the requests of the old model.
+
+        Raise `ConfigError` to reject the edit.
+        """
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         """The bytes of weights on one rank, for the memory plan. None where that needs a download.

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 MODELS = {
     "cosmos3": "mstar.models.cosmos3.flow:Cosmos3",
+    "cosmos3_droid": "mstar.models.cosmos3.flow:Cosmos3Droid",
     "cosmos3_super": "mstar.models.cosmos3.flow:Cosmos3Super",
     "cosmos3_tiny": "mstar.models.cosmos3.flow:Cosmos3Tiny",
     "llama": "mstar.models.llama.flow:Llama",

@@ -42,6 +42,7 @@ def _with_seed(request: Request, default: object) -> Request:
 
 def _fingerprint(request: Request) -> str:
     digest = hashlib.sha256(json.encode([request.modality, request.prompt, request.params], order="sorted"))
+    digest.update(" ".join(request.also).encode())
     for file in request.files:
         digest.update(file)
     return digest.hexdigest()

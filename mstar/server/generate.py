@@ -60,18 +60,16 @@ def _to_request(fields: dict[str, Any], files: tuple[bytes, ...]) -> Request:
             raise Refused("files must be uploads: the server reads no path and fetches no URL", name)
         if name not in FIELDS:
             raise Refused(f"{name} is not one of {', '.join(FIELDS)}; a model's own go in model_kwargs", name)
-    if unread := set(_names(fields, "input_modalities")) - {"text", "image"}:
+    if unread := set(_names(fields, "input_modalities")) - {"text", "image", "video", "action"}:
         raise Refused(f"{' and '.join(sorted(unread))} input is not served", "input_modalities")
     modalities = _names(fields, "output_modalities")
-    if len(modalities) > 1:
-        raise Refused(f"ask for one output modality, not {' and '.join(modalities)}", "output_modalities")
     text, params = fields.get("text", ""), fields.get("model_kwargs", "{}")
     if not isinstance(text, str):
         raise Refused("text must be a string", "text")
     params = parse_object(
         params if isinstance(params, str) else json.encode(params), "model_kwargs", "model_kwargs"
     )
-    return Request(modalities[0], text, params, files)
+    return Request(modalities[0], text, params, files, also=tuple(modalities[1:]))
 
 
 def _names(fields: dict[str, Any], field: str) -> list[str]:

@@ -10,8 +10,8 @@ from mstar.conductor.conductor import Conductor
 from mstar.jobs.records import JobRecord
 from mstar.jobs.service import JobService
 from mstar.models import Refused
-from mstar.server.media import VIDEO_FIELDS
-from mstar.server.parsing import TheConductor, documented_body, read_form_or_json, to_request
+from mstar.server.media import VIDEO_FIELDS, media_type_of, read_one_video
+from mstar.server.parsing import TheConductor, documented_body
 
 router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
@@ -26,11 +26,8 @@ TheJobs = Annotated[JobService, fastapi.Depends(_jobs)]
 
 @router.post("", openapi_extra=documented_body(**VIDEO_FIELDS))
 async def create_video(http: fastapi.Request, conductor: TheConductor, jobs: TheJobs) -> dict[str, Any]:
-    """JSON or a form. `seconds` may stand for `num_frames`, and `input_reference` is the first frame."""
-    fields, files = await read_form_or_json(http, "input_reference")
-    if str(fields.get("n", 1)) != "1":
-        raise Refused("a job makes one video, so n must be 1", "n")
-    return _describe(await jobs.create(to_request("video", fields, files)), conductor)
+    """JSON or a form. `seconds` may stand for `num_frames`, and `input_reference` is what it starts from."""
+    return _describe(await jobs.create(await read_one_video(http)), conductor)
 
 
 @router.get("")
@@ -70,7 +67,7 @@ async def get_video_content(
     suffix = job.details.get("output_format", "mp4")
     return FileResponse(
         path,
-        media_type="video/mp4" if suffix == "mp4" else "application/octet-stream",
+        media_type=media_type_of(suffix),
         filename=f"{job.id}.{suffix}",
         stat_result=stat,
         content_disposition_type="inline",

@@ -1,16 +1,18 @@
 """Images and videos that come back in the reply."""
 
 import time
+from urllib.parse import quote
 
 import fastapi
 
 from mstar.conductor.conductor import Conductor
-from mstar.models import Refused
-from mstar.server.parsing import TheConductor, documented_body, read_json, to_request
-from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
+from mstar.models import Refused, Request
+from mstar.server.parsing import TheConductor, documented_body, read_form_or_json, read_json, to_request
+from mstar.server.responses import TicketResponse, json_pieces, read_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 
+UPLOADS = ("input_reference", "image_reference", "video_reference", "image", "video")
 IMAGE_FIELDS = {
     "prompt": "a red fox in the snow",
     "negative_prompt": "",
@@ -31,8 +33,34 @@ async def generate_images(http: fastapi.Request, conductor: TheConductor) -> fas
 
 @router.post("/v1/videos/generations", openapi_extra=documented_body(**VIDEO_FIELDS))
 async def generate_videos(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
-    """Videos in base64. `image`, a data URI, gives the first frame."""
+    """Videos in base64. `image` or `video`, a data URI, is what they start from."""
     return await _generate("video", http, conductor)
+
+
+@router.post("/v1/videos/sync", openapi_extra=documented_body(**VIDEO_FIELDS))
+async def generate_video_file(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+    """Takes what `POST /v1/videos` does, and answers with the file itself."""
+    ticket = await conductor.submit(await read_one_video(http))
+    output, *_ = await wait_for_outputs(http, ticket)
+    size = len(output.data) if isinstance(output.data, bytes) else output.data.stat().st_size
+    reply = TicketResponse(
+        ticket, read_pieces(output), media_type_of(output.metadata.get("output_format", "mp4"))
+    )
+    reply.headers.update({"Content-Length": str(size), "X-Seed": str(ticket.request.seed)})
+    if notice := output.metadata.get("notice"):
+        reply.headers["X-Notice"] = quote(notice, safe=" ,:;/")
+    return reply
+
+
+async def read_one_video(http: fastapi.Request) -> Request:
+    fields, files = await read_form_or_json(http, *UPLOADS)
+    if str(fields.get("n", 1)) != "1":
+        raise Refused("this route makes one video, so n must be 1", "n")
+    return to_request("video", fields, files)
+
+
+def media_type_of(output_format: str) -> str:
+    return "video/mp4" if output_format == "mp4" else "application/octet-stream"
 
 
 @router.post("/v1/images/edits", include_in_schema=False)
@@ -41,7 +69,7 @@ async def generate_videos(http: fastapi.Request, conductor: TheConductor) -> fas
 @router.post("/v1/videos/extensions", include_in_schema=False)
 @router.post("/v1/videos/{video_id}/remix", include_in_schema=False)
 async def refuse_editing() -> None:
-    raise Refused("editing an image or a video is not served; an image can be the first frame of a new video")
+    raise Refused("editing an image or a video is not served; a new video can start from either")
 
 
 async def _generate(modality: str, http: fastapi.Request, conductor: Conductor) -> fastapi.Response:

@@ -1,5 +1,6 @@
 """From an HTTP request to the `Request` that a model checks."""
 
+import re
 from typing import Annotated, Any
 
 import fastapi
@@ -31,7 +32,9 @@ def parse_object(text: bytes | str, what: str = "the body", param: str | None = 
     try:
         fields = json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (DecodeError, UnicodeError, RecursionError) as error:
-        raise Refused(f"{what} must be a JSON object: {error}", param) from None
+        found = re.search(rb'"(\w{1,40})"\s*:[-+\s\[\],.\deE]*(NaN|Infinity)', data[:LARGEST_URL_ENCODED])
+        why = f"{found[1].decode()} has {found[2].decode()}, which is not a finite number" if found else error
+        raise Refused(f"{what} must be a JSON object: {why}", param) from None
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -40,9 +43,9 @@ async def read_json(http: fastapi.Request) -> dict[str, Any]:
 
 
 async def read_form_or_json(
-    http: fastapi.Request, file_field: str
+    http: fastapi.Request, *file_fields: str
 ) -> tuple[dict[str, Any], tuple[bytes, ...]]:
-    """The fields, and the files uploaded as `file_field`."""
+    """The fields, and the files uploaded as any of `file_fields`."""
     content_type = http.headers.get("content-type", "").lower()
     if not content_type.startswith("multipart/"):
         body = await http.body()
@@ -60,8 +63,8 @@ async def read_form_or_json(
     ) as form:
         for name, value in form.multi_items():
             if isinstance(value, UploadFile):
-                if name != file_field:
-                    raise Refused(f"{name} cannot be a file: upload it as {file_field}", name)
+                if name not in file_fields:
+                    raise Refused(f"{name} cannot be a file: upload it as {file_fields[0]}", name)
                 files.append(await value.read())
             elif name in fields:
                 raise Refused(f"{name} is given twice", name)

@@ -70,7 +70,7 @@ async def json_pieces(value: object, end: bytes = b"") -> AsyncGenerator[bytes, 
 async def _fragments(value: object) -> AsyncIterator[bytes]:
     if isinstance(value, Output):
         yield b'"'
-        async for piece in _read(value):
+        async for piece in read_pieces(value):
             yield base64.b64encode(piece)
         yield b'"'
     elif isinstance(value, dict | list) and _holds_output(value):
@@ -92,7 +92,7 @@ def _holds_output(value: object) -> bool:
     return isinstance(value, Output)
 
 
-async def _read(output: Output) -> AsyncIterator[bytes]:
+async def read_pieces(output: Output) -> AsyncGenerator[bytes, None]:
     if isinstance(output.data, bytes):
         for start in range(0, len(output.data), PIECE_BYTES):
             yield output.data[start : start + PIECE_BYTES]

@@ -23,6 +23,7 @@ RECIPES = {
         "hidden": 100,
     },
     "eight_kv": {"heads": 16, "kv_heads": 8, "head_dim": 8},
+    "distilled": {"distilled": True},
 }
 # 45 tokens, which no mesh here divides evenly but 3, on a latent grid that is odd both ways.
 ODD_CLIP = {"size": "144x80", "num_frames": 9, "num_inference_steps": 3}

@@ -89,12 +89,15 @@ class OneRank:
         config = self.model.config
         self.nodes = load_nodes(config, GlobalParallelConfig(config).per_worker_config["worker-0"])
 
-    def run(self, *requests):
-        """The requests' sessions. They take turns, a step each."""
+    def run(self, *requests, snapshot=None):
+        """The sessions of requests or jobs. They take turns, a step each."""
         sessions = [LocalSession(self.nodes, self.folder) for _ in requests]
-        jobs = [self.model.accept(request) for request in requests]
+        jobs = [self.model.accept(each) if isinstance(each, Request) else each for each in requests]
+        for session in sessions:
+            session.resumes_from = snapshot
 
         async def run_all():
+            self.model.inherit(type(self.model)(self.model.config))  # new locks, for this event loop
             await asyncio.gather(*map(self.model.run, sessions, jobs))
 
         threads = torch.get_num_threads()

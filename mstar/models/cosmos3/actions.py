@@ -41,7 +41,8 @@ CANVASES = {
 ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 FRAMINGS: dict[ViewPoint, str] = {
     "ego_view": "is captured from a first-person perspective looking at the scene",
-    "third_person_view": "is captured from a third-person perspective looking towards the agent from the front",
+    "third_person_view": "is captured from a third-person perspective looking towards the agent "
+    "from the front",
     "wrist_view": "is captured from a wrist-mounted camera",
     "concat_view": "contains concatenated views from multiple camera perspectives",
 }

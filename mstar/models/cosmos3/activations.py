@@ -1,4 +1,4 @@
-"""The memory that the transformer's steps take beside the weights, computed without torch.
+"""What the transformer's and the sound decoder's steps take beside the weights, computed without torch.
 
 Each formula adds up the tensors that are alive at a step's worst moments, as a run on the meta device shows
 them. A test holds them to such runs, at the published shapes too. Attention is fused, so nothing is
@@ -6,12 +6,9 @@ quadratic.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from mstar.mesh import HeadShare, share
-from mstar.models.cosmos3.architecture import TransformerConfig
-from mstar.models.diffusion.wan.config import VaeConfig
-from mstar.models.diffusion.wan.strips import Strip
+from mstar.models.cosmos3.architecture import SoundConfig, TransformerConfig
 from mstar.models.memory import Bytes, Place
 
 FLOAT = 4  # bytes. The sampler works in float32, whatever the dtype
@@ -73,3 +70,6 @@ class DitShard:
         return len(share(range(tokens), self._place.sp_size, self._place.sp_rank))
 
 
+def sound_bytes(config: SoundConfig, tokens: int, itemsize: int) -> int:
+    """The last stage is the worst: it has every sample, and its snake activations make several copies."""
+    return itemsize * 7 * config.dec_dim * config.hop * tokens

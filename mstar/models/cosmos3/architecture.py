@@ -1,9 +1,10 @@
 """`Architecture`: a checkpoint's JSON configs, parsed and checked. Missing keys take diffusers' defaults."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
@@ -22,6 +23,7 @@ class PipelineConfig(BaseModel):
     enable_safety_checker: bool = True
     default_use_system_prompt: bool = True
     use_native_flow_schedule: bool = False
+    distilled_sigmas: tuple[Annotated[float, Field(gt=0, le=1)], ...] | None = None
 
 
 class TransformerConfig(BaseModel):
@@ -47,6 +49,12 @@ class TransformerConfig(BaseModel):
     enable_fps_modulation: bool = True
     unified_3d_mrope_reset_spatial_ids: bool = True
     unified_3d_mrope_temporal_modality_margin: int = 15000
+    sound_gen: bool = False
+    sound_dim: PositiveInt | None = None
+    sound_latent_fps: PositiveFloat = 25
+    action_gen: bool = False
+    action_dim: PositiveInt | None = None
+    num_embodiment_domains: PositiveInt = 32
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -70,6 +78,23 @@ class TransformerConfig(BaseModel):
         return self.rope_axes_dim or (self.rope_scaling or {}).get("mrope_section", (24, 20, 20))
 
 
+class SoundConfig(BaseModel):
+    """The sound tokenizer's decoder."""
+
+    sampling_rate: PositiveInt = 48000
+    vocoder_input_dim: PositiveInt = 64
+    dec_dim: PositiveInt = 320
+    dec_c_mults: tuple[PositiveInt, ...] = (1, 2, 4, 8, 16)
+    dec_strides: tuple[PositiveInt, ...] = (2, 4, 5, 6, 8)
+    dec_out_channels: Literal[1, 2] = 2
+    hop_size: PositiveInt | None = None
+
+    @property
+    def hop(self) -> int:
+        """The samples of one token."""
+        return self.hop_size or math.prod(self.dec_strides)
+
+
 class SchedulerConfig(BaseModel):
     use_karras_sigmas: bool = False
     use_dynamic_shifting: Literal[False] = False
@@ -84,6 +109,22 @@ class Shapes:
     pipeline: PipelineConfig
     transformer: TransformerConfig
     vae: VaeConfig
+    sound: SoundConfig | None
+
+    @property
+    def why_no_actions(self) -> str | None:
+        if self.pipeline.distilled_sigmas:
+            return "this checkpoint is distilled, and makes only images and videos"
+        has_them = self.transformer.action_gen and self.transformer.action_dim
+        return None if has_them else "this checkpoint's transformer was not trained with action_gen"
+
+    @property
+    def why_no_sound(self) -> str | None:
+        if self.pipeline.distilled_sigmas:
+            return self.why_no_actions
+        if not self.transformer.sound_gen:
+            return "this checkpoint's transformer was not trained with sound_gen"
+        return None if self.sound else "this checkpoint has no sound_tokenizer"
 
 
 @dataclass(frozen=True)
@@ -97,29 +138,42 @@ class Architecture(Shapes):
                 f"checkpoint: the VAE has {self.vae.z_dim} latent channels, but the transformer takes "
                 f"{self.transformer.latent_channel}; use the VAE that was published with it"
             )
+        if self.sound and self.sound.vocoder_input_dim != self.transformer.sound_dim:
+            raise ConfigError(
+                f"checkpoint: the sound_tokenizer has {self.sound.vocoder_input_dim} latent channels, but the "
+                f"transformer makes {self.transformer.sound_dim}; use the one that was published with it"
+            )
 
     @classmethod
     def read(cls, folder: Path) -> "Architecture":
-        """Raises `ConfigError` for anything but a plain Cosmos3 checkpoint."""
-        for name in ("model_index.json", "modular_model_index.json"):
-            index = read_json(folder / name) if (folder / name).is_file() else {}
-            if index.get("is_distilled") or index.get("distilled_sigmas") or "Distilled" in _class_of(index):
-                raise ConfigError(
-                    f"checkpoint: {folder} is distilled (see {name}), and distilled checkpoints are not "
-                    "served; use the base one"
-                )
+        """Raises `ConfigError` for what is not served."""
+        pipeline, transformer = read_pipeline(folder), read_transformer(folder)
+        scheduler = "FlowMatchEulerDiscrete" if pipeline.distilled_sigmas else "UniPCMultistep"
         return cls(
-            read_pipeline(folder),
-            read_transformer(folder),
+            pipeline,
+            transformer,
             read_vae(folder),
-            _read_part(
-                folder / "scheduler/scheduler_config.json", "UniPCMultistepScheduler", SchedulerConfig
-            ),
+            read_sound(folder, pipeline, transformer),
+            _read_part(folder / "scheduler/scheduler_config.json", f"{scheduler}Scheduler", SchedulerConfig),
         )
 
 
 def read_pipeline(folder: Path) -> PipelineConfig:
-    return _read_part(folder / "model_index.json", "Cosmos3Omni", PipelineConfig)
+    """A distilled checkpoint says so in its modular index, and may have no other."""
+    plain, modular = folder / "model_index.json", folder / "modular_model_index.json"
+    for file in (modular, plain):
+        index = _read_if_there(file)
+        if index.get("is_distilled") or index.get("distilled_sigmas") or "Distilled" in _class_of(index):
+            if not (pipeline := _read_part(file, "Cosmos3", PipelineConfig)).distilled_sigmas:
+                raise ConfigError(f"checkpoint: {file} is distilled, but has no distilled_sigmas")
+            return pipeline
+    return _read_part(plain, "Cosmos3Omni", PipelineConfig)
+
+
+def read_sound(folder: Path, pipeline: PipelineConfig, transformer: TransformerConfig) -> SoundConfig | None:
+    file = folder / "sound_tokenizer/config.json"
+    has_sound = transformer.sound_gen and not pipeline.distilled_sigmas and _read_if_there(file)
+    return _read_part(file, "Cosmos3AVAEAudioTokenizer", SoundConfig) if has_sound else None
 
 
 def read_transformer(folder: Path) -> TransformerConfig:
@@ -128,6 +182,16 @@ def read_transformer(folder: Path) -> TransformerConfig:
 
 def read_vae(folder: Path) -> VaeConfig:
     return _read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig)
+
+
+def _read_if_there(file: Path) -> dict[str, Any]:
+    """It reads before it looks, since a host keeps what has been deleted since its first start."""
+    try:
+        return read_json(file)
+    except ConfigError:
+        if file.is_file():
+            raise
+        return {}
 
 
 def _class_of(content: dict[str, Any]) -> str:

@@ -70,13 +70,15 @@ class Dit(Node):
         sound_tokens: int = 0,
         actions: Mapping[str, Any] | None = None,
     ) -> None:
-        """Lay out the sequence and encode the prompts. `size` is the latent frames, the height and the width."""
+        """Lay out the sequence and encode the prompts. `size` is the latent frames, height and width."""
         config, scale = self.architecture.transformer, self.architecture.vae.scale_factor_spatial
         latent_size = size[0], size[1] // scale, size[2] // scale
         segments: list[Segment] = [Vision(config, latent_size, fps, given, clean_frames)]
         segments += [Sound(config, sound_tokens)] if sound_tokens else []
         segments += [Actions(config, fps, **actions)] if actions else []
-        sequence = SequenceShard(segments, self.context.sp.world_size, self.context.sp.rank, self.context.device)
+        sequence = SequenceShard(
+            segments, self.context.sp.world_size, self.context.sp.rank, self.context.device
+        )
         positions = torch.cat([each.positions() for each in segments])[sequence.own]
 
         def encode(ids: Sequence[int]) -> Conditioning:
@@ -118,7 +120,9 @@ class Dit(Node):
         sampler: Sampler = state["sampler"]
         x = self.transformer.embed(inputs.sequence, sampler.sample, state["times"][sampler.done])
         velocity = self.transformer(x, inputs.prompt, inputs.sequence)
-        if inputs.negative and (interval is None or interval[0] <= sampler.timesteps[sampler.done] <= interval[1]):
+        if inputs.negative and (
+            interval is None or interval[0] <= sampler.timesteps[sampler.done] <= interval[1]
+        ):
             unguided = self.transformer(x, inputs.negative, inputs.sequence)
             velocity = unguided + scale * (velocity - unguided)
         sampler.step(velocity)
@@ -132,7 +136,7 @@ class Dit(Node):
 
     @step
     def finish(self, state: RequestState, streams: Collection[str]) -> dict[str, Tensor | bytes] | None:
-        """The whole latents of `streams`, or None where any are not finite. Actions are the flow's to read."""
+        """The whole latents of `streams`, or None where any are not finite. Actions come as bytes."""
         sequence: SequenceShard = state["inputs"].sequence
         sample = state.pop("sampler").sample
         if self.context.tp.rank > 0:  # the other SP groups hold copies

@@ -25,7 +25,9 @@ class VaeEncoder(Node):
         super().__init__(context)
         assert context.checkpoint is not None
         self.vae = HalfVae(context, context.checkpoint / "vae", "encoder") if context.is_first else None
-        self.readers = ThreadPoolExecutor(2, "read")  # two, so that a robot's picture need not wait for a clip
+        self.readers = ThreadPoolExecutor(
+            2, "read"
+        )  # two, so that a robot's picture need not wait for a clip
 
     def warm_up(self) -> None:
         if self.vae:
@@ -52,7 +54,9 @@ class VaeEncoder(Node):
             images: Iterable[Image.Image]
             images = read_frames(data, **reading) if reading else [open_picture(data, max_pixels)]
             try:
-                frames.extend(FITTINGS[fitting](each, width, height).to(self.context.dtype) for each in images)
+                frames.extend(
+                    FITTINGS[fitting](each, width, height).to(self.context.dtype) for each in images
+                )
             except BadClip as fault:  # it has passed the check, perhaps on a server with another FFmpeg
                 raise Refused(f"video: {fault}", "video") from None
 

@@ -1,12 +1,9 @@
-"""The bytes of the transformer's weights on each rank, computed without torch."""
+"""The bytes of the transformer's and the sound decoder's weights, computed without torch."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 from mstar.mesh import HeadShare, share
-from mstar.models.cosmos3.architecture import TIME_FEATURES
-from mstar.models.cosmos3.architecture import TransformerConfig
-from mstar.models.diffusion.wan.config import VaeConfig
+from mstar.models.cosmos3.architecture import TIME_FEATURES, SoundConfig, TransformerConfig
 
 
 def transformer_bytes(config: TransformerConfig, tp_size: int, tp_rank: int, itemsize: int) -> int:
@@ -27,8 +24,21 @@ def transformer_bytes(config: TransformerConfig, tp_size: int, tp_rank: int, ite
     generation = layers * (kv_part + rest + 2 * head_dim) + hidden
 
     embedding = len(share(range(config.vocab_size), tp_size, tp_rank)) * hidden
-    patch_projections = (config.patch_features + 1) * hidden + (hidden + 1) * config.patch_features
+    ports = (config.patch_features + 1) * hidden + (hidden + 1) * config.patch_features
+    if config.sound_gen and config.sound_dim:
+        ports += (2 * hidden + 1) * config.sound_dim + 2 * hidden
+    if config.action_gen and config.action_dim:
+        each = (2 * hidden + 1) * config.action_dim + hidden
+        ports += config.num_embodiment_domains * each + hidden
     time_embedder = (TIME_FEATURES + 1) * hidden + (hidden + 1) * hidden  # always float32
-    return (text + generation + embedding + patch_projections) * itemsize + time_embedder * 4
+    return (text + generation + embedding + ports) * itemsize + time_embedder * 4
 
 
+def sound_decoder_bytes(config: SoundConfig, itemsize: int) -> int:
+    """Its filters. Each stage has an upsampler, and three residual units of 7 taps and 1."""
+    channels = [config.dec_dim * factor for factor in (1, *config.dec_c_mults)]
+    stages = zip(pairwise(channels), config.dec_strides, strict=False)
+    ends = 7 * (config.vocoder_input_dim * channels[-1] + channels[0] * config.dec_out_channels)
+    return itemsize * (
+        ends + sum(2 * stride * wide * narrow + 24 * narrow**2 for (narrow, wide), stride in stages)
+    )

@@ -1,13 +1,19 @@
 """The Cosmos3 flow: denoising and decoding each output of a job, from wherever its last snapshot left off."""
 
+import asyncio
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mstar.models.cosmos3.actions import DOMAINS
+from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.guardrail.verdict import refuse_unless_allowed
 from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.outputs import outputs_of
+from mstar.models.diffusion.wan.strips import MOST_STRIPS
 from mstar.models.model import Refused, Session
+from mstar.protocol.ranks import OUT_OF_MEMORY
 from mstar.protocol.values import ResultFile
 
 DENOISING_SHARE = 0.9  # of an output's progress; decoding is the rest
@@ -27,7 +33,17 @@ class Snapshot:
 class Generator:
     """One session of one job."""
 
-    def __init__(self, session: Session, job: Job, *, has_guardrail: bool, sound_node: str) -> None:
+    def __init__(
+        self,
+        session: Session,
+        job: Job,
+        turns: Mapping[int, asyncio.Lock],
+        *,
+        has_guardrail: bool,
+        sound_node: str,
+    ) -> None:
+        """`turns` has a lock for each replica of the decoder."""
+        self._turns = turns
         self._session = session
         self._job = job
         self._settings = job.settings
@@ -113,22 +129,22 @@ class Generator:
             at.steps_done += 1
             if at.history is not None:
                 await self._save(DENOISING_SHARE * at.steps_done / steps)
-        at.latents = await call("dit", "finish", streams=self._job.streams)
-        if at.latents is None:
+        latents: dict[str, Any] | None = await call("dit", "finish", streams=self._job.streams)
+        if latents is None:
             message = "the latents overflowed; lower guidance_scale, or serve in bfloat16 or float32"
             raise Refused(message, status=422)
+        at.latents = latents
         await self._save(DENOISING_SHARE)
-        return at.latents
+        return latents
 
     async def _decode(self, latents: object, pcm: bytes | None) -> ResultFile:
         settings, call, track = self._settings, self._session.call, self._job.soundtrack
-        strips = self._session.pieces("vae_decoder")
-        await call("vae_decoder", "start", latents=latents, strips=strips)
-        steps = strips * settings.latent_frames
-        for done in range(1, steps + 1):
-            await call("vae_decoder", "decode")
-            decoded = done / (steps + 1)  # the file is still to be written
-            self._session.report_progress(self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded))
+        # A video keeps GBs between its steps, so the memory plan counts on one at a time.
+        is_video = settings.latent_frames > 1
+        async with (
+            self._turns[self._session.replica("vae_decoder")] if is_video else contextlib.nullcontext()
+        ):
+            await self._decode_in(self._session.pieces("vae_decoder"), latents)
         if self._has_guardrail:
             verdict = await call("vae_decoder", "check_frames")
             refuse_unless_allowed(verdict, f"the generated {self._job.modality}")
@@ -139,9 +155,28 @@ class Generator:
             fps=settings.fps,
             quality=settings.output_compression,
             # The last token reaches past the end.
-            sound=(pcm[: 2 * track.channels * track.samples], track.rate, track.channels) if pcm and track else None,
+            sound=(pcm[: 2 * track.channels * track.samples], track.rate, track.channels)
+            if pcm and track
+            else None,
         )
         return file
+
+    async def _decode_in(self, strips: int, latents: object) -> None:
+        """Or in more of them, so that a plan that was too hopeful does not waste the denoising."""
+        steps = strips * self._settings.latent_frames
+        try:
+            await self._session.call("vae_decoder", "start", latents=latents, strips=strips)
+            for done in range(1, steps + 1):
+                await self._session.call("vae_decoder", "decode")
+                decoded = done / (steps + 1)  # the file is still to be written
+                self._session.report_progress(
+                    self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded)
+                )
+        except Refused as refusal:
+            most = min(MOST_STRIPS, self._settings.height // SIZE_MULTIPLE)
+            if refusal.code != OUT_OF_MEMORY or strips >= most:
+                raise
+            await self._decode_in(min(2 * strips, most), latents)
 
     async def _save(self, share: float) -> None:
         await self._session.save_snapshot(self._at, self._progress(share))

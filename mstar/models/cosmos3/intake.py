@@ -63,12 +63,17 @@ class Intake:
 
     def restore(self, request: Request, settings: Mapping[str, Any]) -> Job:
         """It has been accepted, so this server's limits do not apply. Its checkpoint may be another."""
-        resolved, upload = convert(settings, Settings), take_upload(merge_extras(request.params), request.files)
+        resolved, upload = (
+            convert(settings, Settings),
+            take_upload(merge_extras(request.params), request.files),
+        )
         if resolved.generate_sound and self._why_silent:
             modes.refuse_mode("generate_sound", f"there is no sound: {self._why_silent}")
         if resolved.action_mode:
             modes.with_actions(resolved, Params(), request.modalities, self._architecture)
-        asked = Params(num_inference_steps=resolved.num_inference_steps, guidance_scale=resolved.guidance_scale)
+        asked = Params(
+            num_inference_steps=resolved.num_inference_steps, guidance_scale=resolved.guidance_scale
+        )
         modes.with_schedule(resolved, asked, self._architecture)
         return self._job_of(request, resolved, upload, is_new=False)
 
@@ -125,7 +130,10 @@ class Intake:
 
     def _tokenize(self, name: str, prompt: str, settings: Settings, is_limited: bool) -> list[int]:
         ids = self._prompts.encode(prompt, settings, negative=name == "negative_prompt")
-        limits = {"max_seq_len": self._config.max_seq_len, "max_sequence_length": settings.max_sequence_length}
+        limits = {
+            "max_seq_len": self._config.max_seq_len,
+            "max_sequence_length": settings.max_sequence_length,
+        }
         for limit, most in limits.items() if is_limited else ():
             if most and len(ids) > most:
                 why = f"{len(ids)} tokens, with the templates, are more than the {most} of {limit}"

@@ -84,16 +84,23 @@ def check_source(settings: Settings, params: Params, upload: Upload | None) -> N
     if settings.action_mode == "inverse_dynamics" and not is_clip:
         refuse("video", "inverse_dynamics finds the actions between a video's frames, so send one")
     if settings.action_mode and not upload:
-        refuse("image", f"{settings.action_mode} starts from what the robot sees, so send an image or a video")
+        refuse(
+            "image", f"{settings.action_mode} starts from what the robot sees, so send an image or a video"
+        )
     if not upload or settings.action_mode:
         return
     if settings.num_frames == 1:
         why = "it becomes the first frame of a video" if not is_clip else "it is continued as a video"
-        refuse(upload.field, f"{why}, so ask for {frames_in(2)} frames or more; editing an image is not served")
+        refuse(
+            upload.field, f"{why}, so ask for {frames_in(2)} frames or more; editing an image is not served"
+        )
     indexes, name = settings.condition_frame_indexes_vision, "condition_frame_indexes_vision"
     if is_clip and not (indexes and max(indexes) < settings.latent_frames):
         last = settings.latent_frames - 1
-        refuse(name, f"name one or more of the latent frames 0 to {last}, which {settings.num_frames} frames have")
+        refuse(
+            name,
+            f"name one or more of the latent frames 0 to {last}, which {settings.num_frames} frames have",
+        )
 
 
 def with_actions(
@@ -119,16 +126,24 @@ def with_actions(
         if len(row) != width:
             refuse("action", f"row {at} has a width of {len(row)}, but {settings.domain_name} has {width}")
     asked = settings.num_frames - 1 if params.num_frames or params.seconds else None
-    chunk = params.action_chunk_size or asked or len(given or ()) or settings.action_chunk_size or DEFAULT_CHUNK
+    chunk = (
+        params.action_chunk_size or asked or len(given or ()) or settings.action_chunk_size or DEFAULT_CHUNK
+    )
     if asked not in (None, chunk):
         name = "num_frames" if params.num_frames else "seconds"
         refuse(name, f"{chunk} actions make {chunk + 1} frames, not {settings.num_frames}; leave it out")
     if given and len(given) != chunk:
         done = "the last is repeated" if len(given) < chunk else "the rest are left out"
-        settings = settings.noting(f"action has {len(given)} rows and action_chunk_size is {chunk}, so {done}")
+        settings = settings.noting(
+            f"action has {len(given)} rows and action_chunk_size is {chunk}, so {done}"
+        )
     if params.size or params.width or params.height:
-        settings = settings.noting("size has no effect with action_mode: the input and resolution_tier set it")
-    return replace(settings, num_frames=chunk + 1, seconds=None, action_chunk_size=chunk, raw_action_dim=width)
+        settings = settings.noting(
+            "size has no effect with action_mode: the input and resolution_tier set it"
+        )
+    return replace(
+        settings, num_frames=chunk + 1, seconds=None, action_chunk_size=chunk, raw_action_dim=width
+    )
 
 
 def with_canvas(settings: Settings, source: tuple[int, int], field: str) -> Settings:
@@ -153,5 +168,8 @@ def _action_width(settings: Settings, architecture: Architecture) -> int:
         refuse("raw_action_dim", f"an action of {name} has a width of {width}, not {settings.raw_action_dim}")
     if domain.id >= config.num_embodiment_domains or width > (config.action_dim or 0):
         has = f"{config.num_embodiment_domains} domains with a width of up to {config.action_dim}"
-        refuse_mode("domain_name", f"{name} is domain {domain.id} with a width of {width}, but this checkpoint has {has}")
+        refuse_mode(
+            "domain_name",
+            f"{name} is domain {domain.id} with a width of {width}, but this checkpoint has {has}",
+        )
     return width

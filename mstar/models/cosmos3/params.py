@@ -1,5 +1,6 @@
 """`Params`: the fields of an image or video request. `request_defaults` takes the same ones."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -8,27 +9,44 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from mstar.config.errors import did_you_mean
-from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
+from mstar.models.cosmos3.actions import CANVASES, DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
 from mstar.models.model import Refused
 
 T = TypeVar("T")
 
 # Unsupported fields of diffusers, M* and OpenAI. A no-op value (false, 0, empty) is accepted.
 UNSERVED = {
-    "sound is not served": "enable_sound generate_sound sound sound_duration sound_latents audio",
-    "actions are not served": "action actions action_mode action_chunk_size action_dim action_fps "
-    "action_latents raw_actions raw_action_dim domain_id domain_name view_point resolution_tier",
-    "video-to-video is not served": "video input_video video_path video_url condition_video_keep "
-    "condition_frame_indexes_vision",
+    "sound as an input is not served; set generate_sound to make some": "sound audio",
+    "there is no such parameter; send `action`, as rows of numbers": "actions raw_actions",
+    "the width is the checkpoint's, and the rate is `fps`": "action_dim action_fps",
+    "name the domain by `domain_name`": "domain_id",
+    "there is no such parameter; send `video` as a data URI": "input_video",
     "this server reads no path and fetches no URL, so send `image` as a data URI": "image_path image_url",
-    "the noise comes from `seed`": "latents generator",
+    "this server reads no path and fetches no URL, so send `video` as a data URI": "video_path video_url",
+    "the noise comes from `seed`": "latents sound_latents action_latents generator",
+    "transfer with control videos is not served": "control_videos control_path control_guidance edge blur "
+    "depth seg wsm",
     "partial images are not served, so poll a video job for progress": "stream partial_images",
     "animated and vector images are not served": "frame_count frame_duration_ms complexity svg",
     "the model has no styles, so describe one in the prompt": "style",
 }
 UNSERVED_BECAUSE = {name: reason for reason, names in UNSERVED.items() for name in names.split()}
-GUARDRAIL_FIELDS = ("enable_guardrail", "guardrails", "enable_safety_check", "enable_safety_checker")
+GUARDRAIL_FIELDS = ("enable_guardrail", "enable_safety_check", "enable_safety_checker")
+EXTRAS = ("extra_params", "extra_args")
+SOUND_ALIASES = ("enable_sound", "sound_gen")
+CLIP_FIELDS = ("condition_frame_indexes_vision", "condition_video_keep")
+ACTION_FIELDS = (
+    "domain_name",
+    "action_chunk_size",
+    "raw_action_dim",
+    "action",
+    "resolution_tier",
+    "view_point",
+)
+NO_OPS = ("false", "False", "0")
+LARGEST_FLOAT32 = 3.4e38
 # Other servers' names, which are spelt too differently for `did_you_mean`.
 SYNONYMS = {
     "steps": "num_inference_steps",
@@ -76,6 +94,19 @@ class Params(BaseModel):
     use_system_prompt: bool | None = None
     use_resolution_template: bool | None = None
     use_duration_template: bool | None = None
+    max_sequence_length: Count | None = None
+    condition_frame_indexes_vision: tuple[Annotated[Number[int], Field(ge=0)], ...] | None = None
+    condition_video_keep: Literal["first", "last"] | None = None
+    generate_sound: bool | None = None
+    sound_duration: Annotated[Number[float], Field(gt=0)] | None = None
+    action_mode: Mode | None = None
+    domain_name: str | None = None
+    action_chunk_size: Count | None = None
+    raw_action_dim: Count | None = None
+    action: tuple[tuple[Number[float], ...], ...] | None = None
+    resolution_tier: Number[int] | None = None
+    view_point: ViewPoint | None = None
+    guardrails: bool | None = None  # it cannot change what the operator has set
     output_format: Literal["png", "jpeg", "webp", "mp4", "npy"] | None = None
     output_compression: Annotated[Number[int], Field(ge=0, le=100)] | None = None
     # OpenAI's fields, limited to the values that match this server's behaviour.
@@ -133,9 +164,41 @@ class Params(BaseModel):
             raise ValueError("should be [low, high] in timesteps from 0 to 1000, such as [400, 1000]")
         return interval
 
+    @field_validator("condition_frame_indexes_vision", "action", mode="before")
+    @classmethod
+    def _parse_list(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return [value] if type(value) is int else value
+        try:
+            return json.loads(value if value.lstrip().startswith("[") else f"[{value}]")
+        except (ValueError, RecursionError):
+            raise ValueError("should be a JSON list") from None
+
+    @field_validator("action")
+    @classmethod
+    def _check_action(cls, rows: tuple[tuple[float, ...], ...] | None) -> object:
+        if any(abs(value) > LARGEST_FLOAT32 for row in rows or () for value in row):
+            raise ValueError("should have numbers that fit float32")
+        return rows
+
+    @field_validator("domain_name")
+    @classmethod
+    def _check_domain(cls, name: str | None) -> str | None:
+        if name is not None and name not in DOMAINS:
+            raise ValueError(f"should be one of the domains {', '.join(DOMAINS)}")
+        return name
+
+    @field_validator("resolution_tier")
+    @classmethod
+    def _check_tier(cls, tier: int | None) -> int | None:
+        if tier is not None and tier not in CANVASES:
+            raise ValueError(f"should be one of {', '.join(map(str, CANVASES))}")
+        return tier
+
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> "Params":
         """Raises `Refused`, with the field as its `param` and as the first word of its message."""
+        fields = _in_our_words(fields)
         for name, value in fields.items():
             if name not in cls.model_fields:
                 _check_unknown(name, value)
@@ -146,21 +209,58 @@ class Params(BaseModel):
             name = str(first["loc"][0])
             demand = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
             hint = f"; {HINTS[name]}" if name in HINTS else ""
+            if name == "action" and (place := "".join(f"[{at}]" for at in first["loc"][1:])):
+                demand = "should be a row of numbers" if first["type"] == "tuple_type" else demand
+                value = "NaN" if first["input"] != first["input"] else f"{first['input']!a:.80}"
+                raise Refused(f"{name}: {name}{place} {demand}, but is {value}", name) from None
             raise Refused(f"{name}: {demand}, but is {fields[name]!a:.80}{hint}", name) from None
+
+
+def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Other servers' clients put their model's own fields in an object, which wins over the rest."""
+    merged = {name: value for name, value in fields.items() if name not in EXTRAS}
+    for name in EXTRAS:
+        extras = fields.get(name, {})
+        with contextlib.suppress(ValueError, RecursionError):
+            extras = json.loads(extras) if isinstance(extras, str) else extras
+        if not isinstance(extras, dict):
+            raise Refused(f"{name}: should be a JSON object, but is {extras!a:.80}", name)
+        if misplaced := sorted(extras.keys() & {"prompt", "seed", "n", "model"}):
+            raise Refused(f"{name}: send {misplaced[0]} beside it, and not in it", name)
+        merged |= {key: value for key, value in extras.items() if value is not None}
+    return merged
+
+
+def _in_our_words(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients that fill in every field send false, 0 or nothing for the modes that they do not use."""
+    idle = ["action_mode", "sound_duration", "condition_video_keep", *SOUND_ALIASES]
+    idle += [] if is_set(fields.get("action_mode")) else ACTION_FIELDS
+    ours = {name: value for name, value in fields.items() if name not in idle or is_set(value)}
+    for name in ("generate_sound", "condition_frame_indexes_vision"):
+        if ours.get(name) in ("", {}) or (name in CLIP_FIELDS and ours.get(name) is False):
+            del ours[name]
+    for alias in SOUND_ALIASES:
+        if alias in fields:
+            ours["generate_sound"] = ours.pop(alias, False) or ours.get("generate_sound", False)
+    return ours
+
+
+def is_set(value: object) -> bool:
+    return bool(value) and value not in NO_OPS
 
 
 def _check_unknown(name: str, value: object) -> None:
     if name in GUARDRAIL_FIELDS:
         raise Refused(f"{name}: only the operator sets the guardrail", name, code="unsupported_parameter")
     if name in UNSERVED_BECAUSE:
-        if value and value not in ("false", "False", "0"):
+        if is_set(value):
             raise Refused(f"{name}: {UNSERVED_BECAUSE[name]}", name, code="unsupported_parameter")
         return
     name = ascii(name[:80])[1:-1]
     if name in SYNONYMS:
         hint = did_you_mean(name, [SYNONYMS[name]], cutoff=0)
     else:
-        hint = did_you_mean(name, [*Params.model_fields, "prompt", "seed", "image", "model"])
+        hint = did_you_mean(name, [*Params.model_fields, "prompt", "seed", "image", "video", "model"])
     raise Refused(f"{name}: there is no such parameter{hint}", name, code="unknown_parameter")
 
 

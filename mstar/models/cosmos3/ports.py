@@ -50,7 +50,9 @@ def load_ports(weights: Weights, config: TransformerConfig) -> dict[str, Port]:
 
     ports = {"vision": Port(*linears("", config.patch_features))}
     if config.sound_gen and config.sound_dim:
-        ports["sound"] = Port(*linears("audio_", config.sound_dim), weights.whole("audio_modality_embed", hidden))
+        ports["sound"] = Port(
+            *linears("audio_", config.sound_dim), weights.whole("audio_modality_embed", hidden)
+        )
     if config.action_gen and (width := config.action_dim):
         ports["action"] = Port(
             DomainLinear(weights, "action_proj_in", width, hidden, config.num_embodiment_domains),

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from mstar.config import ConfigError
 from mstar.models.checkpoint import read_json
+from mstar.models.cosmos3.actions import action_caption
 from mstar.models.cosmos3.settings import Settings
 
 # "give" is as the model saw it in training.
@@ -21,6 +22,9 @@ START_OF_GENERATION = "<|vision_start|>"
 
 def caption(prompt: str, settings: Settings, *, negative: bool) -> str:
     """The prompt, then sentences that state the length and the size. A negative prompt denies them."""
+    if settings.canvas:
+        shot = settings.view_point, settings.num_frames, settings.fps, settings.canvas
+        return prompt if negative else action_caption(prompt, *shot)
     verb = "is not" if negative else "is"
     facts = []
     if settings.use_duration_template and settings.num_frames > 1:

@@ -1,8 +1,6 @@
 """The shapes of the checkpoints that the bundled files name, so that they can be planned offline."""
 
-from mstar.models.cosmos3.architecture import PipelineConfig
-from mstar.models.cosmos3.architecture import Shapes
-from mstar.models.cosmos3.architecture import TransformerConfig
+from mstar.models.cosmos3.architecture import PipelineConfig, Shapes, SoundConfig, TransformerConfig
 from mstar.models.diffusion.wan.config import VaeConfig
 
 WAN_VAE = VaeConfig(
@@ -14,13 +12,20 @@ WAN_VAE = VaeConfig(
     patch_size=2,
     scale_factor_spatial=16,
 )
-SUPER = TransformerConfig(
-    num_hidden_layers=64, hidden_size=5120, intermediate_size=25600, num_attention_heads=64
+NANO = TransformerConfig(sound_gen=True, sound_dim=64, action_gen=True, action_dim=64)
+SUPER = NANO.model_copy(
+    update={
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_attention_heads": 64,
+    }
 )
 
 PUBLISHED = {
-    "nvidia/Cosmos3-Nano": Shapes(PipelineConfig(), TransformerConfig(), WAN_VAE),
-    "nvidia/Cosmos3-Super": Shapes(PipelineConfig(), SUPER, WAN_VAE),
+    "nvidia/Cosmos3-Nano": Shapes(PipelineConfig(), NANO, WAN_VAE, SoundConfig()),
+    "nvidia/Cosmos3-Nano-Policy-DROID": Shapes(PipelineConfig(), NANO, WAN_VAE, None),
+    "nvidia/Cosmos3-Super": Shapes(PipelineConfig(), SUPER, WAN_VAE, SoundConfig()),
 }
 
 TINY = Shapes(
@@ -33,6 +38,11 @@ TINY = Shapes(
         num_key_value_heads=4,
         head_dim=16,
         vocab_size=384,
+        sound_gen=True,
+        sound_dim=8,
+        action_gen=True,
+        action_dim=64,
     ),
     WAN_VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1}),
+    SoundConfig(vocoder_input_dim=8, dec_dim=4),
 )

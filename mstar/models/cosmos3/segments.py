@@ -117,7 +117,9 @@ class Actions(Segment):
         return F.pad(used, (0, self.features - self._width))
 
 
-def _times(config: TransformerConfig, count: int, rate: float, frames_per_unit: int, first: int = 0) -> Tensor:
+def _times(
+    config: TransformerConfig, count: int, rate: float, frames_per_unit: int, first: int = 0
+) -> Tensor:
     """Of `count` tokens at `rate` a second, in units of that many frames at the model's own frame rate."""
     times = torch.arange(float(count)) + first
     # Positions are near 15000, where float32 is coarse: keep diffusers' order of operations.

@@ -1,12 +1,13 @@
 """`Settings`: a request's `Params` with the defaults filled in, checked against the deployment's limits."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mstar.config import ConfigError, DeploymentConfig, Limits
-from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
-from mstar.models.cosmos3.params import Params
+from mstar.models.cosmos3.actions import Mode, ViewPoint
+from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params, is_set
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, latent_frames_in
 from mstar.models.model import Refused
 
 FORMATS = {"image": ("png", "jpeg", "webp"), "video": ("mp4", "npy")}
@@ -25,6 +26,12 @@ SAME_NAME = {
     "use_duration_template",
     "output_format",
     "output_compression",
+    "max_sequence_length",
+    "generate_sound",
+    "sound_duration",
+    "action_mode",
+    *CLIP_FIELDS,
+    *ACTION_FIELDS,
 }
 
 
@@ -49,6 +56,23 @@ class Settings:
     use_resolution_template: bool = True
     use_duration_template: bool = True
     output_compression: int = 100
+    max_sequence_length: int | None = None
+    condition_frame_indexes_vision: tuple[int, ...] = (0, 1)
+    condition_video_keep: str = "first"
+    generate_sound: bool = False
+    sound_duration: float | None = None
+    action_mode: Mode | None = None
+    domain_name: str | None = None
+    action_chunk_size: int | None = None
+    raw_action_dim: int | None = None
+    action: tuple[tuple[float, ...], ...] | None = None
+    resolution_tier: int = 480
+    view_point: ViewPoint = "ego_view"
+    canvas: tuple[int, int] | None = None  # with actions, the size at which the source is encoded
+    notices: tuple[str, ...] = ()  # for the client
+
+    def noting(self, notice: str) -> "Settings":
+        return replace(self, notices=(*self.notices, notice))
 
     @property
     def size(self) -> str:
@@ -56,45 +80,77 @@ class Settings:
 
     @property
     def latent_frames(self) -> int:
-        return 1 + (self.num_frames - 1) // FRAMES_PER_LATENT
+        return latent_frames_in(self.num_frames)
 
 
-def default_settings(config: DeploymentConfig) -> dict[str, Settings]:
-    """For each modality, what a request with no fields gets."""
+KINDS = {
+    "image": Settings("png", 1),
+    "video": Settings("mp4", 17),
+    "action": Settings("mp4", 17, action_mode="policy"),
+}
+# What a default at the top of `request_defaults` does not touch.
+UNFIT = {
+    "image": {"num_frames", "seconds", "generate_sound", "sound_duration"},
+    "video": {"n"},
+    "action": {"n", "generate_sound"},
+}
+
+
+def default_settings(config: DeploymentConfig, domain_name: str | None = None) -> dict[str, Settings]:
+    """For each kind of request, what one with no fields gets."""
+    shared = {name: value for name, value in config.request_defaults.items() if name not in KINDS}
+    defaults, section = {}, ""
     try:
-        for name in ("prompt", "seed", "image", "model"):
-            if name in config.request_defaults:
-                raise Refused(f"{name}: it belongs to each request and has no default; remove it")
-        params = Params.parse(config.request_defaults)
-        defaults = {}
-        for modality, frames in (("image", 1), ("video", 17)):
-            # One section serves both, so each takes the fields that fit it.
-            unfit = ["num_frames", "seconds"] if modality == "image" else ["n"]
-            unfit += [] if params.output_format in FORMATS[modality] else ["output_format"]
-            own = params.model_copy(update=dict.fromkeys(unfit))
-            defaults[modality] = _apply(own, Settings(FORMATS[modality][0], frames))
-        # Only the operator's defaults must fit the limits. If built-in ones do not, requests ask for less.
-        least = Settings("mp4", 1, width=1, height=1, num_inference_steps=1)
-        _check_limits(_apply(params, least), config.limits)
+        common = _parse_defaults(shared)
+        _check_defaults(common, config.limits)
+        for kind, base in KINDS.items():
+            section, own = f"{kind}.", config.request_defaults.get(kind) or {}
+            if not isinstance(own, dict):
+                raise ConfigError(f"request_defaults.{kind}: it holds the defaults of one kind, as a mapping")
+            params, formats = _parse_defaults(own, kind), FORMATS.get(kind, FORMATS["video"])
+            unfit = UNFIT[kind] | (set() if common.output_format in formats else {"output_format"})
+            settings = _apply(
+                common.model_copy(update=dict.fromkeys(unfit)), replace(base, domain_name=domain_name)
+            )
+            defaults[kind] = _checked(kind, params, settings)
+            _check_defaults(params, config.limits)
     except Refused as refusal:
-        raise ConfigError(f"request_defaults.{refusal.message}") from None
+        raise ConfigError(f"request_defaults.{section}{refusal.message}") from None
     return defaults
 
 
-def resolve(modality: str, fields: Mapping[str, Any], defaults: Settings, limits: Limits) -> Settings:
-    params = Params.parse(fields)
-    if modality == "image" and (params.seconds or (params.num_frames or 1) > 1):
+def _parse_defaults(fields: Mapping[str, Any], kind: str | None = None) -> Params:
+    for name in ("prompt", "seed", "image", "video", "action", "model"):
+        if name in fields:
+            raise Refused(f"{name}: it belongs to each request and has no default; remove it")
+    if kind != "action" and is_set(fields.get("action_mode")):
+        raise Refused("action_mode: its default goes under request_defaults.action")
+    return Params.parse(fields)
+
+
+def _check_defaults(params: Params, limits: Limits) -> None:
+    """Only the operator's must fit the limits. If built-in ones do not, requests ask for less."""
+    check_limits(_apply(params, Settings("mp4", 1, width=1, height=1, num_inference_steps=1)), limits)
+
+
+def resolve(modalities: Collection[str], params: Params, defaults: Mapping[str, Settings]) -> Settings:
+    has_actions = params.action_mode or "action" in modalities
+    kind = "image" if "image" in modalities else "action" if has_actions else "video"
+    return _checked(kind, params, defaults[kind])
+
+
+def _checked(kind: str, params: Params, base: Settings) -> Settings:
+    if kind == "image" and (params.seconds or (params.num_frames or 1) > 1):
         name = "seconds" if params.seconds else "num_frames"
         raise Refused(f"{name}: an image has one frame, so ask for a video", name)
-    settings = _apply(params, defaults)
-    if settings.output_format not in FORMATS[modality]:
-        formats = " or ".join(FORMATS[modality])
+    settings, medium = _apply(params, base), "image" if kind == "image" else "video"
+    if settings.output_format not in FORMATS[medium]:
+        formats = " or ".join(FORMATS[medium])
         raise Refused(
-            f"output_format: {modality}s come as {formats}, not {params.output_format}", "output_format"
+            f"output_format: {medium}s come as {formats}, not {params.output_format}", "output_format"
         )
     if params.output_compression not in (None, 100) and settings.output_format not in ("jpeg", "webp"):
         raise Refused("output_compression: it applies only to jpeg and webp", "output_compression")
-    _check_limits(settings, limits)
     return settings
 
 
@@ -118,9 +174,9 @@ def _apply(params: Params, base: Settings) -> Settings:
     return replace(settings, num_frames=frames, seconds=seconds)
 
 
-def _check_limits(settings: Settings, limits: Limits) -> None:
-    pixels, frames = settings.width * settings.height, settings.num_frames
-    length = "seconds" if settings.seconds else "num_frames"
+def check_limits(settings: Settings, limits: Limits, *, of_size: bool = True) -> None:
+    pixels, frames = settings.width * settings.height if of_size else 0, settings.num_frames
+    length = "action_chunk_size" if settings.action_mode else "seconds" if settings.seconds else "num_frames"
     for name, amount, unit, limit in (
         ("n", settings.n, "outputs", "max_n"),
         ("num_inference_steps", settings.num_inference_steps, "steps", "max_steps"),
@@ -130,5 +186,5 @@ def _check_limits(settings: Settings, limits: Limits) -> None:
     ):
         if amount > (most := getattr(limits, limit)):
             raise Refused(f"{name}: {amount} {unit} are more than the {most} of limits.{limit}", name)
-    if max(settings.width, settings.height) > LONGEST_SIDE:
+    if of_size and max(settings.width, settings.height) > LONGEST_SIDE:
         raise Refused(f"size: {settings.size} has a side longer than {LONGEST_SIDE}", "size")

@@ -10,15 +10,24 @@ import argparse
 import collections
 import hashlib
 import itertools
+import json
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer, UniPCMultistepScheduler
+from diffusers import (
+    AutoencoderKLWan,
+    Cosmos3AVAEAudioTokenizer,
+    Cosmos3OmniPipeline,
+    Cosmos3OmniTransformer,
+    FlowMatchEulerDiscreteScheduler,
+    UniPCMultistepScheduler,
+)
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import Qwen2Tokenizer
@@ -27,6 +36,8 @@ from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.heads import check_head_groups
 
 LATENT_CHANNELS = 48
+SOUND_CHANNELS = 8
+ACTION_WIDTH = 64
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -53,7 +64,9 @@ class Recipe:
     hidden: int = 128
     act: str = _option("silu", "silu or relu2")
     attention_bias: bool = _option(False, "catches a bias that is added once per TP rank")
-    extra_heads: bool = _option(False, "add unused sound and action weights, as Nano has")
+    extra_heads: bool = _option(False, "sound and action weights that no request can use")
+    vision_only: bool = _option(False, "no sound or action weights")
+    distilled: bool = _option(False, "the scheduler and the index of a 4-step checkpoint")
     bf16: bool = _option(False, "store the transformer in bfloat16, as Nano does")
     max_shard_size: str = _option("10GB", "such as 1MB, for several files and an index")
     sharpness: float = _option(2.0, "the standard deviation of the attention logits")
@@ -73,6 +86,10 @@ class Recipe:
         if self.act not in ("silu", "relu2"):
             raise ValueError("--act must be silu or relu2")
 
+    @property
+    def is_omni(self) -> bool:
+        return not (self.vision_only or self.extra_heads)
+
 
 def build(folder: Path, **options: Any) -> None:
     """Write a checkpoint. `options` are the fields of `Recipe`."""
@@ -81,11 +98,13 @@ def build(folder: Path, **options: Any) -> None:
     with torch.device(recipe.device):
         transformer = _transformer(recipe, vocab_size=math.ceil(len(tokenizer) / 64) * 64)
         vae = _vae(recipe)
+        sound_tokenizer = _sound_tokenizer(recipe) if recipe.is_omni else None
     scheduler: Any = UniPCMultistepScheduler
     pipeline: Any = Cosmos3OmniPipeline(
         transformer=transformer,
         text_tokenizer=tokenizer,
         vae=vae,
+        sound_tokenizer=sound_tokenizer,
         scheduler=scheduler(
             prediction_type="flow_prediction",
             use_flow_sigmas=True,
@@ -96,6 +115,23 @@ def build(folder: Path, **options: Any) -> None:
         enable_safety_checker=False,  # noise leaves a guardrail nothing to check
     )
     pipeline.save_pretrained(folder, max_shard_size=recipe.max_shard_size)
+    if recipe.distilled:
+        _make_distilled(folder)
+
+
+def _make_distilled(folder: Path) -> None:
+    """The weights stay as they are, since any weights can be held to the reference."""
+    scheduler: Any = FlowMatchEulerDiscreteScheduler
+    scheduler(stochastic_sampling=True).save_pretrained(folder / "scheduler")
+    index = {
+        "_class_name": "Cosmos3DistilledModularPipeline",
+        "_blocks_class_name": "Cosmos3DistilledBlocks",
+        "is_distilled": True,
+        "distilled_sigmas": [1.0, 0.9375, 0.8333, 0.625],
+        "enable_safety_checker": False,
+    }
+    (folder / "modular_model_index.json").write_text(json.dumps(index, indent=2))
+    (folder / "model_index.json").unlink()
 
 
 def _noise(recipe: Recipe, name: str, shape: Sequence[int]) -> Tensor:
@@ -131,10 +167,10 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
     relu2 = recipe.act == "relu2"
     extra = {
         "action_gen": True,
-        "action_dim": 8,
-        "num_embodiment_domains": 2,
+        "action_dim": ACTION_WIDTH if recipe.is_omni else 8,
+        "num_embodiment_domains": 32 if recipe.is_omni else 2,
         "sound_gen": True,
-        "sound_dim": 8,
+        "sound_dim": SOUND_CHANNELS,
     }
     # The real theta makes positions invisible on a grid a few tokens wide.
     sections, theta = [recipe.head_dim // 2 - 2 * spatial, spatial, spatial], 100.0
@@ -155,14 +191,16 @@ def _transformer(recipe: Recipe, vocab_size: int) -> Any:
         vocab_size=vocab_size,
         rope_axes_dim=sections,
         rope_theta=theta,
-        **(extra if recipe.extra_heads else {}),
+        **({} if recipe.vision_only else extra),
     )
     for name, parameter in model.named_parameters():
         values = _noise(recipe, name, parameter.shape)
         if "norm" in name:  # never all ones, or a mixed-up norm would go unnoticed
             is_query = "norm_q" in name or "norm_added_q" in name
             values = (1 + 0.2 * values) * (recipe.sharpness if is_query else 1)
-        elif parameter.ndim == 1:
+        elif name.startswith("action_proj") and ".fc." in name:  # a flat matrix for each domain
+            values /= math.sqrt(model.action_dim if "proj_in" in name else recipe.hidden)
+        elif parameter.ndim == 1 or name.startswith("action_proj"):
             values *= 0.1
         elif name != "embed_tokens.weight":
             values /= math.sqrt(parameter.shape[1])
@@ -213,6 +251,22 @@ def _vae(recipe: Recipe) -> Any:
                 values *= 0.55  # it follows an RMS norm, so this alone sets the contrast
         parameter.data = (values.bfloat16() if recipe.published_vae else values).cpu()
     return vae
+
+
+def _sound_tokenizer(recipe: Recipe) -> Any:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's older weight norm
+        build: Any = Cosmos3AVAEAudioTokenizer
+        tokenizer = build(vocoder_input_dim=SOUND_CHANNELS, dec_dim=4, encoder_enabled=False)
+    for name, parameter in tokenizer.named_parameters():
+        values = _noise(recipe, f"sound.{name}", parameter.shape)
+        if name.endswith(
+            "weight_g"
+        ):  # a filter's length. Where it adds up, it is short, or the wave would clip
+            values = (0.3 if "res_unit" in name or "decoder.conv2" in name else 1) * (1 + 0.1 * values)
+        elif not name.endswith("weight_v"):
+            values *= 0.02
+        parameter.data = values.cpu()
+    return tokenizer
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,6 +9,7 @@ pathways, and SP shards the generated tokens.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,9 @@ from mstar.layers.rotary import Rotation
 from mstar.layers.vocabulary import Vocabulary
 from mstar.layers.weights import Weights
 from mstar.models.cosmos3.architecture import TIME_FEATURES, TransformerConfig
-from mstar.models.cosmos3.grid import text_angles
+from mstar.models.cosmos3.ports import Port, load_ports
+from mstar.models.cosmos3.segments import text_angles
+from mstar.models.diffusion.sequence import Segment, SequenceShard, concatenate
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -137,8 +140,7 @@ class Transformer(Layer):
         )
         self.layers = nn.ModuleList(GenerationLayer(loader, f"layers.{at}") for at in range(count))
         self.norm = loader.norm("norm_moe_gen")
-        self.proj_in = Linear.whole(weights, "proj_in", config.patch_features, hidden, bias=True)
-        self.proj_out = Linear.whole(weights, "proj_out", hidden, config.patch_features, bias=True)
+        self.ports = nn.ModuleDict(load_ports(weights, config))
         # In float32 whatever the dtype: neighbouring timesteps are too close for bfloat16.
         self.time_in, self.time_out = (
             Linear.whole(weights, f"time_embedder.{name}", inputs, hidden, bias=True, dtype=torch.float32)
@@ -171,14 +173,21 @@ class Transformer(Layer):
         features = torch.cat([angles.cos(), angles.sin()], 1).to(self.device)
         return self.time_out(F.silu(self.time_in(features))).to(self.dtype)
 
-    def embed_patches(self, patches: Tensor, time: Tensor, clean: int) -> Tensor:
-        """The input of `forward`. The first `clean` tokens are the conditioning frame: no timestep."""
-        x = self.proj_in(patches.to(self.dtype))
-        x[clean:] += time
-        return x
+    def embed(self, sequence: SequenceShard, sample: Tensor, time: Tensor) -> Tensor:
+        """The input of `forward`. Tokens that are given get no timestep."""
+        rows = [
+            self._port(segment).embed(segment, sample[span, : segment.features].to(self.dtype))
+            for segment, span in sequence.spans()
+        ]
+        return concatenate(rows).addcmul_(sequence.is_noisy.to(self.dtype), time)
 
-    def forward(self, x: Tensor, prompt: Conditioning, tokens: Sequence[int]) -> Tensor:
-        """The velocity of this rank's tokens, in float32. `tokens` is the token count of each SP rank."""
+    def forward(self, x: Tensor, prompt: Conditioning, sequence: SequenceShard) -> Tensor:
+        """The velocity of this rank's tokens, in float32."""
         for layer, text in zip(self.layers, prompt.text, strict=True):
-            x = layer(x, self.heads, text, prompt.rotation, tokens)
-        return self.proj_out(self.norm(x)).float()
+            x = layer(x, self.heads, text, prompt.rotation, sequence.sizes)
+        x = self.norm(x)
+        rows = [self._port(segment).project(segment, x[span]) for segment, span in sequence.spans()]
+        return sequence.join(rows).float()
+
+    def _port(self, segment: Segment) -> Port:
+        return cast(Port, self.ports[segment.name])

@@ -1,39 +1,31 @@
-"""The nodes `vae_encoder` and `vae_decoder`, on diffusers' Wan VAE.
+"""The node `vae_decoder`, on diffusers' Wan VAE.
 
 The VAE is not sharded. In a TP x SP entry, the first rank loads and runs it and the others do nothing.
 """
 
-import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, unpatchify
-from PIL import Image
+from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from torch import Tensor
 
-from mstar.layers.convolution import best_conv3d, lacks_conv3d
-from mstar.layers.weights import Weights
-from mstar.models.checkpoint import read_json
-from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
-from mstar.models.diffusion.loading import WEIGHTS_STEM
+from mstar.layers.convolution import best_conv3d
+from mstar.mesh import Layout
 from mstar.models.cosmos3.architecture import Architecture
-from mstar.models.cosmos3.architecture import read_vae
-from mstar.models.diffusion.wan.decoding import StripDecoder
 from mstar.models.cosmos3.guardrail.checks import Guardrail
 from mstar.models.cosmos3.guardrail.verdict import Verdict
-from mstar.models.diffusion.media import Frames, write_media
 from mstar.models.cosmos3.options import Options
-from mstar.models.diffusion.picture import covering_size, open_picture
+from mstar.models.cosmos3.sound import AudioDecoder
+from mstar.models.diffusion.media import Frames, Sound, write_media
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
+from mstar.models.diffusion.wan.decoding import StripDecoder
+from mstar.models.diffusion.wan.half import HalfVae
 from mstar.models.diffusion.wan.strips import Strip
 from mstar.models.node import Node, NodeContext, RequestState, step
 from mstar.protocol.values import ResultFile
-
-log = logging.getLogger("mstar.cosmos3")
 
 
 @dataclass
@@ -45,7 +37,7 @@ class Decoding:
 class VaeDecoder(Node):
     """A step decodes one latent frame of one strip, so at most four frames are ever held as floats."""
 
-    weight_files = ("vae/*.safetensors",)
+    weight_files = ("vae/*.safetensors", *AudioDecoder.weight_files)
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
@@ -55,10 +47,14 @@ class VaeDecoder(Node):
             Architecture.read(context.checkpoint).pipeline
         )
         self.guardrail = Guardrail(checker, context.device) if checker and context.is_first else None
-        self.vae = HalfVae(context, "vae_decoder") if context.is_first else None
+        self.vae = HalfVae(context, context.checkpoint / "vae", "decoder") if context.is_first else None
+        is_placed = "audio_decoder" in Layout.of(context.config).nodes
+        self.audio_decoder = None if is_placed else AudioDecoder(context)
         self.writers = ThreadPoolExecutor(2, "write")  # two, so that a PNG need not wait for an mp4
 
     def warm_up(self) -> None:
+        if self.audio_decoder:
+            self.audio_decoder.warm_up()
         if self.vae:
             state = RequestState(0, Path())
             self.start(state, torch.zeros(len(self.vae.mean), 2, 2, 2))
@@ -69,6 +65,7 @@ class VaeDecoder(Node):
     def start(self, state: RequestState, latents: Tensor, strips: int = 1) -> None:
         if not (vae := self.vae):
             return
+        state.clear()  # of a try that ran out of memory
         _, count, height, width = latents.shape
         latents = (latents.to(self.context.device) / vae.inverse_std + vae.mean).to(self.context.dtype)
         pieces = (Strip.of(vae.config, height, strips, index) for index in range(strips))
@@ -99,6 +96,12 @@ class VaeDecoder(Node):
             del state["decoding"]
 
     @step
+    def decode_sound(self, state: RequestState, latents: Tensor) -> bytes | None:
+        """Where the deployment does not place `audio_decoder`."""
+        assert self.audio_decoder
+        return self.audio_decoder.decode_sound(state, latents)
+
+    @step
     def check_prompt(self, state: RequestState, prompt: str) -> Verdict:
         return self.guardrail.check_prompt(prompt) if self.guardrail else "failed"
 
@@ -111,7 +114,12 @@ class VaeDecoder(Node):
 
     @step
     def write(
-        self, state: RequestState, output_format: str, fps: float, quality: int
+        self,
+        state: RequestState,
+        output_format: str,
+        fps: float,
+        quality: int,
+        sound: tuple[bytes, int, int] | None = None,
     ) -> Future[ResultFile] | None:
         if not self.vae:
             return None
@@ -119,7 +127,7 @@ class VaeDecoder(Node):
         path, file = state.new_file()
 
         def run() -> ResultFile:
-            write_media(path, frames, output_format, fps, quality)
+            write_media(path, frames, output_format, fps, quality, Sound(*sound) if sound else None)
             return file
 
         return self.writers.submit(run)

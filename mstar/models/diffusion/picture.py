@@ -1,12 +1,8 @@
 """A client's picture: checking it, and decoding it to 8-bit RGB."""
 
-import base64
 import contextlib
 import io
 import math
-import re
-from collections.abc import Sequence
-from typing import Any
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 

@@ -77,7 +77,8 @@ class FlowEuler(Sampler):
         self.sample, self.done = history[:, 0].contiguous(), done
 
     def _advance(self, velocity: Tensor) -> Tensor:
-        sigma, following = self._scheduler.sigmas[self.done : self.done + 2]
+        sigmas: Tensor = self._scheduler.sigmas
+        sigma, following = sigmas[self.done], sigmas[self.done + 1]
         if not self._scheduler.config.stochastic_sampling:
             return self.sample + (following - sigma) * velocity
         clean, noise = self.sample - sigma * velocity, self._sequence.draw(self._generator, conditioned=False)

@@ -42,7 +42,7 @@ class Segment(ABC):
 
 
 class SequenceShard:
-    """One SP rank's run of the tokens. All that is random is drawn whole, so that it is the same on any mesh."""
+    """One SP rank's run of the tokens. Noise is drawn whole, so that it is the same on any mesh."""
 
     def __init__(self, segments: Sequence[Segment], sp_size: int, sp_rank: int, device: torch.device) -> None:
         self.segments = segments
@@ -76,7 +76,9 @@ class SequenceShard:
 
     def join(self, rows: Sequence[Tensor]) -> Tensor:
         """Rows of each segment, padded with zeros to one width."""
-        return concatenate([F.pad(x, (0, self.width - x.size(1))) if x.size(1) < self.width else x for x in rows])
+        return concatenate(
+            [F.pad(x, (0, self.width - x.size(1))) if x.size(1) < self.width else x for x in rows]
+        )
 
     def unpack(self, whole: Tensor) -> dict[str, Tensor]:
         parts = zip(self.segments, whole.split([each.tokens for each in self.segments]), strict=True)

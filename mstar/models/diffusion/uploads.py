@@ -31,7 +31,10 @@ class Upload(NamedTuple):
 def take_upload(fields: dict[str, Any], files: Sequence[bytes]) -> Upload | None:
     """The request's one picture or clip, which is removed from `fields`. Its bytes say which it is."""
     uploads = [Upload(data, bool(container_of(data))) for data in files]
-    uploads += [_from_data_uri(name, fields.pop(name)) for name in FIELDS if name in fields]
+    given = {name: fields.pop(name) for name in FIELDS if name in fields}
+    uploads += [
+        _from_data_uri(name, value) for name, value in given.items() if value or name not in CLIP_FIELDS
+    ]
     if len(uploads) > 1:
         field = uploads[-1].field
         raise Refused(f"{field}: send one image or one video to start from, not {len(uploads)}", field)

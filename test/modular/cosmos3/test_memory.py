@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers import Cosmos3OmniTransformer
+from mstar.models.cosmos3.grid import Grid
 
 from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.distributed import CommGroup
@@ -20,7 +21,6 @@ from mstar.models import NodeContext, RequestState
 from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.cosmos3.dit import Dit
 from mstar.models.cosmos3.footprint import transformer_bytes
-from mstar.models.cosmos3.grid import Grid
 from mstar.models.cosmos3.transformer import Transformer
 from test.support.cosmos3 import deployment, edited_checkpoint
 from test.support.ranks import run_ranks

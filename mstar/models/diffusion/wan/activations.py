@@ -5,7 +5,9 @@ the meta device. A convolution counts with a copy of its input and its output, w
 change their layout.
 """
 
-from mstar.models.diffusion.wan.config import VaeConfig
+from itertools import pairwise
+
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, VaeConfig
 from mstar.models.diffusion.wan.strips import Strip
 from mstar.models.memory import Bytes
 
@@ -13,10 +15,22 @@ FLOAT = 4  # bytes
 CACHED_FRAMES = 2  # of each causal convolution's input
 
 
-def encoding_bytes(config: VaeConfig, pixels: int, itemsize: int) -> int:
-    """Of one frame. The first stage is the worst, and every convolution before it has kept its input."""
-    features = config.base_dim * config.dim_mult[0] * pixels // (config.patch_size or 1) ** 2
-    return itemsize * ((2 * config.num_res_blocks + 11 + config.is_residual) * features + 9 * pixels)
+def encoding_bytes(config: VaeConfig, pixels: int, is_video: bool, itemsize: int) -> Bytes:
+    """The first stage is the worst. Beside it, every convolution has kept the last frames of its input."""
+    area = pixels // (config.patch_size or 1) ** 2
+    features = config.base_dim * config.dim_mult[0] * area
+    if not is_video:
+        return Bytes(
+            itemsize * ((2 * config.num_res_blocks + 11 + config.is_residual) * features + 9 * pixels), 0
+        )
+    channels = [config.base_dim * factor for factor in (1, *config.dim_mult)]
+    history = CACHED_FRAMES * sum(
+        (area >> 2 * stage) * (inputs + (2 * config.num_res_blocks - 1) * outputs)
+        for stage, (inputs, outputs) in enumerate(pairwise(channels))
+    )
+    # Of four frames each: three inputs that are kept, and a convolution's padded input and output, twice.
+    working = (FRAMES_PER_LATENT * (6 + config.is_residual) + 3 * CACHED_FRAMES) * features
+    return Bytes(itemsize * (history + working + 30 * pixels), itemsize * history)
 
 
 def decoding_bytes(config: VaeConfig, latents: tuple[int, int, int], strips: int, itemsize: int) -> Bytes:

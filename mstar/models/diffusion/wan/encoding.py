@@ -17,7 +17,9 @@ class ClipEncoder:
         self.frames = frames
         self._vae = vae
         self._latents: list[Tensor] = []
-        self._history = [None] * sum(isinstance(each, WanCausalConv3d) for each in vae.module.encoder.modules())
+        self._history = [None] * sum(
+            isinstance(each, WanCausalConv3d) for each in vae.module.encoder.modules()
+        )
 
     def encode_next(self) -> None:
         vae, count = self._vae, FRAMES_PER_LATENT if self._latents else 1

@@ -20,7 +20,7 @@ HALVES = {"encoder": ("encoder", "quant_conv"), "decoder": ("post_quant_conv", "
 
 
 class HalfVae:
-    """The other half stays on the meta device. Latents outside it are normalised by `mean` and `inverse_std`."""
+    """The other half stays on the meta device. `mean` and `inverse_std` normalise its latents."""
 
     def __init__(self, context: NodeContext, folder: Path, half: Literal["encoder", "decoder"]) -> None:
         weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
@@ -39,5 +39,3 @@ class HalfVae:
         config = self.module.config
         self.mean = torch.tensor(config.latents_mean, device=context.device).view(-1, 1, 1, 1)
         self.inverse_std = 1 / torch.tensor(config.latents_std, device=context.device).view(-1, 1, 1, 1)
-
-
