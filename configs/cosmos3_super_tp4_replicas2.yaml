@@ -1,4 +1,4 @@
-# Cosmos3-Super as two replicas of TP 4, on 8 devices. Each holds about 31 GB of the transformer in bfloat16.
+# Cosmos3-Super as two replicas of TP 4, on 8 devices. Each holds about 32 GB of the transformer in bfloat16.
 model: cosmos3_super
 node_groups:
   - node_names: [dit]

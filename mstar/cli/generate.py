@@ -1,41 +1,62 @@
-"""`mstar generate`: a small client that saves one image or video."""
+"""`mstar generate`: a small client that saves one image, video, sound or chunk of actions."""
 
 import base64
 import contextlib
 import json
-import time
-from collections.abc import Callable, Iterator
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    import httpx
+from mstar.cli import client
+from mstar.cli.client import Failure
 
-IMAGE_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
-VIDEO_FORMATS = {".mp4": "mp4", ".npy": "npy"}
-POLL_S = 0.25
-POLL_TIMEOUT_S = 30
-NOT_NOW = (429, 503)
-POLL_RETRIES = 5  # a second apart
-
-Show = Callable[[str, float | None], None]  # what is happening, and the percentage done
-
-
-class Failure(Exception):
-    def __init__(self, message: str, exit_code: int = 1) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
+# By suffix: what makes it, and the `output_format` to ask for.
+OUTPUTS = {
+    ".png": (client.make_image, "png"),
+    ".jpg": (client.make_image, "jpeg"),
+    ".jpeg": (client.make_image, "jpeg"),
+    ".webp": (client.make_image, "webp"),
+    ".mp4": (client.make_video, "mp4"),
+    ".npy": (client.make_video, "npy"),
+    ".wav": (client.make_sound, None),
+    ".json": (client.make_actions, None),
+}
 
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="What to generate.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="An image (.png, .jpg, .webp) or a video (.mp4, .npy).")
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            help="An image (.png, .jpg, .webp), a video (.mp4, .npy), sound (.wav) or actions (.json).",
+        ),
     ] = Path("out.mp4"),
     image: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The video's first frame.")
+    ] = None,
+    video: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="A clip to go on from, or to find actions in."),
+    ] = None,
+    keep: Annotated[str | None, typer.Option(metavar="first|last", help="The clip's end to use.")] = None,
+    condition_frames: Annotated[
+        str | None, typer.Option(metavar="0,1", help="The latent frames that the clip gives.")
+    ] = None,
+    sound: Annotated[bool, typer.Option("--sound", help="Give the video sound.")] = False,
+    action_mode: Annotated[
+        str | None, typer.Option(help="policy, forward_dynamics or inverse_dynamics.")
+    ] = None,
+    domain: Annotated[str | None, typer.Option(help="The robot, such as droid_lerobot.")] = None,
+    chunk: Annotated[int | None, typer.Option(help="How many actions.")] = None,
+    actions: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="JSON rows of actions to roll out.")
+    ] = None,
+    save_actions: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Where to save the actions that come with a video.")
     ] = None,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="In multiples of 16.")] = None,
     frames: Annotated[int | None, typer.Option("--frames", "--num-frames", help="4k+1.")] = None,
@@ -56,14 +77,19 @@ def generate(
     api_key: Annotated[str | None, typer.Option(envvar="MSTAR_API_KEY", help="The server's key.")] = None,
     wait: Annotated[float, typer.Option(help="Seconds to wait for a server that is starting or full.")] = 600,
 ) -> None:
-    """Ask a running server for an image or a video, and save it."""
+    """Ask a running server for an image, a video, sound or actions, and save that."""
     import httpx
 
     url = (url or f"http://{f'[{host}]' if ':' in host else host}:{port}").rstrip("/").removesuffix("/v1")
     url = url if "://" in url else f"http://{url}"
+    if output.suffix.lower() not in OUTPUTS or output.is_dir():
+        raise typer.BadParameter(f"name a file that ends in {', '.join(OUTPUTS)}", param_hint="--output")
+    if save_actions and not os.access(save_actions.parent, os.W_OK):
+        raise typer.BadParameter(f"cannot write in {save_actions.parent}", param_hint="--save-actions")
+    make, output_format = OUTPUTS[output.suffix.lower()]
     given = {
         "prompt": prompt,
-        "output_format": _format_of(output),
+        "output_format": output_format,
         "size": size,
         "num_frames": frames,
         "seconds": seconds,
@@ -73,38 +99,59 @@ def generate(
         "negative_prompt": negative_prompt,
         "seed": seed,
         "image": _data_uri(image) if image else None,
+        "video": _data_uri(video) if video else None,
+        "condition_video_keep": keep,
+        "condition_frame_indexes_vision": condition_frames,
+        "generate_sound": sound or None,
+        "action_mode": action_mode or ("forward_dynamics" if actions else None),
+        "domain_name": domain,
+        "action_chunk_size": chunk,
+        "action": _read_actions(actions) if actions else None,
         "n": 1,  # whatever the server's request_defaults say
     }
     body = {key: value for key, value in given.items() if value is not None} | dict(map(_field, param or []))
-    make = _make_image if output.suffix.lower() in IMAGE_FORMATS else _make_video
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     partial = output.with_name(f".{output.name}.partial")
     try:
         partial.touch()  # an unwritable folder shows now, and not after minutes of work
         timeout = httpx.Timeout(None, connect=10)
-        with httpx.Client(base_url=url, headers=headers, timeout=timeout) as client, _progress() as show:
-            used_seed = make(client, body, partial, wait, show)
+        with (
+            httpx.Client(base_url=url, headers=headers, timeout=timeout) as http,
+            client.showing_progress() as show,
+        ):
+            said = make(http, body, partial, wait, show)
         partial.replace(output)
+        _save_actions(said, save_actions)
     except (Failure, httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-        failure = _explain(error, url, output)
+        failure = client.explain(error, url, output)
         typer.echo(f"error: {failure}", err=True)
         raise typer.Exit(failure.exit_code) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    typer.echo(f"wrote {output}" + ("" if used_seed is None else f" (seed {used_seed})"))
+    if notice := said.get("notice"):
+        typer.echo(f"notice: {notice}", err=True)
+    typer.echo(f"wrote {output}" + (f" (seed {said['seed']})" if "seed" in said else ""))
 
 
-def _format_of(output: Path) -> str:
-    formats = IMAGE_FORMATS | VIDEO_FORMATS
-    if output.suffix.lower() not in formats or output.is_dir():
-        raise typer.BadParameter(f"name a file that ends in {', '.join(formats)}", param_hint="--output")
-    return formats[output.suffix.lower()]
+def _read_actions(file: Path) -> object:
+    try:
+        return json.dumps(json.loads(file.read_bytes()))  # as text, so that the server can name a NaN in it
+    except ValueError as error:
+        raise typer.BadParameter(f"{file} is not JSON: {error}", param_hint="--actions") from None
 
 
-def _data_uri(image: Path) -> str:
+def _save_actions(said: dict[str, Any], file: Path | None) -> None:
+    if "action" in said and file:
+        file.write_text(json.dumps(said["action"]["data"]))
+    elif "action" in said or file:
+        why = "--save-actions would keep its actions" if not file else f"it made no actions to save in {file}"
+        typer.echo(f"notice: {why}", err=True)
+
+
+def _data_uri(file: Path) -> str:
     """The server tells the format from the bytes."""
-    return f"data:application/octet-stream;base64,{base64.b64encode(image.read_bytes()).decode()}"
+    return f"data:application/octet-stream;base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def _field(assignment: str) -> tuple[str, object]:
@@ -115,120 +162,3 @@ def _field(assignment: str) -> tuple[str, object]:
         return key, json.loads(value)
     except ValueError:
         return key, value
-
-
-def _make_image(
-    client: "httpx.Client", body: dict[str, Any], file: Path, wait_s: float, show: Show
-) -> object:
-    picture = _submit(client, "/v1/images/generations", body, wait_s, show)["data"][0]
-    file.write_bytes(base64.b64decode(picture["b64_json"]))
-    return picture.get("seed")
-
-
-def _make_video(
-    client: "httpx.Client", body: dict[str, Any], file: Path, wait_s: float, show: Show
-) -> object:
-    import httpx
-
-    job = _submit(client, "/v1/videos", body, wait_s, show)
-    route = f"/v1/videos/{job['id']}"
-    is_worth_keeping = False
-    try:
-        while job["status"] in ("queued", "in_progress"):
-            show("queued" if job["status"] == "queued" else "generating", job["progress"])
-            time.sleep(POLL_S)
-            job = _poll(client, route)
-        if job["status"] != "completed":
-            raise Failure(f"the job failed: {(job.get('error') or {}).get('message')}")
-        show("downloading", 100)
-        is_worth_keeping = True  # if the download fails, the video can still be fetched by hand
-        with client.stream("GET", f"{route}/content") as reply, file.open("wb") as content:
-            content.writelines(_checked(reply).iter_bytes())
-        is_worth_keeping = False
-    finally:
-        if not is_worth_keeping:  # after Ctrl-C, this cancels the work
-            with contextlib.suppress(httpx.HTTPError):
-                client.delete(route, timeout=5)
-    return job.get("seed")
-
-
-def _poll(client: "httpx.Client", route: str) -> Any:
-    """A dropped connection or a proxy's 502 should not cancel minutes of work."""
-    import httpx
-
-    for _ in range(POLL_RETRIES):
-        with contextlib.suppress(httpx.TransportError):
-            if not (reply := client.get(route, timeout=POLL_TIMEOUT_S)).is_server_error:
-                return _checked(reply).json()
-        time.sleep(1)
-    return _checked(client.get(route, timeout=POLL_TIMEOUT_S)).json()
-
-
-def _submit(client: "httpx.Client", route: str, body: dict[str, Any], wait_s: float, show: Show) -> Any:
-    deadline = time.monotonic() + wait_s
-    while True:
-        show("generating" if "images" in route else "sending", None)
-        reply = client.post(route, json=body)
-        if reply.status_code not in NOT_NOW or time.monotonic() >= deadline:
-            return _checked(reply).json()
-        show(f"waiting: {_message(reply)}", None)
-        time.sleep(1)
-
-
-def _checked(reply: "httpx.Response") -> "httpx.Response":
-    if reply.is_success:
-        return reply
-    reply.read()
-    hint = " (give the key with --api-key or MSTAR_API_KEY)" if reply.status_code == 401 else ""
-    is_our_mistake = reply.status_code in (400, 413, 422)
-    raise Failure(
-        f"the server answered {reply.status_code}: {_message(reply)}{hint}", 2 if is_our_mistake else 1
-    )
-
-
-def _message(reply: "httpx.Response") -> str:
-    try:
-        return str(reply.json()["error"]["message"])
-    except (ValueError, KeyError, TypeError):
-        return reply.reason_phrase
-
-
-def _explain(error: Exception, url: str, output: Path) -> Failure:
-    import httpx
-
-    match error:
-        case Failure():
-            return error
-        case httpx.ConnectError() | httpx.ConnectTimeout():
-            return Failure(f"no server answers at {url}; start one with `mstar serve`, or name it with --url")
-        case httpx.InvalidURL() | httpx.UnsupportedProtocol():
-            return Failure(f"--url: cannot use {url}: {error}", 2)
-        case OSError():
-            return Failure(f"cannot write {output}: {error.strerror}")
-    return Failure(f"the request to {url} failed: {error}")
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Show]:
-    """A bar on a terminal, and otherwise a line for each change."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, lines = bar.add_task("", total=None), set()
-
-        def show(doing: str, percent: float | None) -> None:
-            bar.update(task, description=doing, completed=percent, total=None if percent is None else 100)
-            line = doing if percent is None else f"{doing} {percent:.0f}%"
-            if not console.is_terminal and line not in lines:
-                lines.add(line)
-                typer.echo(line, err=True)
-
-        yield show

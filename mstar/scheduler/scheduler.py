@@ -192,6 +192,9 @@ class Scheduler:
         self.queue.add(ticket, from_backlog=from_backlog)
         if self._timeout_s:
             self._set_deadline(ticket, self._timeout_s, "--timeout")
+        running = [each for each in self.queue if each in self._sessions]
+        if len(running) >= self.queue.max_running:  # it takes the place of one that it has overtaken
+            self._requeue_unstarted([each for each in running if each.position > ticket.position][-1:])
         self._admit()
         return ticket
 

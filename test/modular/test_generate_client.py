@@ -3,12 +3,12 @@
 import httpx
 import pytest
 
-from mstar.cli import generate
+from mstar.cli import client
 
 
-@pytest.mark.parametrize("failures", [generate.POLL_RETRIES, generate.POLL_RETRIES + 1])
+@pytest.mark.parametrize("failures", [client.POLL_RETRIES, client.POLL_RETRIES + 1])
 def test_a_job_outlasts_a_few_failed_polls(tmp_path, monkeypatch, failures):
-    monkeypatch.setattr(generate.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(client.time, "sleep", lambda seconds: None)
     polls = []
 
     def answer(request):
@@ -22,11 +22,11 @@ def test_a_job_outlasts_a_few_failed_polls(tmp_path, monkeypatch, failures):
         return httpx.Response(502 if len(polls) <= failures else 200, json={"status": "completed", "seed": 3})
 
     def make():
-        with httpx.Client(base_url="http://server", transport=httpx.MockTransport(answer)) as client:
-            return generate._make_video(client, {}, tmp_path / "out", 0, lambda *shown: None)
+        with httpx.Client(base_url="http://server", transport=httpx.MockTransport(answer)) as http:
+            return client.make_video(http, {}, tmp_path / "out", 0, lambda *shown: None)["seed"]
 
-    if failures > generate.POLL_RETRIES:
-        with pytest.raises(generate.Failure, match="502"):
+    if failures > client.POLL_RETRIES:
+        with pytest.raises(client.Failure, match="502"):
             make()
     else:
         assert make() == 3 and (tmp_path / "out").read_bytes() == b"video"

@@ -1,5 +1,6 @@
 """The memory plan: its formulas against the real nodes on the meta device, and `mstar plan`."""
 
+import dataclasses
 import json
 import re
 
@@ -9,12 +10,13 @@ from transformers import AutoConfig
 from mstar.config import DeploymentConfig, bundled_configs
 from mstar.mesh import Layout
 from mstar.models import Request, ShapeFlags
-from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.architecture import Architecture, SoundConfig
+from mstar.models.cosmos3.footprint import sound_decoder_bytes
 from mstar.models.cosmos3.published import PUBLISHED, TINY
 from mstar.models.memory_plan import Planner
 from mstar.models.registry import load_model
 from mstar.scheduler.memory_ledger import fit_together
-from test.support import cosmos3, llama
+from test.support import cosmos3, llama, modes
 from test.support.cosmos3_ranks import open_model, video
 from test.support.meta import MetaRank
 
@@ -33,6 +35,7 @@ def published(name, folder, tp, sp):
     changes = {
         "transformer/config.json": shapes.transformer.model_dump(mode="json") | {"num_hidden_layers": 2},
         "vae/config.json": shapes.vae.model_dump(mode="json", exclude_none=True),
+        "sound_tokenizer/config.json": shapes.sound.model_dump(mode="json"),
     }
     folder = cosmos3.edited_checkpoint(folder, changes)
     return open_model(cosmos3.deployment(folder, tp, sp, dtype="bfloat16", device="cuda"))
@@ -66,7 +69,7 @@ def test_the_transformers_formulas(name, tp, sp, size, frames, tmp_path):
 
 @pytest.mark.parametrize(
     ("size", "frames", "limit", "strips"),
-    [("320x192", 13, None, 1), ("1280x720", 13, 8 * GB, 4), ("1024x1024", 1, None, 1)],
+    [("320x192", 13, None, 1), ("1280x720", 13, 9 * GB, 4), ("1024x1024", 1, None, 1)],
 )
 def test_the_vaes_formulas(size, frames, limit, strips, tmp_path):
     model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 1)
@@ -81,6 +84,40 @@ def test_the_vaes_formulas(size, frames, limit, strips, tmp_path):
         peaks["vae_decoder.decode"], rel=0.1
     )
     assert usage.phases.get("encoding", 0) == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
+
+
+def test_the_formulas_of_a_clip_and_of_sound(tmp_path):
+    model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 1)
+    fields = {
+        "size": "832x480",
+        "num_frames": 17,
+        "num_inference_steps": 1,
+        "generate_sound": True,
+        "sound_duration": 8,
+    }
+    fields |= {"condition_frame_indexes_vision": [0, 3], "output_format": "mp4"}
+    request = video("a", 0, modes.MODES["video-to-video"].files, **fields)
+    rank, usage = MetaRank(model, 0, workspace=conv_copies), usage_of(model, request)
+    peaks = rank.run(request, until="vae_decoder.start").trace.peak_bytes
+    assert usage.phases["encoding"] == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
+    assert usage.phases["sound"] == pytest.approx(peaks["vae_decoder.decode_sound"], rel=0.1)
+    held = MetaRank(model, 0).run(request, until="dit.prepare").trace.held_bytes
+    assert usage.between_steps == pytest.approx(held, rel=0.1)
+    sound = rank.nodes["vae_decoder"].audio_decoder.module
+    assert sound_decoder_bytes(SoundConfig(), 2) == pytest.approx(
+        sum(each.nbytes for each in sound.parameters()), rel=0.01
+    )
+
+
+def test_the_formulas_of_actions(tmp_path):
+    model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 2)
+    request = dataclasses.replace(
+        modes.MODES["policy"].request, files=(cosmos3.encoded(cosmos3.photo(640, 400)),)
+    )
+    peaks = MetaRank(model, 0, workspace=conv_copies).run(request).trace.peak_bytes
+    usage = usage_of(model, request)
+    assert "decoding" not in usage.phases
+    assert usage.peak == pytest.approx(max(peaks.values()), rel=0.1)
 
 
 @pytest.mark.parametrize(("tp", "sp", "tokens"), [(1, 1, 300), (2, 2, 3000), (4, 1, 8000)])
@@ -112,7 +149,7 @@ def test_the_tiny_shapes_are_those_of_the_checkpoint():
         {**each.transformer.model_dump(exclude=free), **each.vae.model_dump(exclude=free)}
         for each in (TINY, built)
     )
-    assert ours == theirs
+    assert (ours, TINY.sound) == (theirs, built.sound)
 
 
 class TestThePlanCommand:
@@ -138,6 +175,21 @@ class TestThePlanCommand:
             "guardrail",
             "margin",
         }
+
+    @pytest.mark.parametrize(
+        ("flags", "phases"),
+        [
+            (["--sound"], {"sound", "decoding"}),
+            (["--input-frames", 5], {"encoding", "decoding"}),
+            (["--actions", 16], {"encoding"}),
+        ],
+    )
+    def test_each_mode_has_its_phases_and_fits_24_gb(self, plan, flags, phases):
+        planned = plan(*NANO_720P, "--device-memory", "24GB", *flags)
+        assert (
+            planned["fits"]
+            and planned["ranks"][0]["memory"].keys() & {"sound", "encoding", "decoding"} == phases
+        )
 
     def test_a_request_past_the_limits_is_named(self, mstar, caplog):
         assert "past its limits" not in mstar("plan", *NANO_720P)[2] + caplog.text

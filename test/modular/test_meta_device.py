@@ -7,40 +7,51 @@ import torch
 
 from mstar.layers.vocabulary import Vocabulary
 from mstar.models import Request
-from mstar.models.cosmos3 import dit, transformer, vae
+from mstar.models.cosmos3 import transformer, vae
+from mstar.models.diffusion import samplers
 from mstar.models.llama import transformer as llama_transformer
 from mstar.models.node import STEP_MARK
 from mstar.models.registry import MODELS, model_class
-from test.support import cosmos3, llama
+from test.support import cosmos3, llama, modes
 from test.support.cosmos3_ranks import open_model, video
 from test.support.meta import MetaRank, MisplacedTensor
 
 CLIP = {"size": "48x48", "num_frames": 5, "num_inference_steps": 4}
 PICTURE = (cosmos3.encoded(cosmos3.photo()),)
 TEXT = {"prompt_token_ids": [*range(11)], "max_tokens": 3, "ignore_eos": True}
+UNDECODED = {"until": "vae_decoder.start"}  # decoding is slow here, and the same in every mode
 # The checkpoint, the request, and how it is run.
 MODES = {
     "image": ("plain", Request("image", "a kite", {"size": "48x48", "num_inference_steps": 3}), {}),
     "video": ("plain", video("a kite", **CLIP), {}),
     "video from a picture": ("plain", video("a kite", 0, PICTURE, **CLIP), {}),
-    "no guidance": ("plain", video("a kite", guidance_scale=1, **CLIP), {}),
-    "guidance interval": ("plain", video("a kite", guidance_interval=[400, 1000], **CLIP), {}),
+    "no guidance": ("plain", video("a kite", guidance_scale=1, **CLIP), UNDECODED),
+    "guidance interval": ("plain", video("a kite", guidance_interval=[400, 1000], **CLIP), UNDECODED),
     "two outputs": ("plain", video("a kite", n=2, **CLIP), {}),
     "strips": ("plain", video("a kite", **CLIP), {"pieces": 2}),
     "resumed video": ("plain", video("a kite", 0, PICTURE, **CLIP), {"resumed": True}),
-    "the other branches": ("other", video("a kite", **CLIP), {}),
+    "the other branches": ("other", video("a kite", **CLIP), UNDECODED),
     "guardrail": ("guarded", video("a kite", **CLIP | {"size": "32x32"}), {}),
+    **{
+        name: (each.checkpoint, each.request, UNDECODED)
+        for name, each in (modes.MODES | modes.DISTILLED).items()
+    },
+    "resumed distilled": ("distilled", modes.DISTILLED["distilled"].request, {"resumed": True, **UNDECODED}),
+    "a node for sound": ("apart", modes.MODES["sound"].request, UNDECODED),
     "greedy text": ("llama", Request("text", "", TEXT | {"temperature": 0}), {}),
     "sampled text": ("qwen2", Request("text", "", TEXT | {"temperature": 1, "top_p": 0.9, "top_k": 5}), {}),
     "resumed text": ("qwen3", Request("text", "", TEXT | {"temperature": 0}), {"resumed": True}),
 }
 # The most in one call, on any rank. Each makes the host wait for the device.
 READS = {
+    "vae_encoder.read": 0,
     "vae_encoder.encode": 1,  # its result
     "dit.prepare": 0,
     "dit.start": 0,
     "dit.denoise": 2,  # the snapshot, and the check of UniPC's solve
-    "dit.finish": 2,  # whether the latents are finite, and the latents
+    "dit.finish": 1,  # the latents
+    "audio_decoder.decode_sound": 1,  # the samples
+    "vae_decoder.decode_sound": 1,
     "vae_decoder.start": 0,
     "vae_decoder.decode": 1,  # the frames
     "vae_decoder.check_prompt": 0,
@@ -59,6 +70,10 @@ def ranks_of(tmp_path_factory):
         if name == "guarded":
             checker = {"guardrail_checker": "test.support.cosmos3:Checker"}
             return cosmos3.deployment(cosmos3.checkpoint(), 2, 2, model_kwargs=checker)
+        if name == "apart":
+            fields = cosmos3.deployment(cosmos3.checkpoint(), 2, 2)
+            fields["node_groups"][0]["node_names"].append("audio_decoder")
+            return fields
         if name in cosmos3.RECIPES:
             return cosmos3.deployment(cosmos3.checkpoint(name), 2, 2)
         llama.save_checkpoint(folder := tmp_path_factory.mktemp(name), name)
@@ -76,11 +91,11 @@ def ranks_of(tmp_path_factory):
     return ranks
 
 
-def run(ranks, request, *, pieces=1, resumed=False):
+def run(ranks, request, *, resumed=False, **options):
     """The most reads of each step."""
     first, *others = ranks
-    snapshot = first.run(request).snapshots[1] if resumed else None
-    trace = first.run(request, pieces=pieces, snapshot=snapshot).trace
+    snapshot = first.run(request, **UNDECODED).snapshots[1] if resumed else None
+    trace = first.run(request, snapshot=snapshot, **options).trace
     traces = [trace, *(each.follow(trace).trace for each in others)]
     return {step: max(max(each.reads.get(step, [0])) for each in traces) for step in trace.reads}
 
@@ -94,7 +109,7 @@ def test_every_mode_keeps_to_its_device_and_reads_back_only_what_it_must(ranks_o
     assert most == READS
 
 
-@pytest.mark.parametrize("name", ["plain", "llama"])
+@pytest.mark.parametrize("name", ["plain", "distilled", "apart", "llama"])
 def test_warming_up_keeps_to_the_device(ranks_of, name):
     for rank in ranks_of(name):
         assert rank.warm_up() > 0
@@ -131,11 +146,11 @@ def before(function, mistake):
 
 Cosmos, Llama = transformer.Transformer, llama_transformer.Transformer
 MISTAKES = {
-    "linear": ("video", Cosmos, "embed_patches", before, on_cpu),
-    "add_": ("video", Cosmos, "embed_timesteps", after, on_cpu),
+    "linear": ("video", Cosmos, "embed", before, on_cpu),
+    "addcmul_": ("video", Cosmos, "embed_timesteps", after, on_cpu),
     "conv": ("strips", vae.StripDecoder, "__call__", before, on_cpu),
     "index": ("greedy text", Vocabulary, "forward", before, on_cpu),
-    "gloo": ("video", dit.Trajectory, "history", after, on_cpu),
+    "gloo": ("video", samplers.UniPC, "history", after, on_cpu),
     "size of its result": ("video", Cosmos, "forward", after, lambda x: x + x.nonzero().numel()),
     "got a CPU tensor": ("sampled text", Llama, "logits", before, on_cpu),
 }

@@ -22,7 +22,7 @@ RECIPES = {
         "max_shard_size": "500KB",
         "hidden": 100,
     },
-    "eight_kv": {"heads": 16, "kv_heads": 8, "head_dim": 8},
+    "eight_kv": {"heads": 16, "kv_heads": 8, "head_dim": 8, "vision_only": True},
     "distilled": {"distilled": True},
 }
 # 45 tokens, which no mesh here divides evenly but 3, on a latent grid that is odd both ways.

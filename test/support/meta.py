@@ -135,6 +135,15 @@ class Trace:
     held_bytes: int = 0  # the most between two steps
 
 
+@contextlib.contextmanager
+def _without_weight_files(dtype):
+    with contextlib.ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("mstar.models.") and hasattr(module, "Weights"):
+                patches.enter_context(mock.patch.object(module, "Weights", lambda *_: MetaWeights(dtype)))
+        yield
+
+
 class MetaRank:
     """The nodes of one rank. The checkpoint needs only its configs."""
 
@@ -148,12 +157,7 @@ class MetaRank:
                     groups = (meta_group(members, rank) for members in instance.groups_of(rank))
                     node = pkgutil.resolve_name(path)
                     context = NodeContext(config, Path(config.checkpoint), META, dtype, *groups)
-                    with (
-                        mock.patch.object(
-                            sys.modules[node.__module__], "Weights", lambda *_: MetaWeights(dtype)
-                        ),
-                        self._strictly(),
-                    ):
+                    with _without_weight_files(dtype), self._strictly():
                         self.nodes[name] = node(context)
 
     def warm_up(self):

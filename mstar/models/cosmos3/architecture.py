@@ -124,7 +124,10 @@ class Shapes:
             return self.why_no_actions
         if not self.transformer.sound_gen:
             return "this checkpoint's transformer was not trained with sound_gen"
-        return None if self.sound else "this checkpoint has no sound_tokenizer"
+        if not self.sound:
+            return "this checkpoint has no sound_tokenizer"
+        is_its_own = self.sound.vocoder_input_dim == self.transformer.sound_dim
+        return None if is_its_own else "this checkpoint's sound_tokenizer does not fit its transformer"
 
 
 @dataclass(frozen=True)
@@ -137,11 +140,6 @@ class Architecture(Shapes):
             raise ConfigError(
                 f"checkpoint: the VAE has {self.vae.z_dim} latent channels, but the transformer takes "
                 f"{self.transformer.latent_channel}; use the VAE that was published with it"
-            )
-        if self.sound and self.sound.vocoder_input_dim != self.transformer.sound_dim:
-            raise ConfigError(
-                f"checkpoint: the sound_tokenizer has {self.sound.vocoder_input_dim} latent channels, but the "
-                f"transformer makes {self.transformer.sound_dim}; use the one that was published with it"
             )
 
     @classmethod

@@ -30,7 +30,7 @@ class AudioDecoder(Node):
         assert context.checkpoint is not None
         is_on = Options.of(context.config.model_kwargs).enable_sound is not False
         self.module = None
-        if context.is_first and is_on and Architecture.read(context.checkpoint).sound:
+        if context.is_first and is_on and not Architecture.read(context.checkpoint).why_no_sound:
             try:
                 self.module = _load(context)
             except (ConfigError, NotImplementedError) as error:

@@ -17,6 +17,8 @@ from mstar.models.model import Refused
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 
 BT709 = 1  # in FFmpeg's lists of matrices, primaries and transfer functions alike
+# With its fastest kernels, x264 now and then makes another file of the same frames.
+X264 = {"crf": "18", "x264-params": "cpu-independent=1"}
 AAC_BITS_PER_SECOND = 96_000  # for each channel
 
 
@@ -48,7 +50,7 @@ def _write_mp4(path: Path, frames: Frames, fps: float, sound: Sound | None) -> N
     # faststart puts the index first, so that a browser plays while it downloads.
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "18"})
+        stream = container.add_stream("libx264", rate=rate, options=X264)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         # Players guess the colours of an untagged video from its size.

@@ -11,29 +11,35 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers import Cosmos3OmniTransformer
-from mstar.models.cosmos3.grid import Grid
 
 from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.distributed import CommGroup
 from mstar.layers.weights import MetaWeights
-from mstar.mesh import Layout, share, split_sizes
+from mstar.mesh import Layout
 from mstar.models import NodeContext, RequestState
 from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.cosmos3.dit import Dit
 from mstar.models.cosmos3.footprint import transformer_bytes
+from mstar.models.cosmos3.segments import Vision
 from mstar.models.cosmos3.transformer import Transformer
+from mstar.models.diffusion.sequence import SequenceShard
 from test.support.cosmos3 import deployment, edited_checkpoint
 from test.support.ranks import run_ranks
 
+OMNI = {"sound_gen": True, "sound_dim": 64, "action_gen": True, "action_dim": 64}
 SIZES = {
-    "cosmos3": {},
-    "cosmos3_super": {
+    "cosmos3": OMNI,
+    "cosmos3_droid": OMNI,
+    "cosmos3_super": OMNI
+    | {
         "num_hidden_layers": 64,
         "hidden_size": 5120,
         "intermediate_size": 25600,
         "num_attention_heads": 64,
     },
     "gigabyte": {
+        "sound_gen": False,
+        "action_gen": False,
         "num_hidden_layers": 14,
         "hidden_size": 1024,
         "intermediate_size": 4096,
@@ -43,7 +49,9 @@ SIZES = {
         "vocab_size": 32000,
     },
 }
-PUBLISHED = [name for name in bundled_configs() if name.startswith(("cosmos3_nano", "cosmos3_super"))]
+PUBLISHED = [
+    name for name in bundled_configs() if name.startswith(("cosmos3_nano", "cosmos3_super", "cosmos3_droid"))
+]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -100,13 +108,14 @@ def test_a_shipped_config_fits_the_published_shapes(name):
     assert weights.bytes / 1e9 == pytest.approx(int(stated), abs=0.5)
 
     del model.text_layers[1:-1], model.layers[2:]  # the rest are the same again
-    grid = Grid(config, 48, 45, 80)  # 1280x720, 189 frames
-    own = len(share(range(grid.tokens), sp.world_size, sp.rank))
+    video = Vision(config, (48, 45, 80), 24)  # 1280x720, 189 frames
+    sequence = SequenceShard([video], sp.world_size, sp.rank, torch.device("meta"))
+    own = sequence.sizes[sp.rank]
     prompt = model.encode_prompt(range(300), torch.empty(own, config.head_dim // 2, device="meta"))
     patches = torch.empty(own, config.patch_features, device="meta")
-    x = model.embed_patches(patches, model.embed_timesteps(torch.tensor([995]))[0], 0)
+    x = model.embed(sequence, patches, model.embed_timesteps(torch.tensor([995]))[0])
     tp.calls = 0
-    assert model(x, prompt, split_sizes(grid.tokens, sp.world_size)).shape == patches.shape
+    assert model(x, prompt, sequence).shape == patches.shape
     assert tp.calls == 4 and sp.calls <= 4  # two a layer each: q, k and v travel together
 
 
@@ -172,5 +181,6 @@ def test_each_vae_node_holds_its_own_half_and_plan_knows_how_much(one_rank):
     for node, other in (("vae_encoder", "decoder"), ("vae_decoder", "encoder")):
         module = one_rank.nodes[node].vae.module
         assert all(parameter.is_meta for parameter in getattr(module, other).parameters())
-        held = sum(parameter.nbytes for parameter in module.parameters() if not parameter.is_meta)
+        sound = one_rank.nodes[node].audio_decoder.module.parameters() if other == "encoder" else ()
+        held = sum(parameter.nbytes for parameter in [*module.parameters(), *sound] if not parameter.is_meta)
         assert one_rank.model.weight_bytes(node, 1, 0) == pytest.approx(held, rel=0.01)

@@ -7,8 +7,10 @@ from mstar.config import DeploymentConfig
 from mstar.distributed import CommGroup
 from mstar.layers.weights import MetaWeights, Weights
 from mstar.models.cosmos3.architecture import read_transformer
+from mstar.models.cosmos3.segments import Actions, Vision
 from mstar.models.cosmos3.transformer import Transformer
 from mstar.models.diffusion.loading import WEIGHTS_STEM
+from mstar.models.diffusion.sequence import SequenceShard
 from mstar.models.registry import load_model
 from test.support.cosmos3 import checkpoint, deployment
 
@@ -23,7 +25,10 @@ def load(folder, dtype=torch.float32, tp=ALONE, sp=ALONE):
 def velocity(model, tokens=7):
     torch.manual_seed(0)
     prompt = model.encode_prompt([1, 2, 3], torch.randn(tokens, model.config.head_dim // 2))
-    return model(torch.randn(tokens, model.config.hidden_size), prompt, [tokens])
+    segments = [Vision(model.config, (tokens - 2, 1, 1), 24), Actions(model.config, 24, 1, 2, 8, None)]
+    return model(
+        torch.randn(tokens, model.config.hidden_size), prompt, SequenceShard(segments, 1, 0, model.device)
+    )
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("plain", "float32"), ("other", "bfloat16")])

@@ -16,7 +16,7 @@ from mstar.models import Refused, Request
 from mstar.models.diffusion.media import write_media
 from mstar.models.diffusion.picture import open_picture
 from test.support.cosmos3 import checkpoint, data_uri, deployment, encoded, photo, pipeline
-from test.support.cosmos3_ranks import open_model
+from test.support.cosmos3_ranks import open_model, video
 
 PNG = encoded(photo())
 
@@ -72,8 +72,11 @@ def test_damaged_exif_is_ignored(kind):
 @pytest.mark.parametrize("source", [(101, 75), (30, 200), (80, 48)])
 def test_the_first_latent_frame_is_that_of_diffusers(one_rank, source):
     image = photo(*source)
+    (session,) = one_rank.run(
+        video("", 0, (encoded(image),), size="80x48", num_frames=5, num_inference_steps=1)
+    )
+    ours = session.snapshots[0]["given"]
     with torch.inference_mode():
-        ours = one_rank.nodes["vae_encoder"].encode(None, encoded(image), 80, 48)
         theirs, *_ = pipeline(checkpoint()).prepare_latents(
             image, num_frames=5, height=48, width=80, device="cpu", dtype=torch.float32
         )
@@ -87,7 +90,7 @@ def test_an_image_comes_as_a_file_a_data_uri_or_a_reference(model):
         ({"input_reference": {"image_url": data_uri(PNG)}}, ()),
     ]
     for params, files in ways:
-        assert model.accept(Request("video", "", params, files)).picture == PNG
+        assert model.accept(Request("video", "", params, files)).source.data == PNG
 
 
 def claiming(width, height):
@@ -103,7 +106,7 @@ def claiming(width, height):
         pytest.param(encoded(photo(), "JPEG")[:-400], "broken", id="truncated JPEG"),
         pytest.param(b"", "not a PNG, JPEG or WebP", id="empty"),
         pytest.param(encoded(photo(), "TIFF"), "not a PNG, JPEG or WebP", id="TIFF"),
-        pytest.param(b"\0\0\0\x18ftypisom" + bytes(40), "video-to-video", id="mp4"),
+        pytest.param(b"\0\0\0\x18ftypheic" + bytes(40), "not a PNG, JPEG or WebP", id="heic"),
         pytest.param(claiming(9000, 9000), "max_input_pixels", id="over the limit"),
         pytest.param(claiming(60000, 60000), "max_input_pixels", id="over Pillow's limit"),
         pytest.param(encoded(Image.new("L", (1, 20000))), "too narrow", id="a sliver"),

@@ -54,9 +54,9 @@ def accepted(model, modality="video", **params):
         ("output_compression", 50, "jpeg"),
         ("response_format", "url", "b64_json"),
         ("quality", "hd", "num_inference_steps"),
-        ("enable_sound", True, "sound is not served"),
-        ("action_mode", "policy", "actions are not served"),
-        ("video", "data:video/mp4;base64,AAAA", "video-to-video"),
+        ("sound", "data:audio/wav;base64,AAAA", "sound as an input is not served"),
+        ("edge", {"control_path": "x"}, "transfer with control videos is not served"),
+        ("video", "data:video/mp4;base64,AAAA", "not an mp4, mov or webm"),
         ("enable_safety_check", False, "only the operator"),
         ("enable_guardrail", False, "only the operator"),
         ("num_inference_step", 3, "did you mean num_inference_steps?"),
@@ -90,7 +90,7 @@ def test_fields_that_contradict_each_other_are_refused(model):
     assert "contradicts" in refusal(model, size="64x64", width=32).message
     assert "97 frames" in refusal(model, seconds=4, num_frames=9).message
     assert refusal(model, "image", num_frames=5).param == "num_frames"
-    assert "images and videos" in refusal(model, "text").message
+    assert "text reasoner is not served" in refusal(model, "text").message
 
 
 def test_the_defaults_are_those_of_m_star(model):

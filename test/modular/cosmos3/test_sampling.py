@@ -28,7 +28,7 @@ def frames(one_rank, prompt="a kite", **params):
             {"add_resolution_template": False, "add_duration_template": False},
         ),
         (
-            {"use_karras_sigmas": False, "flow_shift": 5},
+            {"flow_shift": 5},
             {"scheduler": {"use_karras_sigmas": False, "flow_shift": 5.0}},
         ),
         ({"guidance_interval": [0, 1000]}, {}),
@@ -94,7 +94,7 @@ def test_a_schedule_whose_first_timesteps_are_equal_runs_to_its_end(one_rank):
 
 
 def test_an_idle_flow_shift_is_pointed_out(one_rank):
-    [session] = one_rank.run(video("a kite", flow_shift=5, **CLIP))
+    [session] = one_rank.run(video("a kite", flow_shift=5, use_karras_sigmas=True, **CLIP))
     assert "use_karras_sigmas" in session.outputs[0].metadata["notice"]
 
 

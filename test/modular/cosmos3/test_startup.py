@@ -41,11 +41,11 @@ def test_a_bad_config_is_refused_without_the_checkpoint(fields, message):
         construct(**fields)
 
 
-def test_m_stars_keys_and_node_get_one_notice():
-    kwargs = {"cuda_graph": True, "graph_max_latent_area": 2000, "enable_sound": False}
+def test_m_stars_keys_get_one_notice():
+    kwargs = {"cuda_graph": True, "graph_max_latent_area": 2000}
     groups = [{"node_names": ["dit", "vae_decoder", "audio_decoder"], "ranks": [0]}]
     [notice] = construct(model_kwargs=kwargs, node_groups=groups).notices()
-    assert all(name in notice for name in [*kwargs, "audio_decoder"])
+    assert all(name in notice for name in kwargs) and "audio_decoder" not in notice
     assert construct().notices() == []
 
 

@@ -270,3 +270,11 @@ def test_a_flow_that_awaits_something_else_does_not_keep_the_ranks():
         idler, other = server.submit(steps=2, idles_s=10), server.submit(steps=5)
         assert (server.outcome(other), idler.is_finished) == (200, False)
         assert server.outcome(idler) == 200
+
+
+def test_a_cheap_request_takes_the_place_of_one_that_has_not_begun():
+    with Simulation("one", max_concurrent_requests=2) as server:
+        long = [server.submit(prompt, steps=100) for prompt in "abc"]
+        server.wait(1)
+        assert server.ask() == 200 and not any(each.is_finished for each in long)
+        assert [(server.outcome(each), each.restarts) for each in long] == [(200, 0)] * 3

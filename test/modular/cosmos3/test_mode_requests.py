@@ -1,0 +1,190 @@
+"""What the modes accept and refuse, the published requests, and defaults for each kind."""
+
+import json
+
+import pytest
+
+from mstar.config import ConfigError
+from mstar.models import Refused, Request
+from mstar.models.cosmos3.actions import DOMAINS
+from mstar.scheduler.queue import MUCH_CHEAPER
+from test.support import cosmos3
+from test.support.cosmos3_ranks import open_model
+from test.support.modes import ACTIONS, MODES
+
+PICTURE, CLIP = MODES["policy"].files, MODES["video-to-video"].files
+POLICY = {"action_mode": "policy", "domain_name": "pusht"}
+ROLL_OUT = {"action_mode": "forward_dynamics", "domain_name": "droid_lerobot"}
+
+
+def accept(model, files=(), outputs="video", **params):
+    first, *also = outputs.split(",")
+    return model.accept(Request(first, "a kite", params, files, 0, tuple(also)))
+
+
+def variant(name="plain", **fields):
+    return open_model(cosmos3.deployment(cosmos3.checkpoint(name), **fields))
+
+
+@pytest.mark.parametrize(
+    ("files", "params", "param", "cause"),
+    [
+        (CLIP, {"condition_frame_indexes_vision": [5]}, "condition_frame_indexes_vision", "0 to 4"),
+        (CLIP, {"condition_frame_indexes_vision": []}, "condition_frame_indexes_vision", "one or more"),
+        (CLIP, {"condition_frame_indexes_vision": [-1]}, "condition_frame_indexes_vision", "greater"),
+        (CLIP, {"condition_frame_indexes_vision": [4]}, "video", "has 15 frames, and this request needs 17"),
+        (CLIP, {"condition_video_keep": "middle"}, "condition_video_keep", "'first' or 'last'"),
+        (CLIP, {"num_frames": 1}, "video", "5 frames or more"),
+        (CLIP + PICTURE, {}, "image", "one image or one video"),
+        (PICTURE, {"condition_video_keep": "last"}, "condition_video_keep", "only to video-to-video"),
+        ((), {"video": "https://example.org/a.mp4"}, "video", "fetches no URL"),
+        ((), {"sound_duration": 2}, "sound_duration", "needs generate_sound"),
+        ((), {"sound_gen": "true", "fps": 0.1}, "generate_sound", "170 s .* limits.max_sound_s"),
+        ((), {"outputs": "image", "enable_sound": True}, "generate_sound", "an image has no sound"),
+        ((), {"outputs": "video,audio", "enable_sound": False}, "generate_sound", "has audio"),
+        ((), POLICY, "image", "send an image or a video"),
+        ((), {"domain_name": "av"}, "domain_name", "needs action_mode"),
+        (PICTURE, {"action_mode": "dance"}, "action_mode", "'policy'"),
+        (PICTURE, {"outputs": "action"}, "domain_name", "name the robot"),
+        (PICTURE, POLICY | {"domain_name": "r2d2"}, "domain_name", "droid_lerobot.*r2d2"),
+        (PICTURE, POLICY | {"domain_name": "libero"}, "raw_action_dim", "no usual width"),
+        (PICTURE, POLICY | {"domain_name": "libero", "raw_action_dim": 65}, "domain_name", "up to 64"),
+        (PICTURE, POLICY | {"raw_action_dim": 3}, "raw_action_dim", "width of 2, not 3"),
+        (PICTURE, POLICY | {"action_chunk_size": 0}, "action_chunk_size", "greater"),
+        (PICTURE, POLICY | {"action_chunk_size": 5000}, "action_chunk_size", "limits.max_frames"),
+        (PICTURE, POLICY | {"action_chunk_size": 8, "num_frames": 17}, "num_frames", "make 9 frames"),
+        (PICTURE, POLICY | {"resolution_tier": 360}, "resolution_tier", "256, 480, 704, 720"),
+        (PICTURE, POLICY | {"view_point": "above"}, "view_point", "'ego_view'"),
+        (PICTURE, POLICY | {"action": [[0, 0]]}, "action", "only forward_dynamics"),
+        (PICTURE, POLICY | {"action_mode": "inverse_dynamics"}, "video", "send one"),
+        (CLIP, POLICY | {"action_mode": "inverse_dynamics"}, "video", "too short"),
+        ((cosmos3.encoded(cosmos3.photo(90, 9)),), POLICY, "image", "less than 16"),
+        (PICTURE, ROLL_OUT, "action", "needs it"),
+        (PICTURE, ROLL_OUT | {"action": [[0] * 10, [0] * 7]}, "action", "row 1 has a width of 7, but .* 10"),
+        (
+            PICTURE,
+            ROLL_OUT | {"action": "[[0, NaN]]"},
+            "action",
+            r"\[0\]\[1\] should be a finite number, but is NaN",
+        ),
+        (PICTURE, ROLL_OUT | {"action": [[1e39] * 10]}, "action", "float32"),
+        (PICTURE, ROLL_OUT | {"action": [0.5] * 10}, "action", "a row of numbers"),
+        (PICTURE, ROLL_OUT | {"action": [[0] * 10], "outputs": "action"}, "action_mode", "gives no actions"),
+        ((), {"extra_params": "[1]"}, "extra_params", "JSON object"),
+        ((), {"extra_args": {"seed": 1}}, "extra_args", "send seed beside it"),
+        ((), {"extra_params": {"depth": True}}, "depth", "transfer with control videos is not served"),
+        ((), {"max_sequence_length": 9}, "prompt", "the 9 of max_sequence_length"),
+    ],
+)
+def test_a_refusal_names_its_field_and_its_cause(model, files, params, param, cause):
+    with pytest.raises(Refused, match=f"^{param}: .*{cause}") as caught:
+        accept(model, files, **params)
+    assert (caught.value.status, caught.value.param) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "kwargs", "params", "cause"),
+    [
+        ("plain", {"enable_sound": False}, {"generate_sound": True}, "model_kwargs.enable_sound is false"),
+        ("other", {}, {"generate_sound": True}, "no sound_tokenizer"),
+        ("other", {}, POLICY, "this checkpoint has 2 domains"),
+        ("eight_kv", {}, {"generate_sound": True}, "not trained with sound_gen"),
+        ("eight_kv", {}, POLICY, "not trained with action_gen"),
+        ("distilled", {}, {"generate_sound": True}, "distilled"),
+        ("distilled", {}, POLICY, "distilled"),
+        ("distilled", {}, {"num_inference_steps": 35}, "runs 4 steps"),
+        ("distilled", {}, {"guidance_scale": 6}, "without guidance"),
+        (
+            "plain",
+            {"guardrail_checker": "test.support.cosmos3:Checker"},
+            {"guardrails": False},
+            "only the operator",
+        ),
+    ],
+)
+def test_a_mode_that_the_deployment_lacks_is_named(checkpoint, kwargs, params, cause):
+    with pytest.raises(Refused, match=cause):
+        accept(variant(checkpoint, model_kwargs=kwargs), PICTURE, **params)
+
+
+def test_a_distilled_checkpoint_overrides_the_defaults_and_has_a_canary():
+    model = variant("distilled", request_defaults={"num_inference_steps": 9, "guidance_scale": 3})
+    for job in (accept(model), model.accept(model.canary())):
+        assert (job.settings.num_inference_steps, job.negative_ids) == (4, None)
+
+
+def test_every_domain_is_served(model):
+    for name, domain in DOMAINS.items():
+        width = {} if domain.width else {"raw_action_dim": 7}
+        assert accept(model, PICTURE, "action", domain_name=name, **width).settings.raw_action_dim == (
+            domain.width or 7
+        )
+
+
+def test_idle_values_of_the_modes_change_nothing(model):
+    idle = {
+        "generate_sound": "false",
+        "enable_sound": 0,
+        "sound_duration": 0,
+        "action_mode": "",
+        "action": [],
+    }
+    idle |= {"action_chunk_size": 0, "domain_name": "", "video": "", "condition_video_keep": ""}
+    assert accept(model, **idle) == accept(model)
+
+
+def test_extras_and_references_come_as_objects_or_as_a_forms_text(model):
+    fields = ROLL_OUT | {"action": ACTIONS.tolist(), "use_system_prompt": False}
+    reference = {"image_url": cosmos3.data_uri(PICTURE[0])}
+    expected = accept(model, PICTURE, **fields)
+    assert accept(model, extra_args=fields, image_reference=reference) == expected
+    assert accept(model, extra_params=json.dumps(fields), image_reference=json.dumps(reference)) == expected
+    clip = {"video_url": cosmos3.data_uri(CLIP[0], "video/mp4")}
+    assert accept(model, video_reference=clip, condition_frame_indexes_vision="1, 0").clean_frames == (0, 1)
+
+
+def test_a_requests_flow_shift_wins_over_karras_sigmas_by_default():
+    model = variant(request_defaults={"use_karras_sigmas": True})
+    assert accept(model, flow_shift=10).settings.use_karras_sigmas is False
+    assert accept(model).settings.use_karras_sigmas is True
+
+
+def test_each_kind_has_its_own_defaults():
+    image = {"num_inference_steps": 50, "guidance_interval": [400, 1000]}
+    sections = {"image": image, "video": {"size": "64x32", "generate_sound": True}, "action": {"fps": 15}}
+    model = variant(request_defaults={"num_inference_steps": 7, "domain_name": "umi", **sections})
+    image, video, action = (accept(model, PICTURE * (kind == "action"), kind).settings for kind in sections)
+    assert (image.num_inference_steps, image.guidance_interval, image.size) == (50, (400, 1000), "1024x1024")
+    assert (video.num_inference_steps, video.guidance_interval, video.size) == (7, None, "64x32")
+    assert (video.generate_sound, action.generate_sound, video.fps, action.fps) == (True, False, 24, 15)
+    assert (action.action_mode, action.domain_name, video.action_mode) == ("policy", "umi", None)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "cause"),
+    [
+        ({"image": {"num_frames": 9}}, "request_defaults.image.num_frames: an image has one frame"),
+        ({"video": {"steps": 9}}, "request_defaults.video.steps: .*num_inference_steps"),
+        ({"video": {"num_inference_steps": 999}}, "request_defaults.video.num_inference_steps: .*max_steps"),
+        ({"image": "fox.png"}, "request_defaults.image: .*mapping"),
+        ({"action_mode": "policy"}, "under request_defaults.action"),
+    ],
+)
+def test_a_bad_default_is_named(defaults, cause):
+    with pytest.raises(ConfigError, match=cause):
+        variant(request_defaults=defaults)
+
+
+def test_the_droid_model_knows_its_robot():
+    assert accept(variant(model="cosmos3_droid"), PICTURE, "action").settings.domain_name == "droid_lerobot"
+
+
+def test_actions_alone_are_cheap_enough_to_overtake_a_video_of_their_own_size(model):
+    alone, with_video = (model.cost(accept(model, PICTURE, kind, **POLICY)) for kind in ("action", "video"))
+    assert MUCH_CHEAPER * alone <= with_video
+
+
+def test_an_edit_cannot_move_sound_to_a_node_of_its_own(model):
+    groups = [{"node_names": ["dit", "vae_decoder", "audio_decoder"], "ranks": [0]}]
+    with pytest.raises(ConfigError, match="audio_decoder takes a restart"):
+        variant(node_groups=groups).inherit(model)
