@@ -160,7 +160,7 @@ def test_memory_that_another_program_has_is_named(prepare, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (30 * GB, 80 * GB))
     warning = prepare(device="cuda").hardware.warnings[0]
     assert "has only 30.0 GB free, but the memory plan counts on 80.0 GB" in warning
-    assert not prepare(device="cuda", device_memory="30GB").hardware.warnings
+    assert not prepare(device="cuda", device_memory=30 * GB).hardware.warnings
 
 
 def test_an_old_cudnn_is_named_where_it_matters(prepare, monkeypatch):
