@@ -25,8 +25,8 @@ KILLED_AT = 72  # percent of the job, of which denoising is 90
 
 
 class DitWithoutSnapshots(Dit):
-    def gather_history(self, *_: Any) -> None:
-        return None
+    def report(self, *_: Any) -> tuple[None, None]:
+        return None, None
 
 
 class Cosmos3WithoutSnapshots(Cosmos3):

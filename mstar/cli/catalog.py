@@ -9,10 +9,11 @@ def configs() -> None:
     """List the bundled deployment files."""
     for name, path in bundled_configs().items():
         config = load_config(path)
-        mesh = max(config.node_groups, key=lambda entry: entry.tp_size * entry.sp_size)
+        mesh = max(config.node_groups, key=lambda entry: entry.ranks_per_replica)
         ranks = f"{config.world_size} rank{'s' * (config.world_size > 1)}"
-        replicas = len(mesh.ranks) // (mesh.tp_size * mesh.sp_size)
-        shape = f"TP {mesh.tp_size} x SP {mesh.sp_size}" + f", {replicas} replicas" * (replicas > 1)
+        replicas = len(mesh.ranks) // mesh.ranks_per_replica
+        shape = f"TP {mesh.tp_size} x SP {mesh.sp_size}" + " x CFG 2" * (mesh.cfg_size > 1)
+        shape += f", {replicas} replicas" * (replicas > 1)
         print(f"{name:<28} {config.model:<14} {shape:<24} {ranks:<8} {path}")
 
 

@@ -11,7 +11,17 @@ from msgspec import json
 from mstar.cli import options
 from mstar.config import DeploymentConfig
 from mstar.logs import printable
-from mstar.mesh import AXES, Layout, Placement, Step, Strategy, creation_steps, resolve_strategy
+from mstar.mesh import (
+    AXES,
+    Axis,
+    Instance,
+    Layout,
+    Placement,
+    Step,
+    Strategy,
+    creation_steps,
+    resolve_strategy,
+)
 from mstar.mesh.single_points import single_points_of_failure
 from mstar.sizes import name_bytes
 
@@ -105,7 +115,7 @@ def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy)
             {
                 "nodes": each.nodes,
                 "ranks": each.ranks,
-                **{f"{axis}_groups": each.groups_along(axis) for axis in AXES},
+                **{f"{axis}_groups": each.groups_along(axis) for axis in _axes_of(each)},
             }
             | ({"graph_walks": each.graph_walks} if each.graph_walks else {})
             for each in layout.instances
@@ -141,6 +151,10 @@ def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy)
     }
 
 
+def _axes_of(instance: Instance) -> list[Axis]:
+    return [axis for axis in AXES if axis != "cfg" or instance.cfg_size > 1]
+
+
 def _needed_nodes(config: DeploymentConfig, layout: Layout) -> Collection[str]:
     """`plan` imports no model of the user's, so all of its nodes count."""
     from mstar.models.registry import MODELS, model_class
@@ -155,7 +169,7 @@ def _lines(config: DeploymentConfig, report: dict[str, Any], *, with_steps: bool
     counts = f"world size {report['world_size']}, {len(report['groups'])} groups"
     yield f"{config.model}: {counts}, {report['strategy']}"
     for instance in report["instances"]:
-        groups = {axis.upper(): instance[f"{axis}_groups"] for axis in AXES}
+        groups = {axis.upper(): found for axis in AXES if (found := instance.get(f"{axis}_groups"))}
         walks = f" in {', '.join(instance['graph_walks'])}" if "graph_walks" in instance else ""
         yield ""
         shape = " x ".join(f"{axis} {len(each[0])}" for axis, each in groups.items())

@@ -17,6 +17,8 @@ OTHER_NAMES = {
     "sp": "sp_size",
     "sequence_parallel_size": "sp_size",
     "ulysses_degree": "sp_size",
+    "cfg": "cfg_size",
+    "cfg_parallel_size": "cfg_size",
     "node": "node_names",
     "nodes": "node_names",
     "gpus": "ranks",

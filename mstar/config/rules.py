@@ -3,6 +3,7 @@
 A rule runs on whatever could be read, so that one fault does not hide the others.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
     sp_size: int | None
     graph_walks: list[str] | None  # empty for every walk
     min_sp_size: int | None = None
+    cfg_size: int | None = 1
 
     @classmethod
     def of(cls, entry: object) -> Self:
@@ -44,6 +46,7 @@ class Entry(NamedTuple):
             read("sp_size", lambda value: read_count(value, 1), 1),
             read("graph_walks", read_names, list[str]()),
             read("min_sp_size", lambda value: read_count(value, 1)),
+            read("cfg_size", lambda value: read_count(value, 1), 1),
         )
 
 
@@ -67,17 +70,22 @@ def entry_faults(entry: Entry) -> Iterator[Fault]:
     if entry.min_sp_size and entry.sp_size and entry.min_sp_size > entry.sp_size:
         message = f"{entry.min_sp_size} is more than sp_size {entry.sp_size}; give 1 to {entry.sp_size}"
         yield Fault(("min_sp_size",), message, (("sp_size",),))
+    if (entry.cfg_size or 1) > 2:
+        yield Fault(("cfg_size",), f"{entry.cfg_size} is more than the 2 passes of guidance; give 1 or 2")
     if entry.ranks is None:
         return
     if repeated := [rank for rank, times in Counter(entry.ranks).items() if times > 1]:
         yield Fault(("ranks",), f"the list repeats {_name_ranks(repeated)}; list each rank once")
-    if entry.tp_size and entry.sp_size and len(entry.ranks) % (block := entry.tp_size * entry.sp_size):
+    sizes = {"cfg_size": 2} if entry.cfg_size == 2 else {}
+    sizes |= {"tp_size": entry.tp_size or 0, "sp_size": entry.sp_size or 0}
+    if (block := math.prod(sizes.values())) and len(entry.ranks) % block:
+        product = " x ".join(f"{name} {size}" for name, size in sizes.items())
         count = "1 rank does" if len(entry.ranks) == 1 else f"{len(entry.ranks)} ranks do"
         yield Fault(
             ("ranks",),
-            f"{count} not divide by tp_size {entry.tp_size} x sp_size {entry.sp_size} = {block}; "
+            f"{count} not divide by {product} = {block}; "
             f"list a multiple of {block} ranks, or change the sizes",
-            (("tp_size",), ("sp_size",)),
+            tuple((name,) for name in sizes),
         )
 
 

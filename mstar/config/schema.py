@@ -74,7 +74,7 @@ class NodeGroup(Section):
     node_names: Names
     """Components of the model, such as dit."""
     ranks: RankList
-    """Cut into consecutive blocks of tp_size * sp_size, a replica each. A block is row-major [sp][tp]."""
+    """Cut into consecutive blocks, a replica each. A block is row-major [cfg][sp][tp]."""
     tp_size: Size = 1
     """Ranks that share the weights."""
     sp_size: Size = 1
@@ -83,6 +83,12 @@ class NodeGroup(Section):
     """M*'s request phases in which this entry applies."""
     min_sp_size: Size | None = None
     """How few SP rows an instance may go on with when ranks are lost. By default, sp_size."""
+    cfg_size: Size = 1
+    """1 or 2: halves that run the two passes of classifier-free guidance at once."""
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.cfg_size * self.sp_size * self.tp_size
 
     @model_validator(mode="after")
     def _ranks_fill_whole_blocks(self) -> Self:

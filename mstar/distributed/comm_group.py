@@ -1,6 +1,7 @@
 """`CommGroup`: the collectives that model code uses."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -108,6 +109,28 @@ class CommGroup:
         if self.world_size == 1:
             return x
         return torch.cat(self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes), gather_dim)
+
+    def exchange(
+        self, sends: Mapping[int, Tensor], shapes: Mapping[int, Sequence[int]], like: Tensor
+    ) -> dict[int, Tensor]:
+        """Point to point: send each position its tensor, and get one of `shapes` from each of those.
+
+        All members call, also those with nothing to send or get. All tensors have the dtype and the device
+        of `like`. Only these bytes move, and no order of sends and receives can deadlock.
+        """
+        if strangers := sorted({*sends, *shapes}.difference(range(self.world_size))):
+            raise ValueError(f"the peers are places in {self.group_members}, so one cannot be {strangers[0]}")
+        if any((x.dtype, x.device) != (like.dtype, like.device) for x in sends.values()):
+            raise ValueError(f"all tensors must be {like.dtype} on {like.device}, as `like` is")
+        if self.world_size == 1:
+            return {peer: sends[peer].reshape(shape) for peer, shape in shapes.items()}
+        pieces, counts = [like.new_empty(0)] * self.world_size, [0] * self.world_size
+        for peer, x in sends.items():
+            pieces[self._group_ranks[peer]] = x.detach()
+        for peer, shape in shapes.items():
+            counts[self._group_ranks[peer]] = math.prod(shape)
+        received = self._run(self._transport.backend.all_to_all, pieces, counts)
+        return {peer: received[self._group_ranks[peer]].view(shape) for peer, shape in shapes.items()}
 
     def _deal(
         self,

@@ -50,6 +50,7 @@ class WorkerParallelGroups:
         self.transports = dict(sorted(self.transports.items()))
         self.node_to_tp_group = self._groups_by_node("tp")
         self.node_to_sp_group = self._groups_by_node("sp")
+        self.node_to_cfg_group = self._groups_by_node("cfg")
 
     def groups_for(self, node: str, graph_walk: str) -> tuple[CommGroup, CommGroup]:
         """The TP and SP group of a node that several `node_groups` list, with different `graph_walks`."""

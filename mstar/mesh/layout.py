@@ -8,10 +8,10 @@ from typing import Literal
 from mstar.config import ConfigError, DeploymentConfig
 
 Ranks = tuple[int, ...]
-Axis = Literal["tp", "sp"]
+Axis = Literal["tp", "sp", "cfg"]
 
 # Innermost first: neighbours in an instance's `ranks` differ on the first axis.
-AXES: tuple[Axis, ...] = ("tp", "sp")
+AXES: tuple[Axis, ...] = ("tp", "sp", "cfg")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Instance:
                 tp 0   tp 1
         sp 0      3      1      TP groups (3, 1) and (2, 0)
         sp 1      2      0      SP groups (3, 2) and (1, 0)
+
+    With `cfg_size` 2 it has two such halves, for the two passes of classifier-free guidance. A CFG group
+    pairs the ranks that have the same position in each.
     """
 
     nodes: tuple[str, ...]
@@ -31,15 +34,21 @@ class Instance:
     sp_size: int
     graph_walks: tuple[str, ...] | None = None
     min_sp_size: int | None = None
+    cfg_size: int = 1
 
     @property
     def fewest_rows(self) -> int:
-        """How few SP rows it may go on with."""
+        """How few SP rows it may go on with, in each half."""
         return self.min_sp_size or self.sp_size
 
     @property
     def shape(self) -> dict[Axis, int]:
-        return {"tp": self.tp_size, "sp": self.sp_size}
+        return {"tp": self.tp_size, "sp": self.sp_size, "cfg": self.cfg_size}
+
+    @property
+    def mesh(self) -> tuple[Ranks, int, int]:
+        """All that decides its groups and its shards."""
+        return self.ranks, self.tp_size, self.sp_size
 
     def groups_along(self, axis: Axis) -> list[Ranks]:
         """The sets of ranks that differ on `axis` alone, each in the order of its shards."""
@@ -80,12 +89,12 @@ class Layout:
     def of(cls, config: DeploymentConfig) -> "Layout":
         instances = []
         for entry in config.node_groups:
-            block = entry.tp_size * entry.sp_size
+            block, nodes = entry.ranks_per_replica, tuple(entry.node_names)
             walks = tuple(entry.graph_walks) if entry.graph_walks else None
             for at in range(0, len(entry.ranks), block):
                 ranks = tuple(entry.ranks[at : at + block])
                 sizes = entry.tp_size, entry.sp_size
-                instances.append(Instance(tuple(entry.node_names), ranks, *sizes, walks, entry.min_sp_size))
+                instances.append(Instance(nodes, ranks, *sizes, walks, entry.min_sp_size, entry.cfg_size))
         return cls(config.world_size, tuple(instances))
 
     @cached_property
@@ -100,7 +109,7 @@ class Layout:
 
     def replicas(self, node: str) -> list[Instance]:
         """The distinct instances that run a node."""
-        distinct = {(each.ranks, each.tp_size): each for each in self.instances if node in each.nodes}
+        distinct = {each.mesh: each for each in self.instances if node in each.nodes}
         return list(distinct.values())
 
     def ranks_by_host(self, hosts: int) -> list[range]:

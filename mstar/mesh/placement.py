@@ -58,6 +58,7 @@ class Domain:
                 ranks=list(self.torch_ranks(each.ranks)),
                 tp_size=each.tp_size,
                 sp_size=each.sp_size,
+                cfg_size=each.cfg_size,
                 graph_walks=list(each.graph_walks) if each.graph_walks else None,
             )
             for each in self.instances
@@ -76,7 +77,7 @@ class Domain:
 
     @cached_property
     def _identity(self) -> frozenset[object]:
-        meshes = ((node, each.ranks, each.tp_size) for each in self.instances for node in each.nodes)
+        meshes = ((node, each.mesh) for each in self.instances for node in each.nodes)
         return frozenset([*self.ranks, *meshes, self.rehearsed])
 
     @cached_property

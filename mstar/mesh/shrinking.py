@@ -40,11 +40,18 @@ def domains_without(domains: Sequence[Domain], lost: Set[int]) -> tuple[Domain, 
 
 
 def _without(instance: Instance, lost: Set[int]) -> Instance | None:
-    """An SP row holds one whole copy of the weights, so it goes or stays whole."""
-    rows = [row for row in instance.tp_groups if lost.isdisjoint(row)]
-    if len(rows) < instance.fewest_rows:
+    """An SP row holds one whole copy of the weights, so it goes or stays whole, and may change halves."""
+    rows, size = instance.tp_groups, instance.sp_size
+    halves = [
+        [row for row in rows[first : first + size] if lost.isdisjoint(row)]
+        for first in range(0, len(rows), size)
+    ]
+    size = sum(map(len, halves)) // len(halves)
+    if size < instance.fewest_rows:
         return None
-    return dataclasses.replace(instance, ranks=sum(rows, ()), sp_size=len(rows))
+    spare = [row for half in halves for row in half[size:]]
+    ranks = tuple(rank for half in halves for row in (half + spare)[:size] for rank in row)
+    return dataclasses.replace(instance, ranks=ranks, sp_size=size)
 
 
 def rehearsals(layout: Layout, taken: Set[int], returning: Set[int], failed: Set[int]) -> list[Domain]:
@@ -58,7 +65,9 @@ def rehearsals(layout: Layout, taken: Set[int], returning: Set[int], failed: Set
         together = [row for row in rows if failed.isdisjoint(row) and not returning.isdisjoint(row)]
         for part in filter(None, [together, *([row] for row in rows if not failed.isdisjoint(row))]):
             parts.append(
-                dataclasses.replace(instance, ranks=sum(part, ()), sp_size=len(part), min_sp_size=None)
+                dataclasses.replace(
+                    instance, ranks=sum(part, ()), sp_size=len(part), min_sp_size=None, cfg_size=1
+                )
             )
     # A rank whose row is not free can only try its device.
     alone = set(range(layout.world_size)).intersection({*returning, *failed}) - {*taken}

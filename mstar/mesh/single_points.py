@@ -13,6 +13,7 @@ def single_points_of_failure(placement: Placement, needed: Collection[str]) -> I
     nodes = [node for node in placement.layout.nodes if node in needed]
     for node in nodes:
         yield from _joined_replicas(placement, node)
+    yield from _rigid_neighbours(placement)
     if replicated := next((node for node in nodes if len(placement.domains_with(node)) > 1), None):
         yield from _shared_nodes(placement, nodes, replicated)
         yield from _shared_hosts(placement, replicated)
@@ -27,6 +28,17 @@ def _joined_replicas(placement: Placement, node: str) -> Iterator[str]:
                 f"each of {name_ranks(domain.ranks)} is a single point of failure for "
                 f"{len(replicas)} replicas of {node}, since other nodes' meshes join them in one "
                 f"failure domain. Place {names or 'each node'} within each replica's own ranks."
+            )
+
+
+def _rigid_neighbours(placement: Placement) -> Iterator[str]:
+    for domain in placement.domains:
+        meshes = [each for each in domain.instances if len(each.ranks) > 1]
+        elastic = [each for each in meshes if each.fewest_rows < each.sp_size]
+        for rigid in (each for each in meshes if elastic and each not in elastic):
+            yield (
+                f"each of {name_ranks(rigid.ranks)} is a single point of failure in spite of the min_sp_size "
+                f"of {elastic[0].nodes[0]}, since {rigid.nodes[0]} cannot shrink. Give its entry one too."
             )
 
 

@@ -20,6 +20,7 @@ class Place(NamedTuple):
     tp_size: int
     sp_size: int
     position: int  # in its instance
+    cfg_size: int = 1
 
     @property
     def tp_rank(self) -> int:
@@ -27,7 +28,15 @@ class Place(NamedTuple):
 
     @property
     def sp_rank(self) -> int:
-        return self.position // self.tp_size
+        return self.position // self.tp_size % self.sp_size
+
+    @property
+    def cfg_rank(self) -> int:
+        return self.position // (self.tp_size * self.sp_size)
+
+    @property
+    def is_in_first_sp_group(self) -> bool:
+        return self.tp_rank == self.cfg_rank == 0
 
 
 Places = Mapping[str, Place]  # by node

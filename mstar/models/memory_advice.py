@@ -50,11 +50,12 @@ def _mesh_changes(planner: Planner, rank: RankPlan, is_enough: Callable[[RankPla
         except ConfigError:  # the model has too few heads for that mesh
             return False
 
-    for node, (tp, sp, _) in places.items():
-        for grown in ([Place(tp * by, sp, 0) for by in FACTORS], [Place(tp, sp * by, 0) for by in FACTORS]):
+    for node, (tp, sp, _, cfg) in places.items():
+        for sizes in ([(tp * by, sp) for by in FACTORS], [(tp, sp * by) for by in FACTORS]):
+            grown = (Place(*each, 0, cfg) for each in sizes)
             if enough := next((each for each in grown if helps(places | {node: each})), None):
                 mesh = f"tp_size: {enough.tp_size} and sp_size: {enough.sp_size}"
-                yield f"give {node} {mesh}, on {enough.tp_size * enough.sp_size} ranks"
+                yield f"give {node} {mesh}, on {cfg * enough.tp_size * enough.sp_size} ranks"
     for node in list(places)[1:]:
         rest = {other: place for other, place in places.items() if other != node}
         if helps(rest) and helps({node: Place(1, 1, 0)}):

@@ -107,7 +107,9 @@ class Planner:
         for node in self.model.nodes:
             for instance in layout.replicas(node):
                 for position, rank in enumerate(instance.ranks):
-                    places[rank][node] = Place(instance.tp_size, instance.sp_size, position)
+                    places[rank][node] = Place(
+                        instance.tp_size, instance.sp_size, position, instance.cfg_size
+                    )
         ranks = {}
         for rank in sorted({rank for instance in layout.instances for rank in instance.ranks}):
             if not (each := self.plan_rank(places[rank], limit_of(rank))):

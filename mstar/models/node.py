@@ -1,9 +1,10 @@
 """`Node`: a model component on the ranks. A step is one call of one of its methods by a flow."""
 
 import contextlib
+import importlib
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -67,6 +68,10 @@ class Call(NamedTuple):
     args: dict[str, Any]
 
 
+def _group_of_one() -> Any:
+    return importlib.import_module("mstar.distributed").CommGroup([0], 0)  # by name: it imports torch
+
+
 @dataclass(frozen=True)
 class NodeContext:
     """Everything a node is given. There are no global groups."""
@@ -79,11 +84,18 @@ class NodeContext:
     sp: "CommGroup"
     advance: Callable[[], None] = lambda: None
     """Reports progress during a long load, which resets the `startup_timeout_s` timer."""
+    cfg: "CommGroup" = field(default_factory=_group_of_one)
+    """This rank, and with `cfg_size: 2` the one that has the same shards in the other half."""
 
     @property
     def is_first(self) -> bool:
         """Whether this rank's results are the ones that the flow gets."""
-        return self.tp.rank == 0 and self.sp.rank == 0
+        return self.is_in_first_sp_group and self.sp.rank == 0
+
+    @property
+    def is_in_first_sp_group(self) -> bool:
+        """Whether the first rank is in `sp`, so that what `sp` gathers can reach the flow."""
+        return self.tp.rank == 0 and self.cfg.rank == 0
 
 
 class Node:

@@ -156,6 +156,7 @@ class Rank:
                 self.view.node_to_tp_group[name].renumbered(self.domain.ranks),
                 self.view.node_to_sp_group[name].renumbered(self.domain.ranks),
                 self.advance,
+                self.view.node_to_cfg_group[name].renumbered(self.domain.ranks),
             )
 
         # A rank that only tries its device must not count as a load that needs no weights.

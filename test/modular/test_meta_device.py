@@ -27,6 +27,9 @@ MODES = {
     "video from a picture": ("plain", video("a kite", 0, PICTURE, **CLIP), {}),
     "no guidance": ("plain", video("a kite", guidance_scale=1, **CLIP), UNDECODED),
     "guidance interval": ("plain", video("a kite", guidance_interval=[400, 1000], **CLIP), UNDECODED),
+    "step cache": ("plain", video("a kite", step_cache=True, **CLIP), UNDECODED),
+    "resumed step cache": ("plain", video("a kite", step_cache=True, **CLIP), {"resumed": True, **UNDECODED}),
+    "halves, and a shared decoder": ("halves", video("a kite", guidance_interval=[400, 1000], **CLIP), {}),
     "two outputs": ("plain", video("a kite", n=2, **CLIP), {}),
     "strips": ("plain", video("a kite", **CLIP), {"pieces": 2}),
     "resumed video": ("plain", video("a kite", 0, PICTURE, **CLIP), {"resumed": True}),
@@ -48,7 +51,7 @@ READS = {
     "vae_encoder.encode": 1,  # its result
     "dit.prepare": 0,
     "dit.start": 0,
-    "dit.denoise": 2,  # the snapshot, and the check of UniPC's solve
+    "dit.denoise": 3,  # the snapshot, the check of UniPC's solve, and the step cache's change
     "dit.finish": 1,  # the latents
     "audio_decoder.decode_sound": 1,  # the samples
     "vae_decoder.decode_sound": 1,
@@ -73,6 +76,10 @@ def ranks_of(tmp_path_factory):
         if name == "apart":
             fields = cosmos3.deployment(cosmos3.checkpoint(), 2, 2)
             fields["node_groups"][0]["node_names"].append("audio_decoder")
+            return fields
+        if name == "halves":
+            fields = cosmos3.deployment(cosmos3.checkpoint(), 1, 2, cfg=2)
+            fields["node_groups"][1] |= {"ranks": "0-3", "sp_size": 4}
             return fields
         if name in cosmos3.RECIPES:
             return cosmos3.deployment(cosmos3.checkpoint(name), 2, 2)
@@ -109,7 +116,7 @@ def test_every_mode_keeps_to_its_device_and_reads_back_only_what_it_must(ranks_o
     assert most == READS
 
 
-@pytest.mark.parametrize("name", ["plain", "distilled", "apart", "llama"])
+@pytest.mark.parametrize("name", ["plain", "distilled", "apart", "halves", "llama"])
 def test_warming_up_keeps_to_the_device(ranks_of, name):
     for rank in ranks_of(name):
         assert rank.warm_up() > 0

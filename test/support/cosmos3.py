@@ -1,6 +1,7 @@
 """Tiny Cosmos3 checkpoints, and what the unmodified diffusers pipeline makes of them."""
 
 import base64
+import contextlib
 import functools
 import io
 import json
@@ -52,16 +53,16 @@ def edited_checkpoint(folder, changes, name="plain"):
     return folder
 
 
-def deployment(folder, tp=1, sp=1, **fields):
+def deployment(folder, tp=1, sp=1, cfg=1, **fields):
     """Its collectives go through torch.distributed, as on GPUs, unless `shared_memory=True`."""
-    ranks = list(range(tp * sp))
+    ranks = list(range(cfg * sp * tp))
     return {
         "model": "cosmos3",
         "checkpoint": str(folder),
         "device": "cpu",
         "shared_memory": False,
         "node_groups": [
-            {"node_names": ["dit"], "ranks": ranks, "tp_size": tp, "sp_size": sp},
+            {"node_names": ["dit"], "ranks": ranks, "tp_size": tp, "sp_size": sp, "cfg_size": cfg},
             {"node_names": ["vae_encoder", "vae_decoder"], "ranks": [0]},
         ],
         **fields,
@@ -78,6 +79,19 @@ def pipeline(folder, dtype="float32"):
     )
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+@contextlib.contextmanager
+def sea_cache(folder):
+    """Within it, the references of `folder` have diffusers' step cache."""
+    from diffusers import SeaCacheConfig
+
+    transformer = pipeline(folder, "float32").transformer
+    transformer.enable_cache(SeaCacheConfig())
+    try:
+        yield
+    finally:
+        transformer.disable_cache()
 
 
 def reference(folder, prompt, *, seed, size, num_frames=1, dtype="float32", scheduler=None, **arguments):

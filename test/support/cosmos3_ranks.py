@@ -40,6 +40,7 @@ def load_nodes(config, view, device="cpu"):
                 dtype,
                 view.node_to_tp_group[name],
                 view.node_to_sp_group[name],
+                cfg=view.node_to_cfg_group[name],
             )
         )
         for name, path in load_model(config).nodes.items()

@@ -155,8 +155,9 @@ class MetaRank:
             for instance in Layout.of(config).replicas(name):
                 if rank in instance.ranks:
                     groups = (meta_group(members, rank) for members in instance.groups_of(rank))
+                    cfg = meta_group(instance.group_along("cfg", rank), rank)
                     node = pkgutil.resolve_name(path)
-                    context = NodeContext(config, Path(config.checkpoint), META, dtype, *groups)
+                    context = NodeContext(config, Path(config.checkpoint), META, dtype, *groups, cfg=cfg)
                     with _without_weight_files(dtype), self._strictly():
                         self.nodes[name] = node(context)
 

@@ -1,6 +1,7 @@
 """Cosmos3's modes: a request for each, and what unmodified diffusers makes of it."""
 
 import base64
+import contextlib
 import functools
 import json
 from dataclasses import dataclass, field
@@ -83,7 +84,7 @@ def _distilled_pipeline():
 
     folder, parts = (
         cosmos3.checkpoint("distilled"),
-        cosmos3.pipeline(cosmos3.checkpoint()),
+        cosmos3.pipeline(cosmos3.checkpoint(), "float32"),
     )  # the same weights
     pipeline = Cosmos3DistilledBlocks().init_pipeline()
     pipeline.update_components(
@@ -103,7 +104,9 @@ def expected(mode):
     import torch
     from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import CosmosActionCondition
 
-    fields = dict(mode.fields)
+    fields = {"num_inference_steps": STEPS, **mode.fields}
+    steps = fields.pop("num_inference_steps")
+    cache = cosmos3.sea_cache(cosmos3.checkpoint()) if fields.pop("step_cache", False) else None
     given = {"image": {"image": cosmos3.photo()}, "video": {"video": FRAMES}, None: {}}[mode.source]
     if "size" in fields:
         fields["width"], fields["height"] = map(int, fields.pop("size").split("x"))
@@ -119,10 +122,11 @@ def expected(mode):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        if mode.checkpoint == "distilled":
-            return Result(np.stack(_distilled_pipeline()(**arguments, output="videos")))
-        pipeline = cosmos3.pipeline(cosmos3.checkpoint())
-        made = pipeline(**arguments, num_inference_steps=STEPS, enable_sound="audio" in mode.outputs)
+        with cache or contextlib.nullcontext():
+            if mode.checkpoint == "distilled":
+                return Result(np.stack(_distilled_pipeline()(**arguments, output="videos")))
+            pipeline = cosmos3.pipeline(cosmos3.checkpoint(), "float32")
+            made = pipeline(**arguments, num_inference_steps=steps, enable_sound="audio" in mode.outputs)
     finally:
         torch.set_num_threads(threads)
     return Result(

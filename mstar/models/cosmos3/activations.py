@@ -13,6 +13,8 @@ from mstar.models.memory import Bytes, Place
 
 FLOAT = 4  # bytes. The sampler works in float32, whatever the dtype
 SAMPLER_TENSORS = 4  # the patches, and what UniPC carries between timesteps
+CACHE_TENSORS = 4  # the step cache's residuals
+FILTER_TENSORS = 4  # of the whole latents, for its indicator
 
 
 class DitShard:
@@ -28,18 +30,29 @@ class DitShard:
 
     def conditioning_bytes(self, tokens: int, prompts: Sequence[int]) -> int:
         """Each prompt's keys and values, and its RoPE for the rank's tokens."""
+        prompts = self._own_prompts(prompts)
         cache = self._config.num_hidden_layers * len(self._own.kv) * sum(prompts)
         return 2 * (cache + len(prompts) * self._own_tokens(tokens)) * self._config.head_dim * self._itemsize
 
-    def denoising_bytes(self, tokens: int, prompts: Sequence[int]) -> Bytes:
+    def denoising_bytes(self, tokens: int, prompts: Sequence[int], caches_steps: bool) -> Bytes:
         own, config = self._own_tokens(tokens), self._config
         patches, all_patches = (count * config.patch_features * FLOAT for count in (own, tokens))
-        held = SAMPLER_TENSORS * patches + patches // FLOAT  # the last is the mask
+        tensors, watched = (
+            SAMPLER_TENSORS + CACHE_TENSORS * caches_steps,
+            caches_steps and not self._place.position,
+        )
+        held = tensors * patches + watched * all_patches + patches // FLOAT  # the last is the mask
+        prompts = self._own_prompts(prompts)
+        longest = max(prompts, default=0)
         embedded = own * config.hidden_size * self._itemsize
-        forward = embedded + (len(prompts) - 1) * patches + self._layer_bytes(tokens, max(prompts))
-        snapshot = SAMPLER_TENSORS * (patches + (2 * all_patches if self._place.sp_size > 1 else 0))
-        update = embedded + 2 * patches + max(6 * patches, 0 if self._place.tp_rank else snapshot)
-        return Bytes(max(held + max(forward, update), self._text_bytes(max(prompts))), held)
+        forward = embedded + (len(prompts) - 1 + caches_steps) * patches + self._layer_bytes(tokens, longest)
+        snapshot = tensors * (patches + (2 * all_patches if self._place.sp_size > 1 else 0))
+        snapshot += caches_steps * SAMPLER_TENSORS * patches + watched * FILTER_TENSORS * all_patches
+        update = embedded + 2 * patches + max(6 * patches, snapshot * self._place.is_in_first_sp_group)
+        return Bytes(max(held + max(forward, update), self._text_bytes(longest)), held)
+
+    def _own_prompts(self, prompts: Sequence[int]) -> Sequence[int]:
+        return prompts[self._place.cfg_rank :: self._place.cfg_size]
 
     def _layer_bytes(self, tokens: int, prompt: int) -> int:
         own, hidden = self._own_tokens(tokens), self._config.hidden_size

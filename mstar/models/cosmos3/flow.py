@@ -108,11 +108,15 @@ class Cosmos3(Model[Job]):
             fits = tp_size <= transformer.num_attention_heads
             return transformer_bytes(transformer, tp_size, position % tp_size, itemsize) if fits else None
         if position > 0:
-            return 0
+            return decoder_bytes(vae, itemsize) if self._shares_decoding(node, tp_size, position) else 0
         has_sound = node == self._sound_node and self._options.enable_sound is not False
         sound = sound_decoder_bytes(self._shapes.sound, itemsize) if has_sound and self._shapes.sound else 0
         halves = {"vae_encoder": encoder_bytes(vae, itemsize), "vae_decoder": decoder_bytes(vae, itemsize)}
         return halves.get(node, 0) + sound
+
+    def _shares_decoding(self, node: str, tp_size: int, position: int) -> bool:
+        half = max((tp_size * each.sp_size for each in self._layout.replicas(node)), default=0)
+        return node == "vae_decoder" and position % tp_size == 0 and position < half
 
     def memory_model(self) -> Cosmos3Memory | None:
         if self._shapes is None:
@@ -158,6 +162,7 @@ class Cosmos3(Model[Job]):
             "n": 1,
             "num_inference_steps": len(self._architecture.pipeline.distilled_sigmas or [1]),
             "guidance_scale": 1,
+            "step_cache": False,
             "max_sequence_length": self.config.max_seq_len,
             "negative_prompt": "",
             "use_system_prompt": False,

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.guardrail.verdict import refuse_unless_allowed
 from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.outputs import outputs_of
+from mstar.models.diffusion.step_gate import StepGate
 from mstar.models.diffusion.wan.strips import MOST_STRIPS
 from mstar.models.model import Refused, Session
 from mstar.protocol.ranks import OUT_OF_MEMORY
@@ -28,6 +29,7 @@ class Snapshot:
     steps_done: int = 0
     history: object = None  # what the sampler carries from one timestep to the next
     latents: dict[str, Any] | None = None  # by stream, once the output is denoised
+    gate: Sequence[Any] = ()  # the fields of a `StepGate`
 
 
 class Generator:
@@ -121,11 +123,20 @@ class Generator:
             karras=settings.use_karras_sigmas,
             done=at.steps_done,
             history=at.history,
+            caches_steps=self._job.caches_steps,
         )
         while at.steps_done < steps:
-            at.history = await call(
-                "dit", "denoise", scale=settings.guidance_scale, interval=settings.guidance_interval
+            gate = StepGate(*at.gate)
+            reuses = gate.reuses(is_last=at.steps_done == steps - 1)
+            at.history, change = await call(
+                "dit",
+                "denoise",
+                scale=settings.guidance_scale,
+                interval=settings.guidance_interval,
+                reuses=reuses,
+                age=gate.age,
             )
+            at.gate = () if change is None else list(gate.after(reuses, change))
             at.steps_done += 1
             if at.history is not None:
                 await self._save(DENOISING_SHARE * at.steps_done / steps)

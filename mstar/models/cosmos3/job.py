@@ -43,6 +43,11 @@ class Job:
         return next((each for each in self.modalities if each in ("image", "video")), None)
 
     @property
+    def caches_steps(self) -> bool:
+        """SeaCache watches the video's latents, so it needs some that are denoised."""
+        return self.settings.step_cache and len(self.clean_frames) < self.settings.latent_frames
+
+    @property
     def streams(self) -> list[str]:
         """Those whose latents are wanted. The others are only denoised beside them."""
         has_mp4 = self.modality and self.settings.output_format == "mp4"

@@ -34,6 +34,7 @@ class Clip:
     sound_tokens: int = 0
     actions: int = 0
     is_decoded: bool = True
+    caches_steps: bool = False
 
     def __str__(self) -> str:
         size = f"{self.width}x{self.height}"
@@ -71,6 +72,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             job.soundtrack.tokens if job.soundtrack else 0,
             settings.num_frames - 1 if settings.action_mode else 0,
             "vision" in job.streams,
+            job.caches_steps,
         )
 
     def planned_shape(self, flags: ShapeFlags) -> Clip:
@@ -98,6 +100,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             else 0,
             actions=flags.actions or 0,
             is_decoded=not flags.actions,
+            caches_steps=base.step_cache,
         )
 
     def series(self, like: Clip) -> Sequence[Sequence[Clip]]:
@@ -132,7 +135,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             tokens = latents[0] * math.ceil(latents[1] / patch) * math.ceil(latents[2] / patch)
             tokens += shape.sound_tokens + shape.actions
             lasting["kv"] = shard.conditioning_bytes(tokens, shape.prompts)
-            phases["activations"] = shard.denoising_bytes(tokens, shape.prompts)
+            phases["activations"] = shard.denoising_bytes(tokens, shape.prompts, shape.caches_steps)
         if shape.encoded_frames and _is_first(places, "vae_encoder"):
             pixels = shape.canvas_pixels or shape.pixels
             frames = self._on_cpu(3 * self.itemsize * pixels * shape.encoded_frames)
@@ -141,9 +144,10 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
         if shape.sound_tokens and self.shapes.sound and _is_first(places, self.sound_node):
             phases["sound"] = Bytes(sound_bytes(self.shapes.sound, shape.sound_tokens, self.itemsize), 0)
         frames = self._on_cpu(3 * shape.pixels * shape.frames) * shape.is_decoded
-        if shape.is_decoded and _is_first(places, "vae_decoder"):
+        if shape.is_decoded and (place := places.get("vae_decoder")) and place.is_in_first_sp_group:
+            frames *= place.position == 0
             left = None if room is None else room - sum(lasting.values()) - frames
-            pieces["vae_decoder"], decoding = self._fit_decoding(latents, left)
+            pieces["vae_decoder"], decoding = self._fit_decoding(latents, place.sp_size, left)
             if latents[0] > 1:
                 exclusive["decoding"], decoding = decoding.between_steps, Bytes(decoding.peak, 0)
             phases["decoding"] = Bytes(decoding.peak + frames, decoding.between_steps + frames)
@@ -168,10 +172,10 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
         """What a user's own checker takes is not known."""
         return self.checker == NVIDIA_CHECKER and _is_first(places, "vae_decoder")
 
-    def _fit_decoding(self, latents: tuple[int, int, int], room: int | None) -> tuple[int, Bytes]:
+    def _fit_decoding(self, latents: tuple[int, int, int], ranks: int, room: int | None) -> tuple[int, Bytes]:
         tried = {}
         for strips in range(1, min(MOST_STRIPS, latents[1]) + 1):
-            tried[strips] = decoding_bytes(self.shapes.vae, latents, strips, self.itemsize)
+            tried[strips] = decoding_bytes(self.shapes.vae, latents, strips, ranks, self.itemsize)
             if room is None or tried[strips].peak <= room:
                 break
         return min(tried.items(), key=lambda item: item[1].peak)

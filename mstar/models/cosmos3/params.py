@@ -95,6 +95,7 @@ class Params(BaseModel):
     use_resolution_template: bool | None = None
     use_duration_template: bool | None = None
     max_sequence_length: Count | None = None
+    step_cache: bool | None = None
     condition_frame_indexes_vision: tuple[Annotated[Number[int], Field(ge=0)], ...] | None = None
     condition_video_keep: Literal["first", "last"] | None = None
     generate_sound: bool | None = None

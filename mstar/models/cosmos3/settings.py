@@ -27,6 +27,7 @@ SAME_NAME = {
     "output_format",
     "output_compression",
     "max_sequence_length",
+    "step_cache",
     "generate_sound",
     "sound_duration",
     "action_mode",
@@ -57,6 +58,7 @@ class Settings:
     use_duration_template: bool = True
     output_compression: int = 100
     max_sequence_length: int | None = None
+    step_cache: bool = False
     condition_frame_indexes_vision: tuple[int, ...] = (0, 1)
     condition_video_keep: str = "first"
     generate_sound: bool = False

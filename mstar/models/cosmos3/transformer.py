@@ -182,12 +182,14 @@ class Transformer(Layer):
         return concatenate(rows).addcmul_(sequence.is_noisy.to(self.dtype), time)
 
     def forward(self, x: Tensor, prompt: Conditioning, sequence: SequenceShard) -> Tensor:
-        """The velocity of this rank's tokens, in float32."""
+        """The velocity of this rank's tokens."""
         for layer, text in zip(self.layers, prompt.text, strict=True):
             x = layer(x, self.heads, text, prompt.rotation, sequence.sizes)
-        x = self.norm(x)
+        return self.project(self.norm(x), sequence)
+
+    def project(self, x: Tensor, sequence: SequenceShard) -> Tensor:
         rows = [self._port(segment).project(segment, x[span]) for segment, span in sequence.spans()]
-        return sequence.join(rows).float()
+        return sequence.join(rows)
 
     def _port(self, segment: Segment) -> Port:
         return cast(Port, self.ports[segment.name])

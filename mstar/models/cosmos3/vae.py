@@ -1,6 +1,7 @@
 """The node `vae_decoder`, on diffusers' Wan VAE.
 
-The VAE is not sharded. In a TP x SP entry, the first rank loads and runs it and the others do nothing.
+The ranks of the entry's first SP group each hold the decoder, and share out the rows. The first of them
+collects the frames, checks them and writes the file. Ranks of other SP groups do nothing.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -47,7 +48,8 @@ class VaeDecoder(Node):
             Architecture.read(context.checkpoint).pipeline
         )
         self.guardrail = Guardrail(checker, context.device) if checker and context.is_first else None
-        self.vae = HalfVae(context, context.checkpoint / "vae", "decoder") if context.is_first else None
+        folder = context.checkpoint / "vae"
+        self.vae = HalfVae(context, folder, "decoder") if context.is_in_first_sp_group else None
         is_placed = "audio_decoder" in Layout.of(context.config).nodes
         self.audio_decoder = None if is_placed else AudioDecoder(context)
         self.writers = ThreadPoolExecutor(2, "write")  # two, so that a PNG need not wait for an mp4
@@ -57,7 +59,7 @@ class VaeDecoder(Node):
             self.audio_decoder.warm_up()
         if self.vae:
             state = RequestState(0, Path())
-            self.start(state, torch.zeros(len(self.vae.mean), 2, 2, 2))
+            self.start(state, torch.zeros(len(self.vae.mean), 2, max(2, self.context.sp.world_size), 2))
             for _ in range(2):
                 self.decode(state)
 
@@ -71,8 +73,13 @@ class VaeDecoder(Node):
         pieces = (Strip.of(vae.config, height, strips, index) for index in range(strips))
         state["decoding"] = Decoding(
             vae.module.post_quant_conv(latents[None]).split(1, 2),
-            [StripDecoder(vae.module.decoder, strip, has_later_frames=count > 1) for strip in pieces],
+            [
+                StripDecoder(vae.module.decoder, strip, self.context.sp, has_later_frames=count > 1)
+                for strip in pieces
+            ],
         )
+        if not self.context.is_first:
+            return
         scale = vae.module.config.scale_factor_spatial
         shape = 1 + FRAMES_PER_LATENT * (count - 1), scale * height, scale * width, 3
         state["frames"] = np.empty(shape, np.uint8)
@@ -83,17 +90,27 @@ class VaeDecoder(Node):
             return
         decoding: Decoding = state["decoding"]
         decode, patch = decoding.strips[0], vae.config.patch_size or 1
-        at, rows = decode.frames_done, decode.strip.output
+        at, rows = decode.frames_done, [each.output for each in decode.shares]
         with best_conv3d(decoding.latents[at]):
             pixels = unpatchify(decode(decoding.latents[at]), patch)[0].float()
         levels = pixels.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(255).round_().byte().movedim(0, -1)
         end = 1 + FRAMES_PER_LATENT * at
-        frames = state["frames"][end - len(levels) : end, patch * rows.start : patch * rows.stop]
-        torch.from_numpy(frames).copy_(levels)
+        if parts := self._collect(levels, [patch * len(each) for each in rows]):
+            frames = state["frames"][end - len(levels) : end, patch * rows[0].start : patch * rows[-1].stop]
+            torch.from_numpy(frames).copy_(torch.cat(parts, 1))
         if decode.frames_done == len(decoding.latents):
             del decoding.strips[0]
         if not decoding.strips:
             del state["decoding"]
+
+    def _collect(self, levels: Tensor, heights: list[int]) -> list[Tensor]:
+        """On the first rank, the rows of each rank that has some."""
+        sp, (frames, _, *rest) = self.context.sp, levels.shape
+        if sp.rank > 0:
+            sp.exchange({0: levels} if sp.rank < len(heights) else {}, {}, levels)
+            return []
+        shapes = {rank: (frames, height, *rest) for rank, height in enumerate(heights) if rank > 0}
+        return [levels, *sp.exchange({}, shapes, levels).values()]
 
     @step
     def decode_sound(self, state: RequestState, latents: Tensor) -> bytes | None:
@@ -121,7 +138,7 @@ class VaeDecoder(Node):
         quality: int,
         sound: tuple[bytes, int, int] | None = None,
     ) -> Future[ResultFile] | None:
-        if not self.vae:
+        if not self.context.is_first:
             return None
         frames: Frames = state.pop("frames")
         path, file = state.new_file()

@@ -14,6 +14,7 @@ class Sampler(ABC):
 
     def __init__(self, scheduler: Any, sequence: SequenceShard, seed: int) -> None:
         self.timesteps: list[float] = scheduler.timesteps.tolist()
+        self.sigmas: list[float] = scheduler.sigmas.tolist()
         self.done = 0
         self._scheduler, self._sequence = scheduler, sequence
         self._generator = torch.Generator().manual_seed(seed)  # on the CPU, for one result on any device

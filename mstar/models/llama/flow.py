@@ -48,6 +48,8 @@ class Llama(Model[TextJob]):
 
     def __init__(self, config: DeploymentConfig) -> None:
         super().__init__(config)
+        if any(entry.cfg_size > 1 for entry in config.node_groups):
+            raise ConfigError("cfg_size: a text model has no guidance, so its halves would do the same work")
         self.options = Options.of(config.model_kwargs)
         self.budgets: dict[int, KVBudget] = defaultdict(lambda: KVBudget(self.options.kv_cache_tokens))
         self.defaults = {name: value for name, value in config.request_defaults.items() if value is not None}

@@ -14,6 +14,7 @@ from test.support.cosmos3 import (
     encoded,
     photo,
     reference,
+    sea_cache,
 )
 from test.support.cosmos3_ranks import generate_on_ranks, video
 
@@ -26,6 +27,8 @@ REQUESTS = [
     Request("image", "fog", ONE_TOKEN, seed=2),
     video(PROMPT, 3, (encoded(photo()),), **FROM_IMAGE),
 ]
+UNGUIDED = FROM_IMAGE | {"guidance_scale": 1}
+LONG = {"size": "64x48", "num_frames": 5, "num_inference_steps": 20}
 
 
 @functools.cache
@@ -49,7 +52,6 @@ def assert_matches(fields, name):
         ("eight_kv", 1, 3),
         ("eight_kv", 3, 2),
         ("plain", 8, 1),  # more ranks than KV heads
-        ("plain", 2, 4),
         ("other", 3, 2),
     ],
 )
@@ -70,6 +72,24 @@ def test_all_nodes_in_one_entry_whose_ranks_do_not_ascend(shared_memory):
         "sp_size": 2,
     }
     assert_matches(deployment(checkpoint(), node_groups=[entry], shared_memory=shared_memory), "plain")
+
+
+@pytest.mark.parametrize(("tp", "sp", "shared_memory"), [(1, 3, False), (2, 2, True)])
+def test_halves_with_a_decoder_on_every_rank_match_diffusers(tp, sp, shared_memory):
+    fields = deployment(folder := checkpoint(), tp, sp, cfg=2, shared_memory=shared_memory)
+    ranks = fields["node_groups"][0]["ranks"]
+    fields["node_groups"][1:] = [
+        {"node_names": ["vae_encoder"], "ranks": [0]},
+        {"node_names": ["vae_decoder"], "ranks": ranks, "sp_size": len(ranks)},
+    ]
+    more = [video(PROMPT, 4, **UNGUIDED), video(PROMPT, 5, step_cache=True, **LONG)]
+    references = [reference(folder, PROMPT, seed=4, **UNGUIDED)]
+    with sea_cache(folder):
+        references.append(reference(folder, PROMPT, seed=5, **LONG))
+    for ours, theirs in zip(
+        generate_on_ranks(fields, REQUESTS + more), expected("plain") + references, strict=True
+    ):
+        assert_same_pixels(ours, theirs)
 
 
 def test_bfloat16_on_a_mesh_is_as_close_to_float32_as_diffusers_own():

@@ -1,18 +1,22 @@
-"""A clip that is decoded in strips has the pixels of one that is decoded at once."""
+"""A clip that is decoded in strips, or by several ranks, has the pixels of one that is decoded at once."""
 
 import contextlib
 import dataclasses
+import itertools
 
 import pytest
 import torch
 from diffusers import AutoencoderKLWan
 
+from mstar.distributed import CommGroup, GlobalParallelConfig
 from mstar.models import Refused
 from mstar.models.diffusion.wan.config import VaeConfig
 from mstar.models.diffusion.wan.decoding import StripDecoder
 from mstar.models.diffusion.wan.strips import Strip
 from test.support import cosmos3
 from test.support.cosmos3_ranks import LocalSession, video
+from test.support.meshes import overlapping
+from test.support.ranks import run_ranks
 
 ROWS = 29  # so that the halos do not span the clip, and no count here divides them
 VAES = {
@@ -23,16 +27,20 @@ VAES = {
 
 @pytest.fixture(scope="module", params=VAES)
 def decoder(request):
+    return make_decoder(request.param, ROWS)
+
+
+def make_decoder(name, rows):
     """In float64, where no rounding hides a row that a halo lacks. With diffusers' own pixels."""
     torch.manual_seed(0)
-    fields = {"base_dim": 4, "z_dim": 4, **VAES[request.param]}
+    fields = {"base_dim": 4, "z_dim": 4, **VAES[name]}
     vae = AutoencoderKLWan(**fields).double().requires_grad_(False)
-    latents = torch.randn(1, 4, 3, ROWS, 1, dtype=torch.float64)
+    latents = torch.randn(1, 4, 3, rows, 1, dtype=torch.float64)
     return vae.decoder, VaeConfig(**fields), vae.post_quant_conv(latents), vae.decode(latents).sample
 
 
-def decode(module, strip, latents):
-    run = StripDecoder(module, strip, has_later_frames=True)
+def decode(module, strip, latents, group=None):
+    run = StripDecoder(module, strip, group or CommGroup([0], 0), has_later_frames=True)
     return torch.cat([run(frame) for frame in latents.split(1, 2)], 2).clamp(-1, 1)
 
 
@@ -41,6 +49,30 @@ def test_strips_equal_diffusers_but_for_rounding(decoder, count):
     module, config, latents, expected = decoder
     strips = [decode(module, Strip.of(config, ROWS, count, index), latents) for index in range(count)]
     torch.testing.assert_close(torch.cat(strips, 3), expected, rtol=0, atol=1e-12)
+
+
+def decode_shares(rank, url):
+    config = overlapping([(2, 0, 1), (1, 0)])
+    view = GlobalParallelConfig(config).per_worker_config[f"worker-{rank}"]
+    view.init_dist(url, torch.device("cpu"))
+    covered = []
+    # Uneven shares, shares of one row, more ranks than rows, and shares of strips.
+    for name, (rows, count) in itertools.product(VAES, [(5, 1), (2, 1), (1, 1), (ROWS, 2), (4, 3)]):
+        module, vae, latents, expected = make_decoder(name, rows)
+        for node, group in view.node_to_tp_group.items():
+            for strip in (Strip.of(vae, rows, count, index) for index in range(count) if node != "alone"):
+                ours = decode(module, strip, latents, group)
+                for own in (each.output for each in strip.shares(group.world_size)[group.rank :][:1]):
+                    torch.testing.assert_close(
+                        ours, expected[..., own.start : own.stop, :], rtol=0, atol=1e-12
+                    )
+                    covered.append(len(own))
+    return sum(covered)
+
+
+def test_the_shares_of_several_ranks_equal_diffusers_but_for_rounding(tmp_path):
+    covered = run_ranks(3, decode_shares, f"file://{tmp_path}/store", timeout_s=200)
+    assert sum(covered) == len(VAES) * 2 * 8 * (5 + 2 + 1 + ROWS + 4)  # each row once, in each group
 
 
 def test_a_halo_that_is_a_row_short_shows(decoder):

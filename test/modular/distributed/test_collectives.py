@@ -87,6 +87,18 @@ def all_to_all(rng, group):
     return found, torch.cat(pieces, gather_dim)
 
 
+def exchange(rng, group):
+    dtype, places = rng.choice(MOVED), range(group.world_size)
+    sent = {(a, b): tensor(rng, random_shape(rng, 0), dtype) for a in places for b in places}
+    sent = {pair: x for pair, x in sent.items() if rng.random() < 0.4}
+    expected = {a: x for (a, b), x in sent.items() if b == group.rank}
+    sends = {b: x for (a, b), x in sent.items() if a == group.rank}
+    like = torch.zeros(1, dtype=dtype)
+    found = group.exchange(sends, {a: x.shape for a, x in expected.items()}, like)
+    assert {a: x.shape for a, x in found.items()} == {a: x.shape for a, x in expected.items()}
+    return tuple(torch.cat([like, *(each[a].flatten() for a in expected)]) for each in (found, expected))
+
+
 def on_each_group(rank, url, shared, check, *args):
     with running(overlapping(ORDERS, shared_memory=shared), rank, url) as view:
         assert [each.uses_shared_memory for each in view.transports.values()] == [shared] * len(
@@ -112,7 +124,7 @@ def random_cases(group, collectives, count):
 both_transports = pytest.mark.parametrize(
     "shared", [False, pytest.param(True, marks=needs_dev_shm)], ids=["gloo", "shared memory"]
 )
-COLLECTIVES = [all_reduce, broadcast, all_gather, reduce_scatter, all_to_all]
+COLLECTIVES = [all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, exchange]
 
 
 @both_transports

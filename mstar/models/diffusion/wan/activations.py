@@ -12,6 +12,7 @@ from mstar.models.diffusion.wan.strips import Strip
 from mstar.models.memory import Bytes
 
 FLOAT = 4  # bytes
+ATTENTION_COPIES = 9  # of its input
 CACHED_FRAMES = 2  # of each causal convolution's input
 
 
@@ -33,13 +34,16 @@ def encoding_bytes(config: VaeConfig, pixels: int, is_video: bool, itemsize: int
     return Bytes(itemsize * (history + working + 30 * pixels), itemsize * history)
 
 
-def decoding_bytes(config: VaeConfig, latents: tuple[int, int, int], strips: int, itemsize: int) -> Bytes:
-    """`latents` are the frames, rows and columns."""
+def decoding_bytes(
+    config: VaeConfig, latents: tuple[int, int, int], strips: int, ranks: int, itemsize: int
+) -> Bytes:
+    """On the rank that has most to do. `latents` are the frames, rows and columns."""
     frames, rows, columns = latents
     whole = config.z_dim * frames * rows * columns
     peak, history = max(
-        _decode_strip(config, Strip.of(config, rows, strips, index), rows, columns, frames > 1)
+        _decode_strip(config, share, rows, columns, frames > 1)
         for index in range(strips)
+        for share in Strip.of(config, rows, strips, index).shares(ranks)
     )
     return Bytes(max(itemsize * (whole + peak), 2 * FLOAT * whole), itemsize * (whole + history))
 
@@ -55,8 +59,9 @@ def _decode_strip(config: VaeConfig, strip: Strip, rows: int, columns: int, is_v
     base = config.decoder_base_dim or config.base_dim
     channels = [base * factor for factor in (config.dim_mult[-1], *reversed(config.dim_mult))]
     doubles_frames = [*reversed(config.temperal_downsample), False]
-    history = cached * rows * columns * (config.z_dim + 4 * channels[0])
-    peak, frames = rows * columns * (2 * channels[0] + convolution(channels[0], channels[0], 1)), 1
+    history = cached * len(strip.latent) * columns * (config.z_dim + 4 * channels[0])
+    middle = len(strip.latent) * (2 * channels[0] + convolution(channels[0], channels[0], 1))
+    peak, frames = columns * max(middle, rows * ATTENTION_COPIES * channels[0]), 1
     for stage, its_rows in enumerate(strip.inputs):
         area, inputs, outputs = len(its_rows) * (columns << stage), channels[stage], channels[stage + 1]
         inputs //= 2 if stage and not config.is_residual else 1

@@ -1,5 +1,6 @@
-"""Running diffusers' Wan decoder on one strip, one latent frame at a time."""
+"""Running diffusers' Wan decoder on a rank's share of one strip, one latent frame at a time."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,25 +8,39 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_kl_wan import CACHE_T, WanCausalConv3d
 from torch import Tensor
 
+from mstar.distributed import CommGroup
+from mstar.models.diffusion.wan.halos import HaloExchange, gather_rows
 from mstar.models.diffusion.wan.strips import Strip
 
 
 class StripDecoder:
     """It has its own history of the causal convolutions. The module's would mix up interleaved requests."""
 
-    def __init__(self, decoder: Any, strip: Strip, *, has_later_frames: bool) -> None:
-        self.strip = strip
+    def __init__(self, decoder: Any, strip: Strip, group: CommGroup, *, has_later_frames: bool) -> None:
+        self.shares = strip.shares(group.world_size)  # by rank
+        # A rank that has none repeats the last, whose rows it does not send, to keep in step.
+        self._share = self.shares[min(group.rank, len(self.shares) - 1)]
+        self._group = group
         self.frames_done = 0
         convolutions = sum(isinstance(module, WanCausalConv3d) for module in decoder.modules())
         self.history: list[Any] | None = [None] * convolutions if has_later_frames else None
         self._decoder = decoder
 
     def __call__(self, latent: Tensor) -> Tensor:
-        """The strip's rows of the frames that the next latent frame stands for."""
+        """This rank's rows of the frames that the next latent frame stands for."""
+        is_shared = self._group.world_size > 1
+        with HaloExchange(self._group, len(self.shares)) if is_shared else contextlib.nullcontext():
+            return self._decode(latent)
+
+    def _decode(self, latent: Tensor) -> Tensor:
         decoder, cache = self._decoder, {"feat_cache": self.history, "feat_idx": [0]}
-        x = decoder.mid_block(self._convolve(decoder.conv_in, latent, -2), **cache)
-        held = range(x.size(3))
-        for stage, rows in zip(decoder.up_blocks, self.strip.inputs, strict=True):
+        everything, held = range(latent.size(3)), self._share.latent
+        x = self._convolve(decoder.conv_in, _crop(latent, everything, held), -2)
+        (before, after), (attention,) = decoder.mid_block.resnets, decoder.mid_block.attentions
+        # Attention needs all rows, and costs so little that every rank does all of it.
+        x = gather_rows(self._group, before(x, **cache), [each.latent for each in self.shares])
+        x = after(_crop(attention(x), everything, held), **cache)
+        for stage, rows in zip(decoder.up_blocks, self._share.inputs, strict=True):
             if rows != held:
                 x = _crop(x, held, rows).clone()  # a view would keep all rows alive
             x = stage(x, **cache, first_chunk=not self.frames_done)
@@ -34,7 +49,7 @@ class StripDecoder:
         x = F.silu(decoder.norm_out(x))
         x = self._convolve(decoder.conv_out, x, -1)
         self.frames_done += 1
-        return _crop(x, held, self.strip.output)
+        return _crop(x, held, self._share.output)
 
     def _convolve(self, convolution: Any, x: Tensor, slot: int) -> Tensor:
         """diffusers' blocks fill the history from its start, so ours use its last slots."""

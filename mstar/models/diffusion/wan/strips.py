@@ -3,9 +3,11 @@
 Past its one attention, the decoder only has 3x3 convolutions, and each lets a row see one row further.
 So a strip is decoded with a *halo* of just the rows that can reach it, which shrinks from stage to stage.
 Nothing is blended, as it is between the tiles of diffusers' `enable_tiling`.
+Several ranks share a strip without such overlap, since they exchange their edges.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from mstar.mesh import share
 from mstar.models.diffusion.wan.config import VaeConfig
@@ -17,6 +19,7 @@ MOST_STRIPS = 16  # with more, the halos are most of the work and of the memory
 class Strip:
     """Rows, each at the resolution of its place in the decoder. All stages but the last double them."""
 
+    latent: range  # of the blocks before the first stage
     inputs: tuple[range, ...]  # of each stage, halo included
     output: range
 
@@ -34,4 +37,19 @@ class Strip:
             reach = 2 * (config.num_res_blocks + 1)
             start, stop = max(0, start - reach), min(latent_rows << stage, stop + reach)
             inputs.insert(0, range(start, stop))
-        return cls(tuple(inputs), output)
+        return cls(range(latent_rows), tuple(inputs), output)
+
+    def shares(self, ranks: int) -> list["Strip"]:
+        """For as many of the ranks as there are latent rows. The first and the last also hold the halo."""
+        last = len(self.inputs) - 1
+        own = range(self.output.start >> last, self.output.stop >> last)
+        count = min(ranks, len(own))
+        cuts = [0, *(share(own, count, at).start for at in range(1, count)), len(self.latent)]
+        return [self._within(*each) for each in pairwise(cuts)]
+
+    def _within(self, start: int, stop: int) -> "Strip":
+        def cut(rows: range, stage: int) -> range:
+            return range(max(rows.start, start << stage), min(rows.stop, stop << stage))
+
+        inputs = tuple(cut(rows, stage) for stage, rows in enumerate(self.inputs))
+        return Strip(cut(self.latent, 0), inputs, cut(self.output, len(inputs) - 1))
