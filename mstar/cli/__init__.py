@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from mstar import __version__
-from mstar.cli import catalog, check, generate, plan, serve
+from mstar.cli import catalog, check, generate, plan, serve, suggest
 from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError
 from mstar.logs import printable
@@ -17,7 +17,15 @@ from mstar.logs import printable
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve.serve, plan.plan, check.check, generate.generate, catalog.configs, catalog.schema):
+for command in (
+    serve.serve,
+    plan.plan,
+    suggest.suggest,
+    check.check,
+    generate.generate,
+    catalog.configs,
+    catalog.schema,
+):
     app.command()(command)
 
 

@@ -1,7 +1,7 @@
 """From a file and flags to a validated config, or to a list of all that is wrong with them."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,7 +35,15 @@ def load_config(
     except Unreadable as error:
         raise _refusal(error.findings) from None
     root, findings = apply_overrides(root, overrides, fields)
-    findings += document.findings
+    return _validate(root, findings + document.findings, check)
+
+
+def load_flags(base: Mapping[str, object], **fields: object) -> DeploymentConfig:
+    """As `load_config`, for a command that has no file."""
+    return _validate(*apply_overrides(Item.of(dict(base), Origin("")), (), fields), None)
+
+
+def _validate(root: Item, findings: list[Finding], check: Check | None) -> DeploymentConfig:
     data = root.plain()
     try:
         config = DeploymentConfig.model_validate(data)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 from mstar.config import DeploymentConfig
 from mstar.models.checkpoint import Checkpoint, locate
 from mstar.models.memory import MemoryModel
+from mstar.models.workload import Workload
 from mstar.protocol.values import ResultFile
 
 Job = TypeVar("Job")
@@ -158,6 +159,10 @@ class Model(ABC, Generic[Job]):
         It is called on a copy whose `config.device` is not auto.
         """
         return None
+
+    def workload(self) -> Workload | None:
+        """For `mstar suggest`, which also needs `weight_bytes` and `memory_model`."""
+        return Workload(sorted(self.needed_nodes())) if self.memory_model() else None
 
     @property
     def bytes_per_weight(self) -> int:

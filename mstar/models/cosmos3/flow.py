@@ -32,6 +32,7 @@ from mstar.models.cosmos3.options import Options, check_installed
 from mstar.models.cosmos3.outputs import notice_of
 from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import default_settings
+from mstar.models.cosmos3.workload import Cosmos3Workload
 from mstar.models.diffusion.wan.footprint import decoder_bytes, encoder_bytes
 from mstar.models.heads import check_meshes
 from mstar.models.model import Model, Refused, Request, Session
@@ -130,6 +131,9 @@ class Cosmos3(Model[Job]):
             self.bytes_per_weight,
             is_on_cpu=self.config.device == "cpu",
         )
+
+    def workload(self) -> Cosmos3Workload | None:
+        return Cosmos3Workload(self._shapes, self.bytes_per_weight) if self._shapes else None
 
     def accept(self, request: Request) -> Job:
         if request.modality not in self.modalities:

@@ -47,6 +47,16 @@ class Clip:
     def pixels(self) -> int:
         return self.width * self.height
 
+    def latents(self, shapes: Shapes) -> tuple[int, int, int]:
+        scale = shapes.vae.scale_factor_spatial
+        return latent_frames_in(self.frames), self.height // scale, self.width // scale
+
+    def tokens(self, shapes: Shapes) -> int:
+        """Those that are denoised."""
+        (frames, rows, columns), patch = self.latents(shapes), shapes.transformer.latent_patch_size
+        patches = frames * math.ceil(rows / patch) * math.ceil(columns / patch)
+        return patches + self.sound_tokens + self.actions
+
 
 @dataclass(frozen=True, eq=False)
 class Cosmos3Memory(MemoryModel[Job, Clip]):
@@ -122,18 +132,11 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
         return list(dict.fromkeys(nodes))
 
     def usage(self, shape: Clip, places: Places, room: int | None) -> Usage:
-        vae, transformer, scale = (
-            self.shapes.vae,
-            self.shapes.transformer,
-            self.shapes.vae.scale_factor_spatial,
-        )
-        latents = latent_frames_in(shape.frames), shape.height // scale, shape.width // scale
+        vae, transformer, latents = self.shapes.vae, self.shapes.transformer, shape.latents(self.shapes)
         lasting, phases, pieces, exclusive = {}, {}, {}, {}
         if place := places.get("dit"):
             check_heads("dit", place.tp_size, place.sp_size, transformer.num_attention_heads)
-            shard, patch = DitShard(transformer, place, self.itemsize), transformer.latent_patch_size
-            tokens = latents[0] * math.ceil(latents[1] / patch) * math.ceil(latents[2] / patch)
-            tokens += shape.sound_tokens + shape.actions
+            shard, tokens = DitShard(transformer, place, self.itemsize), shape.tokens(self.shapes)
             lasting["kv"] = shard.conditioning_bytes(tokens, shape.prompts)
             phases["activations"] = shard.denoising_bytes(tokens, shape.prompts, shape.caches_steps)
         if shape.encoded_frames and _is_first(places, "vae_encoder"):

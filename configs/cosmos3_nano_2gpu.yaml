@@ -1,0 +1,12 @@
+# Cosmos3-Nano on 2 devices. Each holds about 29 GB of the transformer in bfloat16.
+# The mesh that `mstar suggest cosmos3 --devices 2` chooses for devices of 80 GB.
+model: cosmos3
+node_groups:
+  - node_names: [dit]
+    ranks: [0, 1]
+    cfg_size: 2
+  - node_names: [vae_decoder]
+    ranks: [0, 1]
+    sp_size: 2
+  - node_names: [vae_encoder]
+    ranks: [0]

@@ -1,0 +1,123 @@
+"""`mstar suggest`: write the deployment file for some devices."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mstar.cli import options
+from mstar.config import ConfigError
+from mstar.sizes import name_bytes
+
+if TYPE_CHECKING:
+    from mstar.models.suggestion import Candidate, Chooser
+
+USUAL_MEMORY = "80GB"
+USUAL_HOST = 8  # devices
+
+
+def suggest(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A built-in model, such as cosmos3.")],
+    devices: Annotated[int, typer.Option(min=1, max=256, help="On all hosts together.")],
+    device_memory: Annotated[
+        str | None, typer.Option(metavar=USUAL_MEMORY, help=f"Of each device; by default {USUAL_MEMORY}.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="1280x720", help="Of the usual request.")] = None,
+    frames: Annotated[int | None, typer.Option(min=1, help="Of that request; 1 for an image.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, max=2**31, help="Of its prompt, and for text of the reply too.")
+    ] = None,
+    hosts: Annotated[
+        int | None, typer.Option("--nnodes", min=1, help=f"Hosts; by default of up to {USUAL_HOST} devices.")
+    ] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="In place of the model's usual one.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda|xpu")] = None,
+) -> None:
+    """Print a deployment file with the best mesh that fits, and on standard error the comparison."""
+    from mstar.models import ShapeFlags
+
+    options.start_logging("info")
+    hosts = hosts or next(count for count in range(1, devices + 1) if _is_usual(devices, count))
+    if devices % hosts:
+        raise ConfigError(f"--nnodes: {devices} devices do not divide among {hosts} hosts")
+    given = {"checkpoint": checkpoint, "device": device, "device_memory": device_memory}
+    fields = {"model": model} | {name: value for name, value in given.items() if value is not None}
+    chooser = _chooser(fields, ShapeFlags(size, frames, tokens))
+    candidates = chooser.compare(devices, devices // hosts)
+    where = f"{devices} device{'s' * (devices > 1)} of {device_memory or USUAL_MEMORY}"
+    where += f" on {hosts} hosts" * (hosts > 1)
+    heading = f"{model} on {where}, for {chooser.shape}"
+    print(f"{heading}:", *_comparison(candidates), sep="\n", file=sys.stderr)
+    if not candidates[0].is_eligible:
+        raise ConfigError(_why_none(chooser, candidates, devices))
+    if hosts > 1:
+        print(f"Start it on each host with --nnodes {hosts}.", file=sys.stderr)
+    print(f"# {' '.join(heading.split())}.")
+    _write(candidates[0].fields)
+
+
+def _is_usual(devices: int, hosts: int) -> bool:
+    return devices % hosts == 0 and devices // hosts <= USUAL_HOST
+
+
+def _chooser(fields: dict[str, Any], flags: Any) -> "Chooser":
+    from mstar.config.loader import load_flags
+    from mstar.models.registry import MODELS, load_model, model_class
+    from mstar.models.suggestion import Chooser
+
+    if ":" in fields["model"]:
+        raise ConfigError(f"model: a mesh can be suggested for {', '.join(MODELS)}, and not for your own")
+    nodes = sorted(model_class(fields["model"]).needed_nodes())
+    alone = {"device_memory": USUAL_MEMORY, "node_groups": [{"node_names": nodes, "ranks": [0]}]}
+    model = load_model(load_flags(alone, **fields))
+    if not (workload := model.workload()):
+        raise ConfigError(
+            f"checkpoint: the config.json files of {model.config.checkpoint or model.default_checkpoint} are "
+            "neither in a folder of that name nor in the local cache, and its sizes come from them"
+        )
+    if defaults := workload.request_defaults(flags):
+        if requests := model.memory_model():
+            requests.planned_shape(flags)  # so that a bad flag is not taken for a bad default
+        fields = fields | {"request_defaults": defaults}
+    assert model.config.device_memory
+    return Chooser(fields, workload, flags, model.config.device_memory)
+
+
+def _comparison(candidates: Sequence["Candidate"]) -> Iterator[str]:
+    best = candidates[0]
+    rows = [["mesh", "peak memory", *["TFLOP a step", "sent a step", "time"] * bool(best.seconds), ""]]
+    for each in candidates:
+        row = [str(each.mesh) + f", {each.replicas} replicas" * (each.replicas > 1), name_bytes(each.peak)]
+        if each.seconds and best.seconds:
+            flops = f"{(each.flops or 0) / 1e12:.4g}"
+            row += [flops, name_bytes(each.sent or 0), f"{each.seconds / best.seconds:.2f}x"]
+        verdict = "does not fit" if each.shortage else "TP would span hosts" if each.splits_tp_group else ""
+        rows.append([*row, verdict or "suggested" * (each is best)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *figures, verdict in rows:
+        cells = map(str.rjust, figures, widths[1:])
+        yield "  ".join(["", name.ljust(widths[0]), *cells, verdict]).rstrip()
+    yield "Each figure is that of the worst rank." + " The time is an estimate." * bool(best.seconds)
+
+
+def _why_none(chooser: "Chooser", candidates: Sequence["Candidate"], devices: int) -> str:
+    closest = min((each for each in candidates if not each.splits_tp_group), key=lambda each: each.peak)
+    more = (count for count in (2, 4, 8, 16) if count > devices)
+    enough = next((n for n in more if chooser.compare(n, min(n, USUAL_HOST))[0].is_eligible), None)
+    cures = [f"use {enough} devices"] if enough else []
+    cures += ["use fewer hosts"] * any(not each.shortage for each in candidates)
+    cures += ["use larger devices", "ask for less"]
+    return (
+        f"no mesh fits. At best, as {closest.mesh}, {closest.shortage}. Do one of these: {'; '.join(cures)}"
+    )
+
+
+def _write(fields: dict[str, Any]) -> None:
+    from ruamel.yaml import YAML
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style, yaml.width = None, 1000
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(fields, sys.stdout)
