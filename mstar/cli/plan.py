@@ -11,17 +11,7 @@ from msgspec import json
 from mstar.cli import options
 from mstar.config import DeploymentConfig
 from mstar.logs import printable
-from mstar.mesh import (
-    AXES,
-    Axis,
-    Instance,
-    Layout,
-    Placement,
-    Step,
-    Strategy,
-    creation_steps,
-    resolve_strategy,
-)
+from mstar.mesh import AXES, Layout, Placement, Step, Strategy, creation_steps, resolve_strategy
 from mstar.mesh.single_points import single_points_of_failure
 from mstar.sizes import name_bytes
 
@@ -115,7 +105,7 @@ def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy)
             {
                 "nodes": each.nodes,
                 "ranks": each.ranks,
-                **{f"{axis}_groups": each.groups_along(axis) for axis in _axes_of(each)},
+                **{f"{axis}_groups": each.groups_along(axis) for axis in each.axes},
             }
             | ({"graph_walks": each.graph_walks} if each.graph_walks else {})
             for each in layout.instances
@@ -149,10 +139,6 @@ def describe(config: DeploymentConfig, placement: Placement, strategy: Strategy)
         ]
         + list(single_points_of_failure(placement, _needed_nodes(config, layout))),
     }
-
-
-def _axes_of(instance: Instance) -> list[Axis]:
-    return [axis for axis in AXES if axis != "cfg" or instance.cfg_size > 1]
 
 
 def _needed_nodes(config: DeploymentConfig, layout: Layout) -> Collection[str]:

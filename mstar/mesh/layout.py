@@ -46,6 +46,11 @@ class Instance:
         return {"tp": self.tp_size, "sp": self.sp_size, "cfg": self.cfg_size}
 
     @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Those that are shown."""
+        return AXES if self.cfg_size > 1 else AXES[:-1]
+
+    @property
     def mesh(self) -> tuple[Ranks, int, int]:
         """All that decides its groups and its shards."""
         return self.ranks, self.tp_size, self.sp_size

@@ -280,5 +280,5 @@ class Supervisor:
 
 
 def describe_instance(instance: Instance) -> str:
-    shape = " x ".join(f"{axis.upper()} {size}" for axis, size in instance.shape.items())
+    shape = " x ".join(f"{axis.upper()} {instance.shape[axis]}" for axis in instance.axes)
     return f"{', '.join(instance.nodes)} as {shape} on {name_ranks(instance.ranks)}"

@@ -134,6 +134,23 @@ def test_a_video_is_carried_over_to_a_larger_mesh(server, file, config, undistur
     assert (server.health()["world_size"], meshes(server)[0]) == (3, ("dit", [0, 1, 2]))
 
 
+def test_halves_and_a_shared_decode_resume_with_the_step_caches_decisions(server, file, config):
+    cached = Video(server, step_cache=True).frames()
+    groups = [
+        {"node_names": ["dit"], "ranks": [0, 1], "cfg_size": 2},
+        {"node_names": ["vae_decoder"], "ranks": [1, 0], "sp_size": 2},
+        {"node_names": ["vae_encoder"], "ranks": [0]},
+    ]
+    assert edit(server, file, config | {"node_groups": groups})["state"] == "applied"
+    assert [each["cfg_size"] for each in server.status()["instances"]] == [2, 1, 1]
+    video = Video(server, step_cache=True)
+    for progress, rank in ((40, 1), (91, 0)):
+        video.wait_for(progress)
+        os.kill(server.pids()[rank], signal.SIGKILL)
+    cosmos3.assert_same_pixels(video.frames(), cached)
+    assert video.job["restarts"] >= 1 and video.steps <= STEPS + 1
+
+
 def test_a_new_mesh_waits_until_weights_that_are_not_kept_are_as_they_were(tmp_path):
     folder, file = cosmos3.edited_checkpoint(tmp_path / "model", {}), tmp_path / "deployment.json"
     write(file, config := cosmos3.deployment(folder, keep_weights=False))

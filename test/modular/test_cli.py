@@ -38,6 +38,13 @@ def served(monkeypatch):
     return seen
 
 
+def test_plan_shows_the_halves_of_guidance_and_proves_that_they_start(mstar):
+    plan = json.loads(mstar("plan", "cosmos3_nano_4gpu", "--json")[1])
+    assert plan["instances"][0]["cfg_groups"] == [[0, 2], [1, 3]]
+    assert plan["groups"] == [[0, 1], [0, 1, 2, 3], [0, 2], [1, 3], [2, 3]]
+    assert "TP 1 x SP 2 x CFG 2" in mstar("plan", "cosmos3_nano_4gpu", "--explain")[1]
+
+
 def test_plan_json(mstar):
     code, output, _ = mstar("plan", "--config", "cosmos3_nano_tp2_sp2", "--json")
     plan = json.loads(output)

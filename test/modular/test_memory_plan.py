@@ -29,7 +29,7 @@ def conv_copies(name, args, result):
     return args[0].nbytes + result.nbytes if name.startswith("conv") else 0
 
 
-def published(name, folder, tp, sp):
+def published(name, folder, tp, sp, cfg=1):
     """The checkpoint's configs, but with two layers."""
     shapes = PUBLISHED[name]
     changes = {
@@ -38,7 +38,10 @@ def published(name, folder, tp, sp):
         "sound_tokenizer/config.json": shapes.sound.model_dump(mode="json"),
     }
     folder = cosmos3.edited_checkpoint(folder, changes)
-    return open_model(cosmos3.deployment(folder, tp, sp, dtype="bfloat16", device="cuda"))
+    fields = cosmos3.deployment(folder, tp, sp, cfg, dtype="bfloat16", device="cuda")
+    if cfg > 1:  # as `mstar suggest` has it
+        fields["node_groups"][1] |= {"ranks": fields["node_groups"][0]["ranks"], "sp_size": cfg * sp * tp}
+    return open_model(fields)
 
 
 def usage_of(model, request, limit=None):
@@ -84,6 +87,17 @@ def test_the_vaes_formulas(size, frames, limit, strips, tmp_path):
         peaks["vae_decoder.decode"], rel=0.1
     )
     assert usage.phases.get("encoding", 0) == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
+
+
+def test_the_formulas_of_halves_the_step_cache_and_a_shared_decode(tmp_path):
+    model = published("nvidia/Cosmos3-Nano", tmp_path, 1, 2, cfg=2)
+    request = video("a kite", size="1280x720", num_frames=13, num_inference_steps=4, step_cache=True)
+    usage, peaks = usage_of(model, request), MetaRank(model, 0, workspace=conv_copies).run(request)
+    for phase, step in (("activations", "dit.denoise"), ("decoding", "vae_decoder.decode")):
+        assert usage.lasting["kv"] + usage.phases[phase] == pytest.approx(
+            peaks.trace.peak_bytes[step], rel=0.1
+        )
+    assert usage.phases["decoding"] < 0.3 * 9.9 * GB  # of the decode on one rank
 
 
 def test_the_formulas_of_a_clip_and_of_sound(tmp_path):

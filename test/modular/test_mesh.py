@@ -25,6 +25,14 @@ def test_a_block_is_row_major():
     assert instance.sp_groups == [(0, 2, 4), (1, 3, 5)]
 
 
+def test_the_halves_of_guidance_are_outermost_and_pair_equal_shards():
+    entry = {"node_names": ["dit"], "ranks": "0-7", "tp_size": 2, "sp_size": 2, "cfg_size": 2}
+    (instance,) = Layout.of(deployment([entry])).instances
+    assert instance.tp_groups == [(0, 1), (2, 3), (4, 5), (6, 7)]
+    assert instance.sp_groups == [(0, 2), (1, 3), (4, 6), (5, 7)]
+    assert instance.groups_along("cfg") == [(0, 4), (1, 5), (2, 6), (3, 7)]
+
+
 def test_a_ranks_place_and_not_its_number_picks_its_shard():
     layout = Layout.of(mesh(2, 2, [3, 1, 2, 0]))
     assert layout.instances[0].groups_of(0) == ((2, 0), (1, 0))
@@ -66,7 +74,7 @@ def test_on_random_layouts_groups_tile_their_block_and_all_ranks_keep_pace():
     for seed in range(300):
         layout = Layout.of(random_deployment(random.Random(seed), 16))
         for instance in layout.instances:
-            for groups in (instance.tp_groups, instance.sp_groups):
+            for groups in map(instance.groups_along, instance.shape):
                 assert sorted(rank for group in groups for rank in group) == sorted(instance.ranks)
             for rank in instance.ranks:
                 tp, sp = instance.groups_of(rank)

@@ -176,5 +176,6 @@ def test_a_planted_mistake_is_caught(ranks_of, mistake, monkeypatch):
 @pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: bool(x.any()), torch.Tensor.cpu])
 def test_a_planted_read_is_counted(ranks_of, read, monkeypatch):
     ranks = ranks_of("plain")
+    usual = run(ranks, MODES["video"][1])["dit.denoise"]
     monkeypatch.setattr(Cosmos, "forward", after(Cosmos.forward, lambda x: [read(x), x][1]))
-    assert run(ranks, MODES["video"][1])["dit.denoise"] == READS["dit.denoise"] + 2  # guided and not
+    assert run(ranks, MODES["video"][1])["dit.denoise"] == usual + 2  # guided and not

@@ -43,6 +43,23 @@ def test_a_replica_keeps_a_vae_of_its_own_and_the_other_is_unchanged():
     assert (first, meshes([second])) == (configured[0], [("dit", (3,)), ("vae", (3,))])
 
 
+@pytest.mark.parametrize(
+    ("lost", "ranks"), [({1}, (0, 2, 3, 4)), ({1, 4}, (0, 2, 3, 5)), ({0, 1}, (2, 5, 3, 4))]
+)
+def test_both_halves_keep_as_many_rows_and_one_lends_to_the_other(lost, ranks):
+    configured = domains("0-5", [2], cfg_size=2, sp_size=3, min_sp_size=2)
+    assert meshes(domains_without(configured, lost)) == [("dit", ranks), ("vae", (2,))]
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("cfg_size=3", "cfg_size: 3 is more than the 2 passes"), ("sp_size=2", "cfg_size 2 x .* = 4")],
+)
+def test_a_bad_cfg_size_is_refused(override, words):
+    with pytest.raises(ConfigError, match=words):
+        load_config("cosmos3_tiny_cfg2", [f"node_groups.0.{override}"])
+
+
 def test_min_sp_size_is_at_most_sp_size():
     with pytest.raises(ConfigError, match=r"node_groups\[0\].min_sp_size: 3 is more than sp_size 2"):
         load_config("cosmos3_tiny_sp2", ["node_groups.0.min_sp_size=3"])

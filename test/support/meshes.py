@@ -30,6 +30,8 @@ def random_deployment(rng, most_ranks, **fields):
     for index in range(rng.randint(1, 4)):
         tp = rng.randint(1, min(4, world_size))
         sp = rng.randint(2 if tp == 1 else 1, world_size // tp)
-        ranks = rng.sample(range(world_size), tp * sp * rng.randint(1, world_size // (tp * sp)))
-        entries.append({"node_names": [f"node{index}"], "ranks": ranks, "tp_size": tp, "sp_size": sp})
+        cfg = rng.randint(1, min(2, world_size // (tp * sp)))
+        block, sizes = cfg * sp * tp, {"tp_size": tp, "sp_size": sp, "cfg_size": cfg}
+        ranks = rng.sample(range(world_size), block * rng.randint(1, world_size // block))
+        entries.append({"node_names": [f"node{index}"], "ranks": ranks, **sizes})
     return deployment(entries, **fields)
