@@ -2,6 +2,7 @@
 
 from benchmarks import (
     collectives,
+    compiling,
     cosmos3,
     group_startup,
     job_store,
@@ -13,7 +14,7 @@ from benchmarks import (
 )
 from benchmarks.report import Row, main
 
-BENCHMARKS = startup, kept_weights, resuming, job_store, group_startup, collectives, cosmos3, llama, memory
+BENCHMARKS = startup, kept_weights, resuming, job_store, group_startup, collectives, cosmos3, compiling, llama, memory
 
 
 def run(device: str) -> list[Row]:

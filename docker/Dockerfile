@@ -6,10 +6,11 @@ FROM ${BASE_IMAGE}
 # cosmos_guardrail, for checkpoints that ask for it. It needs OpenCV's libraries and torch's own torchvision.
 ARG GUARDRAIL=
 
-# tini reaps the processes that a killed worker leaves behind. Debian keeps no old versions to pin.
+# tini reaps the processes that a killed worker leaves behind, and model_kwargs.compile needs g++.
+# Debian keeps no old versions to pin.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends tini ${GUARDRAIL:+libgl1 libglib2.0-0} \
+    && apt-get install --yes --no-install-recommends tini g++ ${GUARDRAIL:+libgl1 libglib2.0-0} \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home mstar \
     && install --directory --owner mstar --group mstar /cache /results

@@ -6,7 +6,9 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from mstar.distributed import custom_ops as ops
 from mstar.distributed.backends.cuts import plan_cut
 from mstar.distributed.backends.transport import Transport
 from mstar.distributed.errors import CollectiveError
@@ -37,6 +39,7 @@ class CommGroup:
         self._transport = transport or Transport(tuple(sorted(members)), global_rank)
         ascending = sorted(members)
         self._group_ranks = tuple(ascending.index(rank) for rank in members)  # by position
+        self._key = ops.register(self)
 
     def __repr__(self) -> str:
         return f"CommGroup({self.group_members}, rank={self.rank})"
@@ -64,7 +67,10 @@ class CommGroup:
         """The sum over all members. A contiguous `x` is overwritten with it."""
         if self.world_size > 1:
             x = (x.detach() if x.requires_grad else x).contiguous()
-            self._run(self._transport.backend.all_reduce, x)
+            if is_dynamo_compiling():
+                ops.all_reduce(ops.ORDER, self._key, x)
+            else:
+                self._run(self._transport.backend.all_reduce, x)
         return x
 
     def broadcast(self, x: Tensor, src: int = 0) -> Tensor:
@@ -73,24 +79,35 @@ class CommGroup:
             raise ValueError(f"src is a place in {self.group_members}, so it cannot be {src}")
         if self.world_size > 1:
             x = (x.detach() if x.requires_grad else x).contiguous()
-            self._run(self._transport.backend.broadcast, x, self._group_ranks[src])
+            if is_dynamo_compiling():
+                ops.broadcast(ops.ORDER, self._key, x, src)
+            else:
+                self._run(self._transport.backend.broadcast, x, self._group_ranks[src])
         return x
 
     def barrier(self) -> None:
         """Wait for all members, on the host."""
         if self.world_size > 1:
-            self._run(self._transport.backend.barrier)
+            if is_dynamo_compiling():
+                ops.barrier(ops.ORDER, self._key)
+            else:
+                self._run(self._transport.backend.barrier)
 
     def all_gather(self, x: Tensor, dim: int = -1, sizes: Sequence[int] | None = None) -> Tensor:
         """All members' `x`, joined along `dim`."""
         if self.world_size == 1:
             return x
+        if is_dynamo_compiling():
+            return ops.all_gather(ops.ORDER, self._key, x.detach(), dim, sizes)
         return torch.cat(self._deal(x, None, None, dim, sizes), dim)
 
     def reduce_scatter(self, x: Tensor, dim: int = -1, sizes: Sequence[int] | None = None) -> Tensor:
         """This member's part, along `dim`, of the sum. By default it is cut as `torch.tensor_split` does."""
         if self.world_size == 1:
             return x
+        if is_dynamo_compiling():
+            sizes = ops.or_even(sizes, x.size(dim), self.world_size)
+            return ops.reduce_scatter(ops.ORDER, self._key, x.detach(), dim, sizes, self.rank)
         if sizes is None:
             sizes = split_sizes(x.size(dim), self.world_size)
         terms = self._deal(x, dim, sizes, dim, list(sizes[self.rank : self.rank + 1]) * self.world_size)
@@ -107,6 +124,9 @@ class CommGroup:
         """Cut `x` along `scatter_dim`, send member i piece i, and join what arrives along `gather_dim`."""
         if self.world_size == 1:
             return x
+        if is_dynamo_compiling():
+            sizes = ops.or_even(scatter_sizes, x.size(scatter_dim), self.world_size), gather_sizes
+            return ops.all_to_all(ops.ORDER, self._key, x.detach(), scatter_dim, gather_dim, *sizes, self.rank)
         return torch.cat(self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes), gather_dim)
 
     def _deal(

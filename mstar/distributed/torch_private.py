@@ -1,7 +1,8 @@
 """The only file that touches torch's private names."""
 
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import torch
 from torch.distributed import ProcessGroup, Store, distributed_c10d
@@ -10,8 +11,6 @@ from torch.nn.attention import SDPBackend
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
 from mstar.distributed.errors import GroupStartupError
 from mstar.mesh import Ranks
-
-Function = TypeVar("Function")
 
 
 def _moved(what: str) -> GroupStartupError:
@@ -63,7 +62,18 @@ def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: t
     return SDPBackend(torch._fused_sdp_choice(q, k, v, mask)).name
 
 
-def constant_when_compiled(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
+def mark_dynamic(x: torch.Tensor, dim: int, typical: int) -> None:
+    """Have the compiler take any length along `dim`, and tune its kernels for the `typical` one."""
+    torch._dynamo.mark_dynamic(x, dim, hint_override=typical)
+
+
+def compiler_settings(**settings: object) -> AbstractContextManager[None]:
+    """Inductor's, for all of a compilation. `torch.compile(options=...)` holds for only a part of one."""
+    from torch._inductor import config
+
+    return cast(AbstractContextManager[None], config.patch(settings))
+
+
+def compiler_cache_hits() -> int:
+    """How many graphs this process has found in the compiler's cache on disk."""
+    return int(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])

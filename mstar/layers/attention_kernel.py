@@ -32,7 +32,6 @@ def _cudnn_allowed() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(was_allowed)
 
 
-@torch_private.constant_when_compiled
 def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, masked: bool = False) -> str:
     """One of flash, efficient, cudnn, math and unknown, or else torch's name for it."""
     try:
@@ -46,16 +45,32 @@ def attention_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, ma
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False) -> Tensor:
     """SDPA in bounded memory. q, k and v are [1, heads, tokens, head_dim], and `mask` is [queries, keys]."""
+    if torch.compiler.is_dynamo_compiling():
+        if q.requires_grad or k.requires_grad or v.requires_grad:  # the op has no backward
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+        return _attention_op(q, k, v, mask, causal)
     _, heads, queries, head_dim = q.shape
     scores, most_scores = heads * queries * k.size(2), BLOCK_BYTES // BYTES_PER_SCORE
     if scores > most_scores and not q.is_meta:
         if attention_kernel(q.device, q.dtype, head_dim, mask is not None) == "math":
             return _in_blocks(q, k, v, mask, causal, most_scores)
         # Denoising meets its shape in every step, and a prompt only once.
-        if scores >= CUDNN_SCORES and mask is None and not causal and not torch.compiler.is_compiling():
+        if scores >= CUDNN_SCORES and mask is None and not causal:
             with _cudnn_allowed():
                 return F.scaled_dot_product_attention(q, k, v)
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+
+
+@torch.library.custom_op("mstar::attention", mutates_args=())
+def _attention_op(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """Opaque to the compiler, so that one graph serves all lengths and each still gets its best kernel."""
+    # Tokens outermost, as the fused kernels write it, so that this seldom copies.
+    return attention(q, k, v, mask, causal=causal).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+@_attention_op.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    return q.new_empty(q.size(0), q.size(2), q.size(1), v.size(3)).transpose(1, 2)
 
 
 def _in_blocks(

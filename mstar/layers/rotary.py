@@ -23,6 +23,13 @@ class Rotation:
             swap = self.signed_sin[:, 0].diag_embed().roll(angles.size(-1), 1)
             self._matrices = self.cos[:, 0].diag_embed() + swap
 
+    @classmethod
+    def of_tables(cls, cos: Tensor, signed_sin: Tensor) -> "Rotation":
+        """From the attributes of another, since a compiled block takes only tensors."""
+        rotation = cls.__new__(cls)
+        rotation.cos, rotation.signed_sin, rotation._matrices = cos, signed_sin, None
+        return rotation
+
     def __call__(self, x: Tensor) -> Tensor:
         """Apply RoPE to [tokens, heads, head_dim]."""
         if self._matrices is not None and x.shape[:-2] == self.cos.shape[:1] and x.dtype == self.cos.dtype:

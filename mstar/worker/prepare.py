@@ -49,6 +49,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         if model:
             here = (each for each in Layout.of(config).instances if set(each.ranks) & set(setup.ranks))
             nodes = {node for each in here for node in each.nodes}
+            model.config = model.config.model_copy(update={"device": device_type})  # in place of auto
             model.prepare_nodes(Path(checkpoint.folder) if checkpoint else None, nodes)
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
@@ -85,7 +86,6 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
 
 
 def kept_capacity(setup: HostSetup, model: Model[Any], device_type: str, manifest: Manifest | None) -> int:
-    model.config = model.config.model_copy(update={"device": device_type})  # for `bytes_per_weight`
     budget = choose_budget(
         model.config.keep_weights,
         device_type,

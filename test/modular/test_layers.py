@@ -20,6 +20,7 @@ from mstar.layers.rotary import Rotation, rotary_frequencies
 from mstar.layers.vocabulary import Vocabulary
 from mstar.layers.weights import CheckpointError, MetaWeights, Weights
 from mstar.mesh import split_sizes
+from test.support.compiling import CountingBackend
 from test.support.ranks import run_ranks
 
 CPU, ALONE = torch.device("cpu"), CommGroup([0], 0)
@@ -33,6 +34,7 @@ SHAPES = {
     "mlp.up_proj": (INTERMEDIATE, HIDDEN),
     "mlp.down_proj": (HIDDEN, INTERMEDIATE),
     "words": (WORDS, HIDDEN),
+    "norm": (HIDDEN,),
 }
 
 
@@ -61,7 +63,7 @@ def weights_in(folder, dtype=torch.float32, **options):
     return Weights(folder, "model", CPU, dtype, **options)
 
 
-def check_on_a_mesh(rank, folder, tp_size, sp_size):
+def join_mesh(rank, folder, tp_size, sp_size):
     entry = {
         "node_names": ["n"],
         "ranks": list(range(tp_size * sp_size)),
@@ -71,7 +73,11 @@ def check_on_a_mesh(rank, folder, tp_size, sp_size):
     config = DeploymentConfig.model_validate({"model": "any", "node_groups": [entry]})
     view = GlobalParallelConfig(config).per_worker_config[f"worker-{rank}"]
     view.init_dist(f"file://{folder}/store", CPU)
-    tp, sp, weights = view.node_to_tp_group["n"], view.node_to_sp_group["n"], weights_in(folder)
+    return view.node_to_tp_group["n"], view.node_to_sp_group["n"]
+
+
+def check_on_a_mesh(rank, folder, tp_size, sp_size):
+    (tp, sp), weights = join_mesh(rank, folder, tp_size, sp_size), weights_in(folder)
     heads = Heads(HEADS, KV_HEADS, HEAD_DIM, tp, sp, CPU)
     projection = heads.load_projection(weights, HIDDEN, "q", "k", "v", bias=True)
     output = heads.load_output(weights, HIDDEN, "o", bias=True)
@@ -99,6 +105,41 @@ def check_on_a_mesh(rank, folder, tp_size, sp_size):
 @pytest.mark.parametrize(("tp_size", "sp_size"), [(1, 1), (4, 1), (1, 4), (2, 2)])
 def test_shares_that_do_not_divide_give_the_whole_result(folder, tp_size, sp_size):
     run_ranks(tp_size * sp_size, check_on_a_mesh, folder, tp_size, sp_size)
+
+
+class OwnBlock(torch.nn.Module):
+    """As the author of a model would write it."""
+
+    def __init__(self, weights, tp, sp):
+        super().__init__()
+        self.heads = Heads(HEADS, KV_HEADS, HEAD_DIM, tp, sp, CPU)
+        self.projection = self.heads.load_projection(weights, HIDDEN, "q", "k", "v", bias=True)
+        self.output = self.heads.load_output(weights, HIDDEN, "o", bias=True)
+        self.words = Vocabulary(weights, "words", WORDS, HIDDEN, tp)
+        self.norm = RMSNorm(weights, "norm", HIDDEN, 1e-6)
+        self.mlp = MLP(weights, "mlp", HIDDEN, INTERMEDIATE, tp, bias=True)
+
+    def forward(self, ids, angles, tokens):
+        x, rotation = self.words(ids), Rotation(angles, CPU, torch.float32)
+        q, k, v = self.heads.split(self.projection(x))
+        own = self.heads.to_own_heads(rotation(q), rotation(k), v, tokens)
+        x = self.output(self.heads.to_own_tokens(self.heads.attend(*own, self.heads.own), tokens))
+        return self.words.logits(self.mlp(self.norm(x)))
+
+
+def check_compiled(rank, folder):
+    tp, sp = join_mesh(rank, folder, 2, 2)
+    block, alone = OwnBlock(weights_in(folder), tp, sp), OwnBlock(weights_in(folder), ALONE, ALONE)
+    compiled = torch.compile(block, backend=(backend := CountingBackend()), fullgraph=True, dynamic=True)
+    for count in 15, 16, 5, 41:
+        inputs, tokens = (torch.arange(count) % WORDS, noise(count, HEAD_DIM // 2)), split_sizes(count, 2)
+        ours = compiled(*(x.split(tokens)[sp.rank].clone() for x in inputs), tokens)
+        torch.testing.assert_close(ours, alone(*inputs, [count]).split(tokens)[sp.rank])
+    assert len(backend.graphs) == 1
+
+
+def test_a_module_of_these_layers_compiles_to_one_graph_for_all_lengths(folder):
+    run_ranks(4, check_compiled, folder, timeout_s=200)
 
 
 def test_fused_columns_hold_only_their_slices_in_the_dtype_asked_for(folder):

@@ -113,7 +113,7 @@ def video(prompt, seed=0, files=(), **params):
     return Request("video", prompt, {"output_format": "npy", **params}, files, seed)
 
 
-def _serve(rank, fields, requests, folder):
+def serve_on_rank(rank, fields, requests, folder):
     config = DeploymentConfig.model_validate(fields)
     view = GlobalParallelConfig(config).per_worker_config[f"worker-{rank}"]
     view.init_dist(f"file://{folder}/store", torch.device("cpu"))
@@ -149,4 +149,4 @@ def generate_on_ranks(fields, requests):
     """The frames of every output, from a deployment of two or more ranks, on the transport it asks for."""
     world_size = DeploymentConfig.model_validate(fields).world_size
     with tempfile.TemporaryDirectory() as folder:
-        return run_ranks(world_size, _serve, fields, requests, folder, timeout_s=200)[0]
+        return run_ranks(world_size, serve_on_rank, fields, requests, folder, timeout_s=200)[0]

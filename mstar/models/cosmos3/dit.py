@@ -15,6 +15,8 @@ from mstar.config import ConfigError
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.compiled import compile_layers
+from mstar.models.cosmos3.options import Options
 from mstar.models.cosmos3.segments import Actions, Sound, Vision, angles
 from mstar.models.cosmos3.transformer import Conditioning, Transformer
 from mstar.models.diffusion.loading import WEIGHTS_STEM
@@ -47,6 +49,8 @@ class Dit(Node):
             folder / "transformer", WEIGHTS_STEM, context.device, context.dtype, context.advance
         )
         self.transformer = Transformer(weights, self.architecture.transformer, context.tp, context.sp)
+        if Options.of(context.config.model_kwargs).compile:
+            compile_layers(self.transformer, context.sp)
 
     def warm_up(self) -> None:
         state = RequestState(0, Path())

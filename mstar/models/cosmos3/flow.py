@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mstar.config import ConfigError, DeploymentConfig
+from mstar.layers.compile_cache import prepare_cache
+from mstar.layers.toolchain import check_toolchain
 from mstar.mesh import Layout
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3.architecture import (
@@ -74,6 +76,9 @@ class Cosmos3(Model[Job]):
         return notices
 
     def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
+        if self._options.compile and "dit" in nodes:
+            check_toolchain(self.config.device)
+            prepare_cache(cache_folder())
         if folder and "vae_decoder" in nodes:
             prepare_checker(self._options.checker(Architecture.read(folder).pipeline))
 

@@ -14,7 +14,7 @@ NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
 NVIDIA_CHECKER_IN_FULL = "cosmos_guardrail.cosmos_guardrail:CosmosSafetyChecker"
 INSTALL = "pip install 'mstar[guardrail]'"
 OPT_OUT = "turn it off with --set model_kwargs.enable_guardrail=false, if the model's licence lets you"
-OWN_KEYS = ("enable_guardrail", "guardrail_checker", "enable_sound")
+OWN_KEYS = ("enable_guardrail", "guardrail_checker", "enable_sound", "compile")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Options:
     guardrail_checker: str | None
     enable_sound: bool | None
     unused: tuple[str, ...]
+    compile: bool = False
 
     @classmethod
     def of(cls, kwargs: Mapping[str, Any]) -> "Options":
@@ -32,14 +33,16 @@ class Options:
             cutoff = 0 if "guard" in key or "safety" in key else 0.8
             if hint := did_you_mean(key, OWN_KEYS[:2], cutoff):
                 raise ConfigError(f"model_kwargs.{key}: Cosmos3 has no such key{hint}")
-        enable, checker, sound = (kwargs.get(key) for key in OWN_KEYS)
+        enable, checker, sound, compiles = (kwargs.get(key) for key in OWN_KEYS)
         if not isinstance(enable, bool | None):
             raise ConfigError(f"model_kwargs.enable_guardrail: use true or false, not {enable!r}")
         if not isinstance(sound, bool | None):
             raise ConfigError(f"model_kwargs.enable_sound: use true or false, not {sound!r}")
+        if not isinstance(compiles, bool | None):
+            raise ConfigError(f"model_kwargs.compile: use true or false, not {compiles!r}")
         if checker is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", str(checker)):
             raise ConfigError(f"model_kwargs.guardrail_checker: use package.module:Name, not {checker!r}")
-        return cls(enable, checker, sound, others)
+        return cls(enable, checker, sound, others, bool(compiles))
 
     def checker(self, pipeline: PipelineConfig) -> str | None:
         """The guardrail's import string, or None where it is off."""

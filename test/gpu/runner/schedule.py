@@ -2,6 +2,7 @@
 
 # The longest first, so that none runs by itself at the end. Stages that are not named here follow.
 FIRST = [
+    "compile",
     "memory",
     "resuming",
     "kept_weights",

@@ -32,6 +32,7 @@ def construct(**fields):
             {"model_kwargs": {"enable_guardrail": "never"}},
             r"model_kwargs\.enable_guardrail: use true or false",
         ),
+        ({"model_kwargs": {"compile": "max-autotune"}}, r"model_kwargs\.compile: use true or false"),
         ({"model_kwargs": {"guardrail_checker": "mine"}}, "package.module:Name"),
         ({"node_groups": [{"node_names": ["dit"], "ranks": [0]}]}, "vae_decoder .* is on no rank"),
     ],

@@ -90,6 +90,8 @@ def test_a_node_name_in_the_wrong_case_gets_a_hint():
 def test_bad_options_are_refused_and_unused_ones_noticed():
     with pytest.raises(ConfigError, match=r"model_kwargs\.kv_cache_tokens"):
         Llama(deployment(model_kwargs={"kv_cache_tokens": 0}))
+    with pytest.raises(ConfigError, match=r"model_kwargs\.compile: llama cannot"):
+        Llama(deployment(model_kwargs={"compile": True}))
     with pytest.raises(ConfigError, match=r"request_defaults.*did you mean temperature"):
         Llama(deployment(request_defaults={"temprature": 0}))
     assert "cuda_graph" in Llama(deployment(model_kwargs={"cuda_graph": True})).notices()[0]
