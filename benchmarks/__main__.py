@@ -9,12 +9,25 @@ from benchmarks import (
     kept_weights,
     llama,
     memory,
+    meshes,
     resuming,
     startup,
 )
 from benchmarks.report import Row, main
 
-BENCHMARKS = startup, kept_weights, resuming, job_store, group_startup, collectives, cosmos3, compiling, llama, memory
+BENCHMARKS = (
+    startup,
+    kept_weights,
+    resuming,
+    job_store,
+    group_startup,
+    collectives,
+    cosmos3,
+    meshes,
+    compiling,
+    llama,
+    memory,
+)
 
 
 def run(device: str) -> list[Row]:

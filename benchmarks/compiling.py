@@ -27,7 +27,9 @@ def run(device: str) -> list[Row]:
     sp = min(2, torch.get_num_threads() if device == "cpu" else getattr(torch, device).device_count())
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
         build(folder := Path(scratch) / "checkpoint", **RECIPE)
-        config = deployment(folder, 1, sp, device=device, dtype="float32", shared_memory=True, max_restarts=100)
+        config = deployment(
+            folder, 1, sp, device=device, dtype="float32", shared_memory=True, max_restarts=100
+        )
         servers, starts = [], []
         for compiles in False, True:
             began, fields = time.perf_counter(), config | {"model_kwargs": {"compile": compiles}}

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import statistics
 import tempfile
 import time
@@ -17,6 +18,7 @@ from diffusers import Cosmos3OmniPipeline
 from benchmarks.report import Row, main
 from mstar.models.cosmos3.tiny import build
 from mstar.models.diffusion.media import Frames
+from mstar.models.workload import Mesh
 from test.support.cosmos3 import deployment, frames_of
 from test.support.server import Server
 
@@ -25,8 +27,8 @@ T = TypeVar("T")
 ROUNDS = 5
 RECIPE = {"hidden": 512, "head_dim": 64, "layers": 8}
 REQUEST = {"width": 320, "height": 192, "num_frames": 17, "num_inference_steps": 8}
-TARGETS = {300: 1.5, 5: 1.0}  # by the prompt's tokens
-MESHES = [(1, 1), (2, 1), (1, 2), (2, 2), (1, 4)]
+TARGETS = {300: 2.4, 5: 1.0}  # by the prompt's tokens
+MESHES = [(1, 1, 1), (1, 1, 2), (1, 2, 1), (2, 1, 1), (1, 4, 1), (2, 2, 1)]  # CFG, SP, TP
 SENTENCE = "Quick brown fox jumps by the quiet jetty, while dusk mixes gold with grey. "
 
 
@@ -38,30 +40,37 @@ def run(device: str) -> list[Row]:
         build(folder, **RECIPE)
         pipeline = Cosmos3OmniPipeline.from_pretrained(str(folder), dtype=torch.float32).to(device)
         pipeline.set_progress_bar_config(disable=True)
-        prompts = {tokens: _prompt_of(pipeline.text_tokenizer, tokens) for tokens in TARGETS}
+        prompts = {tokens: prompt_of(pipeline.text_tokenizer, tokens) for tokens in TARGETS}
         with contextlib.ExitStack() as running:  # an idle server takes no CPU from the others
             servers = {
-                (tp, sp): running.enter_context(
-                    Server(
-                        deployment(folder, tp, sp, device=device, dtype="float32", shared_memory=True),
-                        scratch,
-                    )
-                )
-                for tp, sp in MESHES
-                if tp * sp <= units
+                mesh: running.enter_context(Server(everywhere(folder, *mesh, device), scratch))
+                for mesh in MESHES
+                if math.prod(mesh) <= units
             }
-            trials = {mesh: partial(_ours, server, prompts[max(TARGETS)]) for mesh, server in servers.items()}
-            tp, sp = min(trials, key=lambda mesh: min(_timed(trials[mesh])[0] for _ in range(2)))
+            trials = {
+                mesh: partial(frames_from, server, prompts[max(TARGETS)]) for mesh, server in servers.items()
+            }
+            best = min(trials, key=lambda mesh: min(_timed(trials[mesh])[0] for _ in range(2)))
             _baseline(pipeline, prompts[min(TARGETS)])  # to warm it up too
             return [
                 Row(
-                    f"a Cosmos3 request with a {tokens}-token prompt, tp{tp} x sp{sp}, against diffusers",
-                    *_medians(partial(_baseline, pipeline, prompt), partial(_ours, servers[tp, sp], prompt)),
+                    f"a Cosmos3 request with a {tokens}-token prompt, {Mesh(*best)}, against diffusers",
+                    *_medians(
+                        partial(_baseline, pipeline, prompt), partial(frames_from, servers[best], prompt)
+                    ),
                     "s",
                     TARGETS[tokens],
                 )
                 for tokens, prompt in prompts.items()
             ]
+
+
+def everywhere(folder: Path, cfg: int, sp: int, tp: int, device: str) -> dict[str, Any]:
+    """A deployment whose decoder runs on all its ranks."""
+    fields = deployment(folder, tp, sp, cfg, device=device, dtype="float32", shared_memory=True)
+    dit, count = fields["node_groups"][0], cfg * sp * tp
+    decoder = {"node_names": ["vae_decoder"], "ranks": dit["ranks"], "sp_size": count}
+    return dict(fields, node_groups=[dit, decoder])
 
 
 def _medians(baseline: Callable[[], Frames], ours: Callable[[], Frames]) -> tuple[float, float]:
@@ -81,7 +90,7 @@ def _timed(work: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - started, result
 
 
-def _prompt_of(tokenizer: Any, tokens: int) -> str:
+def prompt_of(tokenizer: Any, tokens: int) -> str:
     """That many tokens, before the templates are added."""
     return str(tokenizer.decode(tokenizer.encode(SENTENCE * tokens, add_special_tokens=False)[:tokens]))
 
@@ -91,8 +100,8 @@ def _baseline(pipeline: Any, prompt: str) -> Frames:
     return np.stack([np.asarray(frame) for frame in pipeline(prompt, generator=generator, **REQUEST).video])
 
 
-def _ours(server: Server, prompt: str) -> Frames:
-    body = {"prompt": prompt, "seed": 0, "output_format": "npy", **REQUEST}
+def frames_from(server: Server, prompt: str, **fields: Any) -> Frames:
+    body = {"prompt": prompt, "seed": 0, "output_format": "npy", **REQUEST, **fields}
     [output] = server.http.post("/v1/videos/generations", json=body).raise_for_status().json()["data"]
     return np.asarray(frames_of(base64.b64decode(output["b64_json"])))
 

@@ -127,7 +127,9 @@ class CommGroup:
             return x
         if is_dynamo_compiling():
             sizes = ops.or_even(scatter_sizes, x.size(scatter_dim), self.world_size), gather_sizes
-            return ops.all_to_all(ops.ORDER, self._key, x.detach(), scatter_dim, gather_dim, *sizes, self.rank)
+            return ops.all_to_all(
+                ops.ORDER, self._key, x.detach(), scatter_dim, gather_dim, *sizes, self.rank
+            )
         return torch.cat(self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes), gather_dim)
 
     def exchange(

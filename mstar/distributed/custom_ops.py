@@ -104,7 +104,9 @@ def all_to_all(
         piece = _resized(x, scatter_dim, scatter_sizes[position])
         lengths = gather_sizes or [piece.size(gather_dim)] * len(scatter_sizes)
         return _resized(piece, gather_dim, sum(lengths)).zero_()
-    return _groups[int(group)].all_to_all(x, scatter_dim, gather_dim, scatter_sizes, gather_sizes).contiguous()
+    return (
+        _groups[int(group)].all_to_all(x, scatter_dim, gather_dim, scatter_sizes, gather_sizes).contiguous()
+    )
 
 
 @all_to_all.register_fake

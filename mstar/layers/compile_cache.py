@@ -35,7 +35,9 @@ def prepare_cache(root: Path) -> Path:
 
 def _instruction_set() -> str:
     """Differs between hosts whose CPUs may not run each other's code."""
-    features = re.search(rb"^(flags|Features)\s*:.*", CPU_INFO.read_bytes() if CPU_INFO.exists() else b"", re.M)
+    features = re.search(
+        rb"^(flags|Features)\s*:.*", CPU_INFO.read_bytes() if CPU_INFO.exists() else b"", re.M
+    )
     return hashlib.sha256(features[0] if features else b"").hexdigest()[:8]
 
 

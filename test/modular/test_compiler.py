@@ -23,7 +23,9 @@ from test.support.compiling import CountingBackend
 @pytest.fixture(autouse=True)
 def backend(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # so that it is restored
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=(ours := CountingBackend())))
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=(ours := CountingBackend()))
+    )
     return ours
 
 
@@ -82,7 +84,13 @@ def test_the_chosen_convolution_compiles(mode):
 
 def test_half_a_library_is_dropped_unless_it_is_being_linked(tmp_path):
     folder, whole = prepare_cache(tmp_path), Path(_ctypes.__file__).read_bytes()
-    contents = {"whole": whole, "empty": b"", "cut": whole[:-1], "headless": bytes(64) + whole[64:], "busy": b""}
+    contents = {
+        "whole": whole,
+        "empty": b"",
+        "cut": whole[:-1],
+        "headless": bytes(64) + whole[64:],
+        "busy": b"",
+    }
     for name in "ab", "locks":
         (folder / name).mkdir()
     for key, content in contents.items():

@@ -20,7 +20,9 @@ class Options:
     @classmethod
     def of(cls, kwargs: Mapping[str, Any]) -> "Options":
         if kwargs.get("compile") not in (None, False):
-            raise ConfigError("model_kwargs.compile: llama cannot be compiled, only Cosmos3 can; remove the key")
+            raise ConfigError(
+                "model_kwargs.compile: llama cannot be compiled, only Cosmos3 can; remove the key"
+            )
         values = {name: kwargs.get(name, default) for name, default in DEFAULTS.items()}
         for name, value in values.items():
             if type(value) is not int or value < 1:

@@ -36,7 +36,9 @@ def test_an_uneven_mesh_runs_one_graph_and_matches_diffusers(tmp_path):
 def test_every_mode_runs_the_same_graph(monkeypatch, tmp_path, caplog):
     for name in "MSTAR_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR":
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=(backend := CountingBackend())))
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=(backend := CountingBackend()))
+    )
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as it runs: a graph holds for one number of threads
     try:

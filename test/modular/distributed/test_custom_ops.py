@@ -32,7 +32,10 @@ def check_collectives(rank, url):
         compiled = torch.compile(every_collective, backend=backend, fullgraph=True, dynamic=True)
 
         def counted(function, sizes):
-            x, before = torch.arange(sizes[group.rank] * 5.0).view(-1, 5) + rank, transport.collectives_entered
+            x, before = (
+                torch.arange(sizes[group.rank] * 5.0).view(-1, 5) + rank,
+                transport.collectives_entered,
+            )
             return function(group, x, sizes), transport.collectives_entered - before
 
         with dry_run():
