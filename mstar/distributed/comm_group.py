@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -99,7 +99,7 @@ class CommGroup:
         if self.world_size == 1:
             return x
         if is_dynamo_compiling():
-            return ops.all_gather(ops.ORDER, self._key, x.detach(), dim, sizes)
+            return cast(Tensor, ops.all_gather(ops.ORDER, self._key, x.detach(), dim, sizes))
         return torch.cat(self._deal(x, None, None, dim, sizes), dim)
 
     def reduce_scatter(self, x: Tensor, dim: int = -1, sizes: Sequence[int] | None = None) -> Tensor:
@@ -108,7 +108,7 @@ class CommGroup:
             return x
         if is_dynamo_compiling():
             sizes = ops.or_even(sizes, x.size(dim), self.world_size)
-            return ops.reduce_scatter(ops.ORDER, self._key, x.detach(), dim, sizes, self.rank)
+            return cast(Tensor, ops.reduce_scatter(ops.ORDER, self._key, x.detach(), dim, sizes, self.rank))
         if sizes is None:
             sizes = split_sizes(x.size(dim), self.world_size)
         terms = self._deal(x, dim, sizes, dim, list(sizes[self.rank : self.rank + 1]) * self.world_size)
@@ -127,9 +127,8 @@ class CommGroup:
             return x
         if is_dynamo_compiling():
             sizes = ops.or_even(scatter_sizes, x.size(scatter_dim), self.world_size), gather_sizes
-            return ops.all_to_all(
-                ops.ORDER, self._key, x.detach(), scatter_dim, gather_dim, *sizes, self.rank
-            )
+            dims = scatter_dim, gather_dim
+            return cast(Tensor, ops.all_to_all(ops.ORDER, self._key, x.detach(), *dims, *sizes, self.rank))
         return torch.cat(self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes), gather_dim)
 
     def exchange(

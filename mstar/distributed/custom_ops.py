@@ -133,12 +133,12 @@ def _write_back(x: Tensor, result: Tensor) -> None:
         x.copy_(result)
 
 
-def _total(sizes: Sequence[int] | None) -> int:
+def _total(sizes: Sequence[int] | None) -> int | torch.SymInt:
     """Without `sizes`, only the members' exchange will tell."""
     return torch.library.get_ctx().new_dynamic_size() if sizes is None else sum(sizes)
 
 
-def _resized(x: Tensor, dim: int, length: int) -> Tensor:
-    shape = list(x.shape)
+def _resized(x: Tensor, dim: int, length: int | torch.SymInt) -> Tensor:
+    shape: list[int | torch.SymInt] = list(x.shape)
     shape[dim] = length
     return x.new_empty(shape)

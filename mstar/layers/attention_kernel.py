@@ -48,7 +48,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, ca
     if torch.compiler.is_dynamo_compiling():
         if q.requires_grad or k.requires_grad or v.requires_grad:  # the op has no backward
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
-        return _attention_op(q, k, v, mask, causal)
+        attended: Tensor = _attention_op(q, k, v, mask, causal)
+        return attended
     _, heads, queries, head_dim = q.shape
     scores, most_scores = heads * queries * k.size(2), BLOCK_BYTES // BYTES_PER_SCORE
     if scores > most_scores and not q.is_meta:

@@ -42,7 +42,7 @@ def _instruction_set() -> str:
 
 
 def _drop_unfinished(folder: Path) -> None:
-    """torch links a library in place and trusts any that exists, so a killed rank would fail all later ones."""
+    """torch links a library in place and trusts any that exists, so half of one would fail later ranks."""
     for library in folder.glob("*/*.so"):
         held_while_linking = FileLock(folder / "locks" / f"{library.name.split('.')[0]}.lock", timeout=0)
         with contextlib.suppress(Timeout, FileNotFoundError):

@@ -22,7 +22,7 @@ SHORTEST = 2
 TYPICAL = 4096
 SETTINGS = {
     "compile_threads": 1,  # or every rank keeps a pool of processes, for a dozen kernels
-    "cpp_cache_precompile_headers": False,  # they lie outside the cache, where a killed rank leaves half of one
+    "cpp_cache_precompile_headers": False,  # a killed rank could leave half of one, outside the cache
 }
 
 
