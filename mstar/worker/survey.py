@@ -67,6 +67,7 @@ def _answer(question: Question, file: Path) -> None:
         draft.write_bytes(json.encode(answer))
         draft.replace(file)
 
+    torch.set_num_threads(1)  # a fork would wait for ever on any OpenMP threads that its parent had
     found = None
     try:
         for found in describe(question):

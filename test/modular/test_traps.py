@@ -64,6 +64,7 @@ def test_a_host_tells_the_size_of_each_device_and_does_not_touch_them_itself(pre
 
 
 def test_serve_tries_one_of_each_kind_of_device_and_only_those_of_its_ranks(monkeypatch, tmp_path):
+    torch.ones(2**20).sum()  # starts OpenMP's threads, which a fork lacks
     fake_gpus.install(monkeypatch, [80 * GB, 80 * GB, 24 * GB, 16 * GB])
     devices = survey.survey(Question("cuda", "bfloat16", ranks=3), tmp_path).devices
     assert [each.attention for each in devices] == ["flash", None, "flash", None]
