@@ -21,7 +21,7 @@ from mstar.cli.background_stderr import background_stderr
 from mstar.cli.explain import explain
 from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs
-from mstar.config.files import find_file, read_file
+from mstar.config.files import expand_home, find_file, read_file
 from mstar.mesh import Layout, Placement, name_ranks, resolve_strategy
 from mstar.mesh.single_points import single_points_of_failure
 from mstar.models import Model
@@ -89,7 +89,8 @@ def serve(
     if timeout is not None and not 0 < timeout < float("inf"):
         raise ConfigError(f"--timeout: {timeout} is not a positive number of seconds")
     if cache_dir:
-        os.environ["HF_HUB_CACHE"] = os.environ["MSTAR_CACHE_DIR"] = str(cache_dir.expanduser().absolute())
+        cache_dir = expand_home(cache_dir, "--cache-dir").absolute()
+        os.environ["HF_HUB_CACHE"] = os.environ["MSTAR_CACHE_DIR"] = str(cache_dir)
     options.choose_devices(gpus)
     endpoint = find_endpoint(hosts, host_index, leader, leader_port)
 

@@ -18,6 +18,7 @@ from mstar.mesh import Domain, Placement, name_ranks
 from mstar.protocol import hosts
 from mstar.protocol.ranks import FromRank, Order
 from mstar.protocol.values import ResultFile
+from mstar.storage.folders import remake
 
 log = logging.getLogger("mstar.hosts")
 
@@ -147,6 +148,7 @@ class Cluster:
         return survivors
 
     async def fetch(self, file: ResultFile, target: Path) -> None:
+        remake(target.parent, self.local.paths.folder)
         if self.placement.host_of(file.rank) == 0:
             os.link(self.local.rank_file(file.rank, file.name), target)  # the rank removes its own name
             return
@@ -187,7 +189,7 @@ class Cluster:
         finally:
             del self._chunks[number]
         if chunk.error:
-            raise OSError(f"host {host} cannot read a result: {chunk.error}")
+            raise OSError(chunk.errno, f"host {host} cannot read a result: {chunk.error}")
         return chunk.data
 
     async def _read_followers(self, link: LeaderLink) -> None:

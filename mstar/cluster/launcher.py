@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -46,7 +47,8 @@ class Launcher:
             # In a session of its own, so that Ctrl-C reaches the server alone and requests can drain.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mstar.worker.template", str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno(), *(setup.weight_store or ())],
+                pass_fds=[theirs.fileno(), *setup.descriptors],
+                cwd=setup.new_working_folder(),
                 stdin=subprocess.DEVNULL,
                 stdout=STDERR,
                 env=environment,
@@ -56,6 +58,18 @@ class Launcher:
         launcher = cls(process, channel)
         launcher.send(setup)
         return launcher
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def resume_if_stopped(self) -> bool:
+        """Whether a signal had stopped it."""
+        with contextlib.suppress(ChildProcessError):
+            if sys.platform == "linux" and os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG):
+                self._process.send_signal(signal.SIGCONT)
+                return True
+        return False
 
     def send(self, command: ToTemplate | HostSetup) -> None:
         with contextlib.suppress(OSError):  # its death ends `events`

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-import shutil
 import signal
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +15,11 @@ import zmq
 import zmq.asyncio
 from msgspec import msgpack, structs
 
-from mstar.cluster.clock import Clock
+from mstar.cluster.children import Reaper, describe_exit, unreaped_exit_code
+from mstar.cluster.clock import TICK_S, Clock
 from mstar.cluster.launcher import Launcher, threads_for
 from mstar.cluster.machine import LOOPBACK, interface_of
-from mstar.cluster.private_folder import PrivateFolder
+from mstar.cluster.run_folder import RunFolder
 from mstar.config import DeploymentConfig
 from mstar.mesh import Layout
 from mstar.protocol import hosts
@@ -32,7 +31,6 @@ from mstar.protocol.template import (
     Kill,
     KillSent,
     Prepare,
-    RunPaths,
     routing_id,
 )
 from mstar.storage.weight_store import WeightStore
@@ -43,7 +41,7 @@ REAP_TIMEOUT_S = 30.0
 TRIM_TIMEOUT_S = 10.0
 CHUNK_BYTES = 2**20
 STACK_WAIT_S = 0.1
-LONGEST_TEMP_PATH = 70  # a socket's whole path must fit in about 100 bytes
+TICKS_TO_REAP = 2  # after which the host reports an exit in the template's place
 
 
 @dataclass
@@ -53,6 +51,7 @@ class RankProcess:
     generation: int
     pid: int | None = None
     was_sent_kill: bool = False
+    ticks_unreaped: int = 0
 
 
 class LocalHost:
@@ -62,14 +61,14 @@ class LocalHost:
         self,
         index: int,
         setup: HostSetup,
-        folder: PrivateFolder,
+        folder: RunFolder,
         launcher: Launcher,
         weights: WeightStore | None,
     ) -> None:
         self.index = index
         self.host_count = setup.hosts
         self.ranks = setup.ranks
-        self.paths = RunPaths(folder.path)
+        self.paths = folder.paths
         self.address = LOOPBACK  # as the other hosts reach this one
         self.leader_address = LOOPBACK
         self.clock = Clock()
@@ -98,9 +97,9 @@ class LocalHost:
     ) -> Self:
         """Start the template, which goes on to find the devices and the checkpoint. Call `close` later."""
         ranks = list(Layout.of(config).ranks_by_host(host_count)[index])
-        parent = tempfile.gettempdir()
-        folder = PrivateFolder(parent if len(os.fsencode(parent)) <= LONGEST_TEMP_PATH else "/tmp")
-        RunPaths(folder.path).outputs.mkdir()
+        folder, working_folder = RunFolder(), None
+        with contextlib.suppress(FileNotFoundError):
+            working_folder = str(Path.cwd())
         level = logging.getLogger("mstar").getEffectiveLevel()
         weights = WeightStore.create(TRIM_TIMEOUT_S) if with_model and config.keep_weights else None
         setup = HostSetup(
@@ -108,20 +107,24 @@ class LocalHost:
             with_model,
             host_count,
             ranks,
-            str(folder.path),
+            str(folder.paths.folder),
             level,
             share_devices,
             weights.descriptors if weights else None,
+            folder.file_record.fileno(),
+            working_folder if working_folder and working_folder.isprintable() else None,  # JSON needs text
         )
         launcher = Launcher.start(setup)
         launcher.send(Prepare())
         return cls(index, setup, folder, launcher, weights)
 
     async def run(self) -> None:
-        self._socket.bind(self.paths.socket)
+        self._folder.listen(self._socket)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._read_ranks(), name="the reader of the ranks")
             tasks.create_task(self._read_template(), name="the reader of the template")
+            tasks.create_task(self._watch_template(), name="the watcher of the template")
+            tasks.create_task(self._folder.keep_whole(), name="the keeper of the temporary folder")
             while True:  # a task for each, so that one domain's stuck rank delays no other's restart
                 match command := await self._slow_commands.get():
                     case hosts.End():
@@ -175,9 +178,8 @@ class LocalHost:
     def _launch(self, command: hosts.Launch) -> None:
         assert self.prepared
         self.ranks = sorted({*self.ranks, *command.ranks})  # an edit of the config may add some
+        self._folder.prepare_for(command.ranks)
         for rank in command.ranks:
-            shutil.rmtree(self.paths.files_of(rank), ignore_errors=True)
-            self.paths.files_of(rank).mkdir(parents=True, exist_ok=True)
             self._living[rank] = RankProcess(command.generation)
             self._orphans.pop(rank, None)
         address = self.address if command.spans_hosts else LOOPBACK
@@ -210,13 +212,42 @@ class LocalHost:
             async for event in self._launcher.events():
                 self._handle(event)
             code, self._launcher = self._launcher.close(), None
-            if not self.prepared:
-                self._handle(hosts.HostFailed(f"the process that starts the ranks ended with {code}"))
-            for rank, process in list(self._living.items()):
+            self._lose_template(-signal.SIGKILL if code is None else code)
+
+    def _lose_template(self, code: int) -> None:
+        if not self.prepared:
+            self._handle(
+                hosts.HostFailed(f"the template process, which starts the ranks, {describe_exit(code)}")
+            )
+        note = f"It was killed because its parent, the template process, {describe_exit(code)}."
+        for rank, process in list(self._living.items()):
+            if process.pid:
                 with contextlib.suppress(psutil.Error):
-                    self._orphans |= {rank: psutil.Process(process.pid)} if process.pid else {}
-                note = f"It was killed because its parent, the template process, ended with {code}."
-                self._handle(FromRank(process.generation, rank, Exited(-signal.SIGKILL, note)))
+                    self._orphans[rank] = psutil.Process(process.pid)
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)  # what the rank has started
+            self._handle(FromRank(process.generation, rank, Exited(-signal.SIGKILL, note, code)))
+
+    async def _watch_template(self) -> None:
+        """A rank's exit is the template's to report, so one that does not run would keep health green."""
+        reaper = Reaper()
+        while True:
+            reaper.reap(self.clock.now(), self._launcher.pid if self._launcher else None)
+            if self._launcher and self._launcher.resume_if_stopped():
+                log.warning("the template process was stopped by a signal; it has been told to continue")
+            elif self._launcher:
+                self._report_unreaped_ranks(self._launcher.pid)
+            await asyncio.sleep(TICK_S)
+
+    def _report_unreaped_ranks(self, template: int) -> None:
+        """As under a debugger. If the template then fails to end the domain, `end_ranks` replaces it."""
+        for rank, process in self._living.items():
+            if process.pid and (code := unreaped_exit_code(process.pid, template)) is not None:
+                process.ticks_unreaped += 1
+                if process.ticks_unreaped == TICKS_TO_REAP:
+                    log.warning("the template process does not answer: it has not reaped rank %d", rank)
+                    exited = Exited(code, self._folder.stack_of(rank))
+                    self.events.put_nowait(FromRank(process.generation, rank, exited))
 
     def _handle(self, event: FromTemplate) -> None:
         match event:
@@ -229,9 +260,9 @@ class LocalHost:
                     self._living[rank].was_sent_kill = True
             case FromRank(rank=rank, report=Spawned(pid=pid)):
                 self._living[rank] = RankProcess(event.generation, pid)
-            case FromRank(rank=rank, report=Exited(code=code, stack=note)):
+            case FromRank(rank=rank, report=Exited() as exited):
                 self._living.pop(rank, None)
-                event = FromRank(event.generation, rank, Exited(code, note or self._stack_of(rank)))
+                exited.stack = exited.stack or self._folder.stack_of(rank)
         if not isinstance(event, KillSent):
             self.events.put_nowait(event)
         self.clock.notify()
@@ -245,21 +276,15 @@ class LocalHost:
         return survivors
 
     async def _dump_stacks(self, command: hosts.DumpStacks) -> None:
-        for rank in self._living.keys() & command.ranks:
-            # The file appears just before the handler is installed; until then the signal would kill.
-            if (pid := self._living[rank].pid) and self.paths.stack(rank).exists():
+        """Of ranks that have said hello. Before that, the signal would kill."""
+        for rank, process in self._living.items():
+            if process.pid and rank in command.ranks and process.generation == command.generation:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGUSR1)
-        await self.clock.until(lambda: all(map(self._stack_of, command.ranks)), 5 * STACK_WAIT_S)
+                    os.kill(process.pid, signal.SIGUSR1)
+        await self.clock.until(lambda: all(map(self._folder.stack_of, command.ranks)), 5 * STACK_WAIT_S)
         await asyncio.sleep(STACK_WAIT_S)  # it is written a line at a time
         for rank in command.ranks:
-            self.events.put_nowait(FromRank(command.generation, rank, Stack(self._stack_of(rank))))
-
-    def _stack_of(self, rank: int) -> str:
-        try:
-            return self.paths.stack(rank).read_text(errors="replace")[-20_000:]
-        except OSError:
-            return ""
+            self.events.put_nowait(FromRank(command.generation, rank, Stack(self._folder.stack_of(rank))))
 
     def _read_chunk(self, command: hosts.ReadChunk) -> hosts.Chunk:
         try:
@@ -267,4 +292,4 @@ class LocalHost:
                 file.seek(command.offset)
                 return hosts.Chunk(command.id, file.read(CHUNK_BYTES))
         except OSError as error:
-            return hosts.Chunk(command.id, b"", str(error))
+            return hosts.Chunk(command.id, b"", str(error), error.errno)

@@ -144,6 +144,7 @@ class Conductor(Leader):
     def notify_shutdown(self) -> None:
         why = f"has failed: {self.failure.reason}" if self.failure else "stopped before this request finished"
         self.scheduler.turn_away(Unserved(f"the server {why}", 503, "stopped", retry=True), started_too=True)
+        self.supervisor.has_stopped = True
         super().notify_shutdown()
 
     @staticmethod

@@ -32,6 +32,15 @@ def read_file(path: str | Path) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def expand_home(path: str | Path, setting: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ConfigError(
+            f"{setting}: {Path(path).parts[0]} names no home folder; give the whole path"
+        ) from None
+
+
 def find_file(name: str) -> Path:
     file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if file.exists() and not file.is_dir():  # a pipe will do

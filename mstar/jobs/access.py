@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mstar.cluster.clock import REMINDER_S
 from mstar.config import ConfigError, Results
+from mstar.config.files import expand_home
 from mstar.jobs.folder import ROOT
 from mstar.jobs.records import DatabaseAway
+from mstar.storage.folders import remake
 from mstar.threads import on_daemon_thread
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ class StoreAccess:
         if url and not results.folder:
             setting = "results.database" if results.database else URL_VARIABLE
             raise ConfigError(f"{setting}: a database needs results.folder too, for the jobs' files")
-        parent = Path(results.folder).expanduser().absolute() if results.folder else temporary
+        parent = expand_home(results.folder, "results.folder").absolute() if results.folder else temporary
         try:
             (root := parent / ROOT).mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -119,14 +121,20 @@ class StoreAccess:
     def _do(self, work: Callable[["JobStore"], T]) -> T:
         try:
             return work(self._store or self._open())
+        except FileNotFoundError:
+            if self.is_durable or not self._store:
+                raise
+            remake(self._store.folder.path, self._root.parent)  # a cleaner of temporary files has taken it
         except DatabaseAway as error:
             if not error.is_full:
                 raise
-        return work(self._store or self._open())  # the database has let go of its reserve
+        return work(self._store or self._open())  # with its folder back, or with the reserve given up
 
     def _open(self) -> "JobStore":
         with self._opening:
             from mstar.jobs.store import JobStore  # SQLAlchemy's import would delay the first health probe
 
-            self._store = self._store or JobStore.open(self._root, self._url)
+            self._store = self._store or JobStore.open(
+                self._root, self._url, is_temporary=not self.is_durable
+            )
             return self._store

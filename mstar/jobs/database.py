@@ -30,8 +30,8 @@ LASTING_WORDS = ("authentication failed", "no password supplied", "does not exis
 class Database:
     """Its methods block. Only `open` raises `ConfigError`, and any may raise `DatabaseAway`."""
 
-    def __init__(self, url: str | Path) -> None:
-        """A path is SQLite's file."""
+    def __init__(self, url: str | Path, *, is_temporary: bool = False) -> None:
+        """A path is SQLite's file. That of a temporary database has no name, so no cleaner can take it."""
         self._url = _parse(url) if isinstance(url, str) else sa.URL.create("sqlite", database=str(url))
         self._is_sqlite = self._url.get_backend_name() == "sqlite"
         self.name = self._url.database if self._is_sqlite else without_password(str(self._url.set(query={})))
@@ -42,8 +42,17 @@ class Database:
             # No prepared statements, which a pooler such as PgBouncer may not pass on.
             else {"connect_timeout": TIMEOUT_S, "tcp_user_timeout": 10_000, "prepare_threshold": None}
         )
+        pool: dict[str, Any] = {"max_overflow": -1}
+        if is_temporary:  # it belongs to one connection, which the threads take in turn
+            connection = sqlite3.connect("", check_same_thread=False)
+            pool = {
+                "creator": lambda: connection,
+                "pool_size": 1,
+                "max_overflow": 0,
+                "pool_timeout": TIMEOUT_S,
+            }
         self._engine = sa.create_engine(
-            self._url, connect_args=options, pool_pre_ping=True, max_overflow=-1, hide_parameters=True
+            self._url, connect_args=options, pool_pre_ping=True, hide_parameters=True, **pool
         )
         # Leases go by the database's clock, since the servers' own may differ.
         self.now: sa.ColumnElement[float] = sa.literal_column(
@@ -86,6 +95,8 @@ class Database:
                 yield connection
         except sa.exc.DBAPIError as error:
             raise self._explain(error.orig) from None
+        except sa.exc.TimeoutError:
+            raise DatabaseAway(f"{self.name}: it was busy for {TIMEOUT_S} s") from None
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:

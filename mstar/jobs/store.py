@@ -25,9 +25,9 @@ class JobStore:
         self.folder = folder
 
     @classmethod
-    def open(cls, root: Path, url: str | None) -> "JobStore":
+    def open(cls, root: Path, url: str | None, *, is_temporary: bool = False) -> "JobStore":
         """Each database has a folder of its own under `root`, so none takes another's files for orphans."""
-        database = Database(url or root / "jobs.sqlite3")
+        database = Database(url or root / "jobs.sqlite3", is_temporary=is_temporary)
         table, folder = JobTable(database), root
 
         def prepare(store_id: str, has_folder: bool) -> None:

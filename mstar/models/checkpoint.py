@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from mstar.config import ConfigError
+from mstar.config.files import expand_home
 from mstar.storage.manifest import matches
 from mstar.storage.weight_source import WeightSource
 
@@ -81,8 +82,12 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def cache_folder() -> Path:
     """Where mstar keeps what it builds."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mstar"
-    return Path(os.environ.get("MSTAR_CACHE_DIR") or default)
+    if chosen := os.environ.get("MSTAR_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mstar"
+    except RuntimeError:
+        raise ConfigError("this user has no home folder: name a writable folder in MSTAR_CACHE_DIR") from None
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
@@ -107,7 +112,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> None:
 
 def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
     """Resolve a folder, or a hub id with any `@revision`. From the hub, only `small_files` are fetched."""
-    folder = Path(source).expanduser()
+    folder = expand_home(source, "checkpoint")
     if folder.is_dir():
         return Checkpoint(str(folder.resolve()))
     repo, is_pinned, revision = source.partition("@")

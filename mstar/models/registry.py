@@ -1,5 +1,6 @@
 """The model registry: resolves a config's `model` to a `Model`, and checks the placement of its nodes."""
 
+import contextlib
 import importlib
 import sys
 from pathlib import Path
@@ -24,8 +25,9 @@ MODELS = {
 def import_class(path: str, base: type[T]) -> type[T]:
     """Import "package.module:Name". The current folder is searched last."""
     module, _, name = path.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    with contextlib.suppress(FileNotFoundError):  # it has been removed
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
     try:
         found = getattr(importlib.import_module(module), name)
     except Exception as error:

@@ -107,6 +107,7 @@ class Chunk(Message):
     id: int
     data: bytes  # empty at the end of the file
     error: str = ""
+    errno: int | None = None
 
 
 HostEvent = Prepared | HostFailed | FromRank | Ended | Chunk

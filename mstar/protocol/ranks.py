@@ -52,7 +52,11 @@ class Reconfigure(Message):
     config: str  # as JSON, after an edit
 
 
-Order = Rendezvous | Load | Measure | RunStep | Release | Reconfigure
+class TryDevice(Message):
+    """For a rank that has been idle for a while. It makes no collective."""
+
+
+Order = Rendezvous | Load | Measure | RunStep | Release | Reconfigure | TryDevice
 
 
 class Value(Message):
@@ -117,6 +121,12 @@ class Heartbeat(Message):
     requests: int = 0  # whose state is held
 
 
+class TryingDevice(Message):
+    """Before and after a trial, so that an error or a silence in between is known to be the device's."""
+
+    is_trying: bool
+
+
 class Done(Message):
     """Both lists have an entry for each call of the step."""
 
@@ -175,6 +185,7 @@ class Paused(Message):
 class Exited(Message):
     code: int  # negative for a signal
     stack: str = ""
+    template_code: int | None = None  # where the template has ended, which kills its ranks
 
 
 class Stack(Message):
@@ -188,6 +199,7 @@ Report = (
     | Loaded
     | Measured
     | Heartbeat
+    | TryingDevice
     | Done
     | BackgroundDone
     | Stored

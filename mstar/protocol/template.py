@@ -1,5 +1,6 @@
 """Between a host and the template process that forks its ranks: a line of JSON each."""
 
+import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -19,6 +20,21 @@ class HostSetup(Struct, frozen=True):
     log_level: int
     share_devices: bool = False
     weight_store: tuple[int, int] | None = None  # its descriptors, which the template and the ranks inherit
+    file_record: int | None = None  # likewise
+    working_folder: str | None = None  # the server's, when it started
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [each for each in (*(self.weight_store or ()), self.file_record) if each is not None]
+
+    def new_working_folder(self) -> str | None:
+        """None while this process still has one. torch cannot be imported without."""
+        try:
+            Path.cwd()
+        except FileNotFoundError:
+            is_back = self.working_folder and os.access(self.working_folder, os.X_OK)
+            return self.working_folder if is_back else self.folder
+        return None
 
 
 class Prepare(Message):
@@ -58,10 +74,10 @@ class RunPaths:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self.socket = f"ipc://{self.folder}/ranks"
+        self.socket_file = self.folder / "ranks"
+        self.socket = f"ipc://{self.socket_file}"
         self.download_lock = self.folder / "download.lock"
         self.downloads = self.folder / "downloads"
-        self.file_record = self.folder / "loaded-files"
         self.outputs = self.folder / "outputs"
         self.objects = self.folder / "objects"
 

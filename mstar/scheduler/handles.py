@@ -35,6 +35,10 @@ class Handles:
     def write_of(self, handle: Handle) -> Write:
         return self._write_of(handle.name)
 
+    def is_lost(self, handle: Handle) -> bool:
+        """Of one that has been written: whether a cleaner of temporary files has taken its object."""
+        return not self._folder.has(handle.name)
+
     def is_writing(self, ranks: Collection[int]) -> bool:
         return any(not write.done() and writer_of(name) in ranks for name, write in self._writes.items())
 

@@ -296,6 +296,8 @@ class Scheduler:
         session = self._sessions.pop(ticket)
         has_run = session.has_sent_step
         session.close()  # which may yet commit a snapshot
+        if ticket.snapshot and any(map(self._handles.is_lost, ticket.snapshot.handles)):
+            ticket.snapshot = None
         ticket.restarts += has_run
         ticket.restarts_in_place += has_run
         if error := retry_decision(ticket, reason):

@@ -174,6 +174,9 @@ class MeshSession:
         try:
             await cluster.fetch(file, target)
         except OSError as error:
+            # Only once, since the node may also have named a file that it never wrote.
+            if isinstance(error, FileNotFoundError) and not self.ticket.restarts_in_place:
+                await self._start_over("its result was removed from the temporary folder")
             message = f"the result could not be stored: {error.strerror or error}"
             raise Refused(message, status=status_of_failure(error)) from error
         finally:
@@ -215,6 +218,8 @@ class MeshSession:
                 raise Refused(failure.message, status=failure.status, code=failure.code)
             case str():
                 await self._start_over(failure)
+            case None if self._context.handles.is_lost(handle):
+                await self._start_over("a tensor of it was removed from the temporary folder")
 
     async def _run_flow(self) -> None:
         error = None

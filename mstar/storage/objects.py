@@ -8,6 +8,8 @@ import uuid
 from pathlib import Path
 from typing import Protocol
 
+from mstar.storage.folders import remake
+
 NAME = re.compile(r"(\d+)-[0-9a-f]{32}")
 NO_RANK = 2**31  # as the writer of what the leader itself puts in
 
@@ -36,7 +38,7 @@ class ObjectFolder:
         self._folder = folder
 
     def write(self, name: str, data: memoryview, offset: int = 0) -> None:
-        self._folder.mkdir(exist_ok=True)
+        remake(self._folder, self._folder.parent)
         with self._path(name).open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(data)
@@ -46,6 +48,9 @@ class ObjectFolder:
             file.seek(offset)
             if file.readinto(out) < len(out):
                 raise OSError(errno.EIO, f"the object {name} is cut short")
+
+    def has(self, name: str) -> bool:
+        return self._path(name).exists()
 
     def size_of(self, name: str) -> int:
         return self._path(name).stat().st_size

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mstar.cluster.children import describe_exit, signal_name
 from mstar.mesh import Step, name_ranks
 from mstar.protocol.ranks import PHASES
 from mstar.storage.manifest import CheckpointChanged
@@ -43,29 +44,31 @@ class RankSnapshot:
         if raised:
             return self.error_of(raised[0])
         waiter = max(failed, key=lambda state: bool(state.failure and state.failure.missing_ranks))
-        return self.pause() or self.secondary_error_of(waiter)
+        awaited = [rank for step in self.running for rank in step.awaited]
+        return self.pause() or self.hung_devices(awaited) or self.secondary_error_of(waiter)
 
     def exit_of(self, state: RankState) -> Fault:
         assert state.exit
-        code, where = state.exit.code, self.where(state)
-        kind = FaultKind.KILLED if -code in OUTSIDE_SIGNALS else FaultKind.CRASHED
-        fault = Fault(kind, "", [state.rank], self._steps_on([state.rank]), stack=state.exit.stack)
-        if code >= 0:
-            return dataclasses.replace(
-                fault, reason=f"rank {state.rank} exited with code {code} {where}", exit_code=code
-            )
-        name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")
-        return dataclasses.replace(
-            fault, reason=f"rank {state.rank} was killed by {name} {where}", signal=name
-        )
+        if (code := state.exit.template_code) is not None:
+            ranks = [rank for rank, each in self.ranks.items() if each.host == state.host]
+            reason = f"the template process of host {state.host} {describe_exit(code)}"
+            fault = self.loss_of(ranks, f"{reason}, which ended {name_ranks(ranks)}")
+        else:
+            code = state.exit.code
+            kind = FaultKind.KILLED if -code in OUTSIDE_SIGNALS else FaultKind.CRASHED
+            reason = f"rank {state.rank} {describe_exit(code)} {self.where(state)}"
+            fault = Fault(kind, reason, [state.rank], self._steps_on([state.rank]))
+        exit_code, name = (code, None) if code >= 0 else (None, signal_name(-code))
+        return dataclasses.replace(fault, stack=state.exit.stack, exit_code=exit_code, signal=name)
 
     def error_of(self, state: RankState) -> Fault:
         failure = state.failure
         assert failure
         kind = FaultKind.CRASHED if failure.is_secondary else FaultKind.RAISED
+        where = "while trying its device" if state.is_trying_device else self.where(state)
         return Fault(
             FaultKind.CHECKPOINT_CHANGED if failure.kind == CheckpointChanged.__name__ else kind,
-            f"rank {state.rank} raised {failure.kind} {self.where(state)}",
+            f"rank {state.rank} raised {failure.kind} {where}",
             [state.rank],
             () if failure.step is None else (failure.step,),
             failure.message,
@@ -91,6 +94,18 @@ class RankSnapshot:
     def silence_of(self, silent: list[int], seconds: float) -> Fault:
         reason = f"{_ranks_do(silent, 'has', 'have')} not answered for {seconds:g} s while idle"
         return Fault(FaultKind.STALLED, reason, silent)
+
+    def hung_devices(self, late: Iterable[int]) -> Fault | None:
+        """Of those of `late` that are still trying their device. A step that waits for them is blameless."""
+        if not (hung := sorted({rank for rank in late if self.ranks[rank].is_trying_device})):
+            return None
+        seconds = self.now - min(self.ranks[rank].responsive_at for rank in hung)
+        device = "its device" if len(hung) == 1 else "their devices"
+        return Fault(
+            FaultKind.STALLED,
+            f"{_ranks_do(hung, 'has', 'have')} been trying {device} for {seconds:.0f} s",
+            hung,
+        )
 
     def stall_in(self, step: RunningStep) -> Fault:
         """The culprit has entered the fewest collectives. On a GPU, all ranks' stacks would look alike."""

@@ -28,6 +28,7 @@ EXIT_WAIT_S = 0.05
 FIRST_CAUSE_WAIT_S = 1.5
 STACK_TIMEOUT_S = 1.5
 LONG_PAUSE_S = 2.0  # longer than a profiler stops a process for
+DEVICE_TRIAL_S = 10.0  # how often an idle rank tries its device, unless `heartbeat_timeout_s` is shorter
 
 
 class Generation:
@@ -90,6 +91,7 @@ class Generation:
             while not working.done() and not self.has_failed:
                 self._enforce_deadlines()
                 if not self.has_failed:
+                    self._try_idle_devices()
                     await self._clock.tick()
             working.cancel()
 
@@ -142,7 +144,7 @@ class Generation:
         if state.phase != before:
             phase_log.info("rank %d: %s", state.rank, state.phase)
         match report:
-            case messages.Heartbeat():
+            case messages.Heartbeat() | messages.TryingDevice():
                 return
             case messages.Done() | messages.BackgroundDone() | messages.OutOfMemory() if not self.has_failed:
                 step_events = self._steps.handle(state.rank, report, now)
@@ -161,6 +163,8 @@ class Generation:
 
     def lose_host(self, lost: HostLost) -> None:
         ranks = [rank for rank, state in self.ranks.items() if state.host == lost.host]
+        for rank in ranks:
+            self.ranks[rank].is_lost = True
         if not ranks or self.is_retired:
             return
         fault = self._snapshot().loss_of(
@@ -213,6 +217,19 @@ class Generation:
     def _snapshot(self) -> RankSnapshot:
         return RankSnapshot(self.ranks, self._steps.running.values(), self._creation_steps, self._clock.now())
 
+    def _try_idle_devices(self) -> None:
+        """Not beside a step or its background work, behind whose kernels a trial might wait."""
+        now, every_s = self._clock.now(), min(DEVICE_TRIAL_S, self._cluster.config.heartbeat_timeout_s)
+        busy = {rank for step in self._steps.running.values() for rank in step.working}
+        for rank, state in self.ranks.items():
+            if (
+                self.is_ready
+                and rank not in busy
+                and now - max(state.progressed_at, state.tried_at) > every_s
+            ):
+                state.tried_at = now
+                self.deliver([rank], messages.TryDevice())
+
     def _enforce_deadlines(self) -> None:
         now = self._clock.now()
         if not self.is_ready and now - self._reminded_at > REMINDER_S:
@@ -247,18 +264,18 @@ class Generation:
             return snapshot.pause() or snapshot.startup_delay() if is_stalled else None
         for step in snapshot.running:
             if step.is_disputed or now - step.waited_since > self._cluster.config.step_deadline_s:
-                return snapshot.pause() or snapshot.stall_in(step)
+                return snapshot.pause() or snapshot.hung_devices(step.awaited) or snapshot.stall_in(step)
         # A busy rank may hold the GIL for long, and a quiet host's ranks are not to blame for it.
         busy = {rank for step in snapshot.running for rank in step.awaited}
         silent = [
             state.rank
             for state in self.ranks.values()
             if now - state.responsive_at > silence_s
-            and state.rank not in busy
+            and (state.rank not in busy or state.is_trying_device)
             and state.paused_at is None
             and self._cluster.silent_for(state.host) < silence_s / 3
         ]
-        return snapshot.silence_of(silent, silence_s) if silent else None
+        return (snapshot.hung_devices(silent) or snapshot.silence_of(silent, silence_s)) if silent else None
 
     def _has_first_cause(self) -> bool:
         """Whether something is known beyond the errors of ranks that waited for another."""

@@ -1,5 +1,6 @@
 """What the supervisor knows of one rank."""
 
+import copy
 from dataclasses import dataclass, field
 
 from mstar.protocol import ranks as messages
@@ -21,6 +22,8 @@ class RankState:
     measurements: list[messages.Measurement] | None = None
     heartbeat: messages.Heartbeat = field(default_factory=messages.Heartbeat)
     paused_at: float | None = None
+    is_trying_device: bool = False
+    is_lost: bool = False  # with its host
     failure: messages.Failed | None = None
     exit: messages.Exited | None = None
     stack: str | None = None
@@ -30,6 +33,7 @@ class RankState:
         self.arrived_at = self.launched_at  # at its present phase or creation step
         self.progressed_at = self.launched_at
         self.responsive_at = self.launched_at  # its main thread, not only its heartbeat
+        self.tried_at = self.launched_at  # when it was last told to try its device
 
     @property
     def can_show_stack(self) -> bool:
@@ -45,6 +49,15 @@ class RankState:
         self.enter("down", now)
         self.pid, self.paused_at, self.heartbeat = None, None, messages.Heartbeat()
 
+    def as_shown(self, *, is_ending: bool) -> "RankState":
+        """For `/status`. The diagnosis still needs the rank as the fault found it."""
+        shown = copy.copy(self)
+        if self.exit or self.is_lost:
+            shown.phase, shown.pid, shown.paused_at = "down", None, None
+        elif is_ending and self.phase == "ready":
+            shown.phase = "down"
+        return shown
+
     def apply(self, report: messages.Report, now: float) -> None:
         match report:
             case messages.Heartbeat():
@@ -55,6 +68,8 @@ class RankState:
                     self.progressed_at = now
             case messages.Done() | messages.BackgroundDone() | messages.OutOfMemory():
                 self.progressed_at = self.responsive_at = now
+            case messages.TryingDevice():
+                self.is_trying_device, self.responsive_at = report.is_trying, now
             case messages.Spawned():
                 self.pid, self.progressed_at = report.pid, now
             case messages.Hello():

@@ -45,6 +45,7 @@ class Supervisor:
         self.last_fault: PastFault | None = None
         self.has_served = False  # every rank has been warm at once
         self.is_draining = False  # then no domain that serves makes way for another
+        self.has_stopped = False  # and every rank is being ended
         self.generation = 0
         self._cluster = cluster
         self._needed_nodes = needed_nodes
@@ -81,7 +82,8 @@ class Supervisor:
         placement, states = self._cluster.placement, []
         for rank in range(max(placement.layout.world_size, 1 + max(self._by_rank, default=0))):
             if generation := self._generation_of(rank):
-                states.append(generation.ranks[rank])
+                is_ending = generation.has_failed or generation.is_retired or self.has_stopped
+                states.append(generation.ranks[rank].as_shown(is_ending=is_ending))
             else:
                 phase = "down" if self.has_served else "launching"
                 states.append(RankState(rank, placement.host_of(rank), 0.0, phase=phase))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mstar.config import DeploymentConfig
 from mstar.models import Node, NodeContext
-from mstar.protocol.template import RankSetup, RunPaths
+from mstar.protocol.template import RankSetup
 from mstar.storage.file_record import FileRecord
 from mstar.storage.manifest import INDEX_SUFFIXES, WEIGHT_SUFFIXES, matches
 from mstar.storage.open_watch import watch_opens
@@ -29,7 +29,8 @@ def open_source(setup: RankSetup, config: DeploymentConfig) -> WeightSource:
             log.warning("no weights are kept, so a recovery will read them from disk: %s", error)
             store = None
     folder = Path(prepared.checkpoint[0]) if prepared.checkpoint else None
-    record = FileRecord(RunPaths(setup.host.folder).file_record)
+    assert setup.host.file_record is not None
+    record = FileRecord(setup.host.file_record)
     return WeightSource(folder, prepared.manifest, record, prepared.time_ns, store, prepared.kept_capacity)
 
 

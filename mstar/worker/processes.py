@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
+SERVER_DIED = signal.SIGUSR2  # to the template. Not one that an operator would send to end it
 
 
 def _prctl(option: int, value: int | bytes) -> None:
@@ -28,8 +29,8 @@ def name_process(name: str) -> None:
     _prctl(PR_SET_NAME, name.encode())
 
 
-def pass_on_exec(descriptors: Iterable[int] | None, *, passed: bool) -> None:
-    for descriptor in descriptors or ():
+def pass_on_exec(descriptors: Iterable[int], *, passed: bool) -> None:
+    for descriptor in descriptors:
         os.set_inheritable(descriptor, passed)
 
 
@@ -41,7 +42,7 @@ def fork(work: Callable[[], object]) -> int:
     code = 1
     try:
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGHUP, signal.SIGCHLD):
+        for number in (SERVER_DIED, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
         os.setpgid(0, 0)
         signal_on_parent_death(signal.SIGKILL, parent)

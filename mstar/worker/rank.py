@@ -1,5 +1,6 @@
 """One rank: join the mesh, load its nodes, run steps, report."""
 
+import contextlib
 import faulthandler
 import os
 import resource
@@ -27,8 +28,10 @@ from mstar.models.memory_plan import ACCELERATOR_MARGIN
 from mstar.models.registry import import_class, model_class
 from mstar.protocol import ranks as messages
 from mstar.protocol.template import RankSetup, RunPaths
+from mstar.storage.folders import remake
 from mstar.storage.object_server import RemoteObjects
 from mstar.storage.objects import ObjectFolder, Objects
+from mstar.worker.device_trial import DeviceTrial
 from mstar.worker.failures import describe_failure
 from mstar.worker.link import Link
 from mstar.worker.loading import load_nodes, open_source
@@ -65,6 +68,8 @@ class Rank:
         beat_s = max(0.02, min(1.0, config.heartbeat_timeout_s / 5, config.step_deadline_s / 5))
         self.link = Link(self.paths, launch.generation, setup.rank, beat_s)
         self.runner: StepRunner | None = None
+        self.trial: DeviceTrial | None = None
+        self.files = self.paths.files_of(setup.rank)
         self.store: torch.distributed.Store | None = None
         self.step: int | None = None
         self.advances = 0
@@ -102,10 +107,16 @@ class Rank:
         match order:
             case messages.RunStep() if self.runner:
                 self.step = order.id
+                with contextlib.suppress(OSError):  # a step that writes no file need not fail for that
+                    remake(self.files, self.paths.folder)
                 self.runner.run(order)
                 self.step = None
             case messages.Release() if self.runner:
                 self.runner.release(order.request)
+            case messages.TryDevice() if self.trial:
+                self.link.report(messages.TryingDevice(True))
+                self.trial.run()
+                self.link.report(messages.TryingDevice(False))
             case messages.Reconfigure():  # in place, since the nodes hold this object
                 edited = DeploymentConfig.model_validate_json(order.config)
                 for name in LIVE_FIELDS:
@@ -146,6 +157,7 @@ class Rank:
                 download_once(checkpoint, files, self.note_download, self.paths.downloads)
             self.enter("loading")
         self.hold_to_device_memory()
+        self.trial = DeviceTrial(self.device)
 
         def context_of(name: str) -> NodeContext:
             return NodeContext(
@@ -160,11 +172,8 @@ class Rank:
 
         # A rank that only tries its device must not count as a load that needs no weights.
         nodes = load_nodes(open_source(self.setup, self.config), classes, context_of) if classes else {}
-        if not self.launch.instances:
-            torch.ones(2, device=self.device).sum().item()
-        folder = self.paths.files_of(self.setup.rank)
         self.runner = StepRunner(
-            nodes, self.setup.rank, folder, self.open_objects(), self.link.report, self.count_collectives
+            nodes, self.setup.rank, self.files, self.open_objects(), self.link.report, self.count_collectives
         )
         self.link.report(messages.Loaded(self.runner.batched_methods()))
 
@@ -226,7 +235,7 @@ def _device_of(setup: RankSetup) -> torch.device:
 
 def run_rank(setup: RankSetup) -> None:
     name_process(f"mstar-rank-{setup.rank}")
-    pass_on_exec(setup.host.weight_store, passed=False)  # or a program that a node starts would hold it
+    pass_on_exec(setup.host.descriptors, passed=False)  # or a program that a node starts would hold them
     configure_logging(setup.host.log_level, f"rank {setup.rank}")
     if setup.fork.threads and setup.fork.threads != torch.get_num_threads():  # the number of ranks was edited
         torch.set_num_threads(setup.fork.threads)
@@ -235,7 +244,9 @@ def run_rank(setup: RankSetup) -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={setup.fork.interface}")  # without "=", eth1 matches eth10
     if setup.host.share_devices:  # NCCL refuses two ranks on one GPU, unless it takes them for two hosts
         os.environ["NCCL_HOSTID"] = f"mstar-rank-{setup.rank}"
-    with RunPaths(setup.host.folder).stack(setup.rank).open("a") as stacks:
+    paths = RunPaths(setup.host.folder)
+    remake(paths.files_of(setup.rank), paths.folder)
+    with paths.stack(setup.rank).open("a") as stacks:
         # faulthandler needs no GIL, so it answers from inside a stuck C call and from a crash.
         faulthandler.enable(stacks)
         faulthandler.register(signal.SIGUSR1, stacks)

@@ -52,10 +52,11 @@ class Template:
 
     def run(self, parent: int) -> NoReturn:
         # The channel's end tells of the server's death too, but only once the imports are done.
-        signal.signal(signal.SIGHUP, lambda *_: self._leave(parent))
-        processes.signal_on_parent_death(signal.SIGHUP, parent)
+        signal.signal(processes.SERVER_DIED, lambda *_: self._leave(parent))
+        processes.signal_on_parent_death(processes.SERVER_DIED, parent)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would have the ranks ignore
         processes.name_process("mstar-template")
-        processes.pass_on_exec(self._setup.weight_store, passed=False)
+        processes.pass_on_exec(self._setup.descriptors, passed=False)
         configure_logging(self._setup.log_level)
         wake, waker = socket.socketpair()
         waker.setblocking(False)
@@ -104,6 +105,8 @@ class Template:
     def _fork_ranks(self, fork: Fork) -> None:
         from mstar.worker.prepare import forked_child_can_use
 
+        if folder := self._setup.new_working_folder():
+            os.chdir(folder)
         self._import_rank_code()
         if self._must_spawn is None:
             device_type = fork.prepared.device_type
@@ -124,7 +127,7 @@ class Template:
         if self._must_spawn:
             file = Path(self._setup.folder, f"rank-{setup.rank}.json")
             file.write_bytes(json.encode(setup))
-            processes.pass_on_exec(self._setup.weight_store, passed=True)
+            processes.pass_on_exec(self._setup.descriptors, passed=True)
             os.execv(sys.executable, [sys.executable, "-P", "-m", "mstar.worker.rank", str(file)])
         gc.enable()
         run_rank(setup)

@@ -168,7 +168,11 @@ def test_an_idle_rank_whose_main_thread_is_jammed_does_not_stay_green(server):
 def test_the_end_of_the_template_is_survived(server):
     generation = healthy_generation(server)
     psutil.Process(server.pids()[0]).parent().send_signal(signal.SIGHUP)
-    assert "template" in last_fault(server, generation)["stack"]
+    fault = last_fault(server, generation)
+    assert fault["reason"].startswith(
+        "the template process of host 0 was killed by SIGHUP, which ended rank 0,"
+    )
+    assert (fault["ranks"], fault["signal"]) == ([0, 1, 2, 3], "SIGHUP")
     assert data_of(ask(server, seed=1, file_bytes=2)) == b"10"
 
 

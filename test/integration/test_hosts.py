@@ -68,6 +68,8 @@ def test_two_hosts_serve_recover_and_drain_together(start, tmp_path):
             lambda: "host 1 (rank 2 and rank 3) has not joined" in leader.health()["reason"], "the loss"
         )
         assert leader.health()["status"] == "recovering"
+        assert [rank["phase"] for rank in leader.status()["ranks"]] == ["down"] * 4
+        assert leader.pids()[2:] == [None, None]
         wait_until(lambda: all(map(is_gone, descendants)), "the follower's ranks to end", 5)
 
     # One that comes back with another config is turned away alone.

@@ -1,6 +1,7 @@
 """`python -m test.support.doubles NAME serve ...`: the server, with one part swapped for a broken one."""
 
 import asyncio
+import ctypes
 import sys
 
 from mstar.cli import main
@@ -9,6 +10,8 @@ from mstar.cluster.cluster import Cluster
 from mstar.cluster.launcher import Launcher
 from mstar.protocol.template import Kill
 from mstar.supervisor.generation import Generation
+
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def unkillable_ranks():
@@ -53,6 +56,11 @@ def patient_first_start():
 
     Cluster.wait_for_all_hosts = wait_once_prepared
     Generation._find_overdue = lambda self, snapshot: find_overdue(self, snapshot) if self.number else None
+
+
+def adopts_orphans():
+    """As PID 1 does, with no need for a namespace."""
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
 
 if __name__ == "__main__":

@@ -62,13 +62,18 @@ class Server:
     `config` is a dict, a path or a bundled name. `server.http` is an httpx client for it.
     """
 
-    def __init__(self, config, folder, *flags, env=None, healthy=True, api_key=None, command=MSTAR):
+    def __init__(self, config, folder, *flags, env=None, healthy=True, api_key=None, command=MSTAR, cwd=None):
         self.log_path = Path(folder) / f"server-{uuid.uuid4().hex[:8]}.log"
         arguments = ["serve", config_path(config, folder), "--port", "0", *map(str, flags)]
         env = {**(env or {}), **({"MSTAR_API_KEY": api_key} if api_key else {})}
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [*command, *arguments], stdout=log, stderr=log, env=environment(env), start_new_session=True
+                [*command, *arguments],
+                stdout=log,
+                stderr=log,
+                env=environment(env),
+                cwd=cwd,
+                start_new_session=True,
             )
         self._wants_healthy = healthy
         self._headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}

@@ -111,6 +111,7 @@ class Rank:
     instances: tuple
     step: int | None = None
     is_paused: bool = False
+    is_stuck: bool = False  # its main thread
     states: Counter = field(default_factory=Counter)  # steps counted, by session
     releases: list = field(default_factory=list)  # read once the step is over
 
@@ -127,6 +128,9 @@ class SimulatedHost:
         self.load_error = "MemoryError"
         self.trimmed_at = []  # for each `Trim`, the sizes of TP that ran
         self.stored = set()  # the names of all objects that were ever written
+        self.removed = set()  # those of them that a cleaner has taken
+        self.trials = Counter()  # of its device, by rank
+        self.dead_devices = {}  # by rank: "raise" or "hang", in the next trial
         self.sizes = {}  # the GB that each session holds
         self.steps_run = Counter()  # by node, whether or not they finished
         self.ranks = list(range(config.world_size))
@@ -146,7 +150,7 @@ class SimulatedHost:
             await asyncio.sleep(2)
             ticks += 1
             for rank in self.living.values():
-                if not rank.is_paused:
+                if not rank.is_paused and not rank.is_stuck:
                     self._report(rank, messages.Heartbeat(ticks))
 
     def send(self, command):
@@ -208,9 +212,21 @@ class SimulatedHost:
                     self._later(
                         self.load_s, [rank], lambda rank=rank, loaded=loaded: self._report(rank, loaded)
                     )
+                case messages.TryDevice() if not rank.is_paused and not rank.is_stuck:
+                    self._try_device(rank)
                 case messages.Release():
                     rank.releases.append(order.request)
                     self._read_releases(rank)
+
+    def _try_device(self, rank):
+        assert rank.step is None, f"rank {rank.number} is to try its device during the step {rank.step}"
+        self.trials[rank.number] += 1
+        self._report(rank, messages.TryingDevice(True))
+        if deed := self.dead_devices.pop(rank.number, None):
+            rank.is_stuck = True
+            self._misbehave(rank, deed, None)
+        else:
+            self._report(rank, messages.TryingDevice(False))
 
     def _later(self, seconds, ranks, action):
         """As in a collective, it happens only if all of `ranks` are alive, and not while one is paused."""
@@ -218,7 +234,7 @@ class SimulatedHost:
         def check():
             if not all(rank and self.living.get(rank.number) is rank for rank in ranks):
                 return
-            if any(rank.is_paused for rank in ranks):
+            if any(rank.is_paused or rank.is_stuck for rank in ranks):
                 self._later(STEP_S, ranks, action)
             else:
                 action()
@@ -337,11 +353,12 @@ class Simulation(contextlib.AbstractContextManager):
         self.link = SimulatedLink(self.host) if hosts > 1 else None
         self._patches = contextlib.ExitStack()
         for name, double in {
-            "conductor.on_daemon_thread": asyncio.to_thread,
-            "config_watcher.read_file": lambda _: str(self._file),
-            "leader.LeaderLink": lambda *_: self.link,
+            "conductor.conductor.on_daemon_thread": asyncio.to_thread,
+            "conductor.config_watcher.read_file": lambda _: str(self._file),
+            "conductor.leader.LeaderLink": lambda *_: self.link,
+            "storage.objects.ObjectFolder.has": lambda _, name: name not in self.host.removed,
         }.items():
-            self._patches.enter_context(mock.patch(f"mstar.conductor.{name}", double))
+            self._patches.enter_context(mock.patch(f"mstar.{name}", double))
         self.conductor = Conductor(model.config, model, self.host, self.link, timeout_s, watcher)
         self._running = self.loop.create_task(self.conductor.run())
         self.wait_until(lambda: self.status == "healthy")

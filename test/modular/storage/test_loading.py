@@ -45,7 +45,7 @@ class Host:
 
     def __init__(self, tmp_path):
         self.folder, self.outside = tmp_path / "checkpoint", tmp_path / "outside"
-        self.record = FileRecord(tmp_path / "record")
+        self.record = FileRecord(os.open(tmp_path / "record", os.O_RDWR | os.O_CREAT | os.O_APPEND))
         self.store = WeightStore.create(10)
         for folder in self.folder, self.outside:
             save(folder)
