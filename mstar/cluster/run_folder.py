@@ -37,11 +37,13 @@ class RunFolder:
         self._stacks: dict[int, int] = {}  # descriptors, by rank
         self._socket: zmq.asyncio.Socket | None = None
         self._has_warned = False
-        self._restore()
 
     def listen(self, socket: zmq.asyncio.Socket) -> None:
         self._socket = socket
-        self._restore()
+        try:
+            self._restore()
+        except OSError as error:
+            raise self._lost(error) from None
 
     async def keep_whole(self) -> None:
         """Raises `Fatal` where it cannot be made again, since no request or recovery could then succeed."""
@@ -50,17 +52,15 @@ class RunFolder:
             if await on_daemon_thread(self._is_whole):
                 continue
             if not self._has_warned:
-                log.warning("some or all of %s has been removed; making it again", self.paths.folder)
+                log.warning("some or all of %s is gone or cannot be written; making it again", self.paths.folder)
             await asyncio.sleep(SETTLE_S)
             try:
                 self._restore()
             except OSError as error:
-                message = f"the temporary folder {self.paths.folder} cannot be made again: {error.strerror}"
                 if error.errno not in PASSING_ERRORS:
-                    reason = "the temporary folder is lost; the log says why"
-                    raise Fatal(reason, f"{message}. Set TMPDIR to a folder that stays") from None
+                    raise self._lost(error) from None
                 if not self._has_warned:
-                    log.error("%s", message)
+                    log.error("%s", self._lost(error))
                 self._has_warned = True
             else:
                 self._has_warned = False
@@ -96,12 +96,21 @@ class RunFolder:
 
     def _is_whole(self) -> bool:
         parts = [self.paths.socket_file, *self._subfolders()]
-        return self._private.is_in_place() and all(map(os.path.exists, parts))
+        return self._private.is_in_place() and all(os.access(part, os.W_OK) for part in parts)
+
+    def _lost(self, error: OSError) -> Fatal:
+        return Fatal(
+            "the temporary folder cannot be used",
+            f"the temporary folder {self.paths.folder} cannot be used: {error.strerror}. "
+            "Set TMPDIR to a local folder that stays writable",
+        )
 
     def _restore(self) -> None:
         self._private.restore()
         for folder in self._subfolders():
             folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(folder, os.W_OK):
+                tempfile.TemporaryFile(dir=folder).close()  # for its error, which says why
         if self._socket and not self.paths.socket_file.exists():
             try:
                 self._socket.bind(self.paths.socket)  # beside the old one: unbinding would cut its ranks off

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import errno
+import os
 import pwd
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -59,9 +62,18 @@ def test_the_server_fails_if_something_else_has_taken_the_folders_name(folder, t
     (other := folder.paths.folder.with_name("other")).mkdir()
     shutil.rmtree(folder.paths.folder)
     take(folder.paths.folder)
-    with pytest.raises(Fatal, match=r"cannot be made again.*TMPDIR"):
+    with pytest.raises(Fatal, match=r"cannot be used.*TMPDIR"):
         keep_whole(folder, until=lambda: False)
     assert not list(other.iterdir())
+
+
+def test_the_server_fails_if_the_folder_has_become_read_only(folder):
+    with (
+        mock.patch.object(os, "access", return_value=False),
+        mock.patch.object(tempfile, "TemporaryFile", side_effect=OSError(errno.EROFS, "Read-only")),
+        pytest.raises(Fatal, match=r"Read-only.*TMPDIR"),
+    ):
+        keep_whole(folder, until=lambda: False)
 
 
 def test_with_no_temporary_folder_the_error_names_tmpdir(monkeypatch, tmp_path):
