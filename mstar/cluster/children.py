@@ -37,12 +37,13 @@ class Reaper:
     def reap(self, now: float, template: int | None) -> None:
         """Any other child may be a library's, which wants its exit code, so only PID 1 takes it, and late."""
         self._sessions |= {template} if template else set()  # it leads the session of all that it starts
+        takes_all = False  # only the first zombie can be seen, so those behind it share its wait
         with contextlib.suppress(ChildProcessError, ProcessLookupError):
             while (pid := _first_zombie()) and pid != template:
                 if pid != self._unclaimed[0]:
                     self._unclaimed = pid, now
-                is_abandoned = os.getpid() == 1 and now - self._unclaimed[1] > UNCLAIMED_S
-                if os.getsid(pid) not in self._sessions and not is_abandoned:
+                takes_all |= os.getpid() == 1 and now - self._unclaimed[1] > UNCLAIMED_S
+                if os.getsid(pid) not in self._sessions and not takes_all:
                     return
                 os.waitpid(pid, os.WNOHANG)
 

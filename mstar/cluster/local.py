@@ -54,6 +54,13 @@ class RankProcess:
     ticks_unreaped: int = 0
 
 
+def _working_folder() -> str | None:
+    """None if it has been removed, or if its name is not text that JSON could carry."""
+    with contextlib.suppress(FileNotFoundError, UnicodeEncodeError):
+        return str(Path.cwd()).encode().decode()
+    return None
+
+
 class LocalHost:
     """Carries out the leader's commands here, whether the leader is this process or another host."""
 
@@ -97,9 +104,7 @@ class LocalHost:
     ) -> Self:
         """Start the template, which goes on to find the devices and the checkpoint. Call `close` later."""
         ranks = list(Layout.of(config).ranks_by_host(host_count)[index])
-        folder, working_folder = RunFolder(), None
-        with contextlib.suppress(FileNotFoundError):
-            working_folder = str(Path.cwd())
+        folder = RunFolder()
         level = logging.getLogger("mstar").getEffectiveLevel()
         weights = WeightStore.create(TRIM_TIMEOUT_S) if with_model and config.keep_weights else None
         setup = HostSetup(
@@ -112,7 +117,7 @@ class LocalHost:
             share_devices,
             weights.descriptors if weights else None,
             folder.file_record.fileno(),
-            working_folder if working_folder and working_folder.isprintable() else None,  # JSON needs text
+            _working_folder(),
         )
         launcher = Launcher.start(setup)
         launcher.send(Prepare())

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from mstar.config import ConfigError
-from mstar.config.files import expand_home
 from mstar.storage.manifest import matches
 from mstar.storage.weight_source import WeightSource
 
@@ -112,7 +111,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> None:
 
 def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
     """Resolve a folder, or a hub id with any `@revision`. From the hub, only `small_files` are fetched."""
-    folder = expand_home(source, "checkpoint")
+    folder = Path(source).expanduser()
     if folder.is_dir():
         return Checkpoint(str(folder.resolve()))
     repo, is_pinned, revision = source.partition("@")

@@ -90,8 +90,9 @@ class Generation:
             working.add_done_callback(lambda _: self._clock.notify())
             while not working.done() and not self.has_failed:
                 self._enforce_deadlines()
-                if not self.has_failed:
+                if self.is_ready:
                     self._try_idle_devices()
+                if not self.has_failed:
                     await self._clock.tick()
             working.cancel()
 
@@ -222,11 +223,7 @@ class Generation:
         now, every_s = self._clock.now(), min(DEVICE_TRIAL_S, self._cluster.config.heartbeat_timeout_s)
         busy = {rank for step in self._steps.running.values() for rank in step.working}
         for rank, state in self.ranks.items():
-            if (
-                self.is_ready
-                and rank not in busy
-                and now - max(state.progressed_at, state.tried_at) > every_s
-            ):
+            if rank not in busy and now - max(state.progressed_at, state.tried_at) > every_s:
                 state.tried_at = now
                 self.deliver([rank], messages.TryDevice())
 

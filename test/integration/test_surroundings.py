@@ -15,22 +15,27 @@ from test.support.job_model import create, wait_for_job
 from test.support.probe import ask, data_of, deployment, held, hold_request, last_fault
 from test.support.server import Server, environment, is_gone, wait_until
 
-# Stands in for a GPU that dies: each file in DEVICE_FAULTS is what rank 1's next trial does.
-DYING_DEVICE = """
-import os, pathlib, sys
+# For a GPU that dies, each file in BASE/device is what rank 1's next trial does. For a debugger, SIGUSR1
+# holds the template.
+STAND_INS = """
+import os, pathlib, signal, sys
 
 if "mstar.worker.template" in sys.orig_argv:
     from mstar.worker.device_trial import DeviceTrial
     from test.support.probe_nodes import misbehave
 
+    base = pathlib.Path(os.environ["BASE"])
+
     def run(trial, run=DeviceTrial.run):
         if pathlib.Path("/proc/self/comm").read_text() == "mstar-rank-1\\n":
-            for file in pathlib.Path(os.environ["DEVICE_FAULTS"]).iterdir():
+            for file in (base / "device").iterdir():
                 file.unlink()
                 misbehave({"do": file.name}, 1)
         run(trial)
 
     DeviceTrial.run = run
+    hold = {"do": "wait", "once": base / "held", "until": base / "freed"}
+    signal.signal(signal.SIGUSR1, lambda *_: misbehave(hold, 0))
 """
 
 
@@ -45,10 +50,10 @@ def base():
 
 @pytest.fixture(scope="module")
 def server(base):
-    (base / "site/sitecustomize.py").write_text(DYING_DEVICE)
+    (base / "site/sitecustomize.py").write_text(STAND_INS)
     env = {
         "TMPDIR": str(base / "temp"),
-        "DEVICE_FAULTS": str(base / "device"),
+        "BASE": str(base),
         "PYTHONPATH": f"{base / 'site'}{os.pathsep}{environment()['PYTHONPATH']}",
     }
     groups = [{"node_names": ["core"], "ranks": [0, 1], "tp_size": 2}, {"node_names": ["tail"], "ranks": [1]}]
@@ -120,6 +125,18 @@ def test_a_stopped_template_hides_no_exit(server, generation):
     os.kill(server.pids()[1], signal.SIGKILL)
     assert last_fault(server, generation)["reason"] == "rank 1 was killed by SIGKILL while idle"
     assert "the template process was stopped by a signal" in server.log
+
+
+def test_a_template_that_does_not_run_hides_no_exit(server, base, generation):
+    assert_serves(server)  # so that no back-off is due
+    template_of(server).send_signal(signal.SIGUSR1)
+    server.wait_for((base / "held").exists, "the template to be held")
+    os.kill(server.pids()[1], signal.SIGKILL)
+    server.wait_for_health("recovering", "rank 1 was killed by SIGKILL")
+    server.wait_for_log("the template process does not answer")
+    assert [rank["phase"] for rank in server.status()["ranks"]] == ["down", "down"]
+    (base / "freed").touch()
+    server.wait_healthy(generation + 1)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
+import psutil
 import pytest
 
 from mstar.cluster.children import UNCLAIMED_S, Reaper, unreaped_exit_code
@@ -29,3 +31,14 @@ def test_a_librarys_child_keeps_its_exit_code():
         for now in (0, 2 * UNCLAIMED_S):
             reaper.reap(now, None)
         assert child.wait(30) == 7
+
+
+def test_pid_1_reaps_all_that_nobody_has_claimed_after_one_wait():
+    pids = [os.posix_spawnp("true", ["true"], os.environ) for _ in range(3)]
+    wait_until(lambda: all(unreaped_exit_code(pid, os.getpid()) == 0 for pid in pids), "the exits")
+    reaper = Reaper()
+    with mock.patch.object(os, "getpid", return_value=1):
+        reaper.reap(0, None)
+        assert all(map(psutil.pid_exists, pids))
+        reaper.reap(UNCLAIMED_S + 1, None)
+    assert not any(map(psutil.pid_exists, pids))

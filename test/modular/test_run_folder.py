@@ -18,7 +18,7 @@ from mstar.cluster.private_folder import PrivateFolder
 from mstar.cluster.run_folder import RunFolder
 from mstar.config import ConfigError, Results
 from mstar.jobs.access import StoreAccess
-from mstar.models.checkpoint import cache_folder, locate
+from mstar.models.checkpoint import cache_folder
 from mstar.storage.file_record import FileRecord
 
 
@@ -89,8 +89,6 @@ def test_with_no_home_each_error_names_its_setting(monkeypatch, tmp_path):
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     with pytest.raises(ConfigError, match=r"no home folder.*MSTAR_CACHE_DIR"):
         cache_folder()
-    with pytest.raises(ConfigError, match="checkpoint: ~ names no home folder"):
-        locate("~/model", [])
     with pytest.raises(ConfigError, match=r"results\.folder: ~ names no home folder"):
         StoreAccess.of(Results(folder="~/jobs"), tmp_path)
     monkeypatch.setenv("MSTAR_CACHE_DIR", str(tmp_path))
