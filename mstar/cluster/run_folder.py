@@ -52,7 +52,9 @@ class RunFolder:
             if await on_daemon_thread(self._is_whole):
                 continue
             if not self._has_warned:
-                log.warning("some or all of %s is gone or cannot be written; making it again", self.paths.folder)
+                log.warning(
+                    "some or all of %s is gone or cannot be written; making it again", self.paths.folder
+                )
             await asyncio.sleep(SETTLE_S)
             try:
                 self._restore()

@@ -148,7 +148,7 @@ def test_a_crash_is_kept_with_its_signal_or_code(server, tmp_path, deed, field, 
 
 def test_a_stopped_rank_is_named_and_not_those_who_wait(server):
     generation = healthy_generation(server)
-    frozen = psutil.Process(server.pids()[2])
+    frozen = server.rank(2)
     frozen.suspend()
     assert_right(ask(server))
     fault = last_fault(server, generation)
@@ -167,7 +167,7 @@ def test_an_idle_rank_whose_main_thread_is_jammed_does_not_stay_green(server):
 
 def test_the_end_of_the_template_is_survived(server):
     generation = healthy_generation(server)
-    psutil.Process(server.pids()[0]).parent().send_signal(signal.SIGHUP)
+    server.template().send_signal(signal.SIGHUP)
     fault = last_fault(server, generation)
     assert fault["reason"].startswith(
         "the template process of host 0 was killed by SIGHUP, which ended rank 0,"

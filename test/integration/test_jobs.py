@@ -49,7 +49,7 @@ def test_the_next_server_goes_on_with_all_jobs_as_they_were_accepted(tmp_path, e
         queued = create(server, stop_at=0, until=str(tmp_path / "gate"))
         seed = server.http.get(queued).json()["seed"]
         if ending == "failed":
-            psutil.Process(server.pids()[0]).kill()
+            server.rank(0).kill()
         else:
             server.process.send_signal(signal.Signals[ending])
         assert server.wait_exit(10) == {"SIGKILL": -9, "SIGTERM": 0, "failed": 1}[ending]
@@ -172,7 +172,7 @@ def test_a_recovery_that_drags_on_hands_its_job_to_another_server(tmp_path):
     with Server(deployment(tmp_path, model_kwargs=stuck), tmp_path) as first:
         route, release = stop_half_way(first, tmp_path)
         (tmp_path / "stuck").touch()
-        psutil.Process(first.pids()[0]).kill()
+        first.rank(0).kill()
         first.wait_for_health("recovering")
         release()
         with Server(deployment(tmp_path), tmp_path) as second:

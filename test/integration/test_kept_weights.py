@@ -83,7 +83,7 @@ def test_rows_and_replicas_share_one_copy_that_outlives_ranks_and_files_but_not_
         assert [float(complete(server)) for _ in range(2)] == [answer] * 2
 
         (folder / "model.safetensors").unlink()
-        recover(server, kill=psutil.Process(server.pids()[0]).ppid())  # the template, and with it every rank
+        recover(server, kill=server.template().pid)  # the template, and with it every rank
         assert float(complete(server)) == answer
         assert kept_bytes(server.process.pid) == held
         assert_nothing_is_left(server, signal.SIGKILL)

@@ -8,7 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
 import pytest
 
 from test.support.job_model import create, wait_for_job
@@ -69,10 +68,6 @@ def generation(server):
     return server.health()["generation"]
 
 
-def template_of(server):
-    return psutil.Process(server.pids()[0]).parent()
-
-
 def remove_everything(folder):
     shutil.rmtree(folder, ignore_errors=True)  # the server may be making it again by then
 
@@ -115,23 +110,23 @@ def test_a_cleaner_of_temporary_files_costs_no_request(server, base, generation,
 def test_a_fault_is_diagnosed_and_survived_without_the_temporary_folder(server, base, generation, tmp_path):
     running, _ = hold_request(server, tmp_path, seed=1, file_bytes=1)
     remove_everything(base / "temp")
-    os.kill(server.pids()[0], signal.SIGSEGV)
+    server.rank(0).send_signal(signal.SIGSEGV)
     assert "in misbehave" in last_fault(server, generation)["stack"]
     assert data_of(running.result()) == b"3"
 
 
 def test_a_stopped_template_hides_no_exit(server, generation):
-    template_of(server).suspend()
-    os.kill(server.pids()[1], signal.SIGKILL)
+    server.template().suspend()
+    server.rank(1).kill()
     assert last_fault(server, generation)["reason"] == "rank 1 was killed by SIGKILL while idle"
     assert "the template process was stopped by a signal" in server.log
 
 
 def test_a_template_that_does_not_run_hides_no_exit(server, base, generation):
     assert_serves(server)  # so that no back-off is due
-    template_of(server).send_signal(signal.SIGUSR1)
+    server.template().send_signal(signal.SIGUSR1)
     server.wait_for((base / "held").exists, "the template to be held")
-    os.kill(server.pids()[1], signal.SIGKILL)
+    server.rank(1).kill()
     server.wait_for_health("recovering", "rank 1 was killed by SIGKILL")
     server.wait_for_log("the template process does not answer")
     assert [rank["phase"] for rank in server.status()["ranks"]] == ["down", "down"]
@@ -159,7 +154,7 @@ def test_a_new_template_needs_neither_folder_and_the_old_one_leaves_no_zombie(se
     old = server.descendants()
     (base / "work").rmdir()
     remove_everything(base / "temp")
-    template_of(server).kill()
+    server.template().kill()
     reason = "the template process of host 0 was killed by SIGKILL, which ended rank 0 and rank 1"
     assert last_fault(server, generation)["reason"] == reason
     wait_until(lambda: not any(each.is_running() for each in old), "the old processes to be reaped")

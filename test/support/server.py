@@ -109,6 +109,18 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def rank(self, number):
+        """Its process. A rank that is down has no pid, which psutil would take for the caller's own."""
+        pid = self.pids()[number]
+        (process,) = (each for each in self.descendants() if each.pid == pid)
+        return process
+
+    def template(self):
+        """Found among the server's children, since an orphaned rank's parent is some other process."""
+        parent = self.rank(0).ppid()
+        (process,) = (each for each in psutil.Process(self.process.pid).children() if each.pid == parent)
+        return process
+
     def wait_for(self, condition, what, timeout_s=120):
         """As `wait_until`, but it fails at once, with the log, if the server exits."""
 
