@@ -107,8 +107,9 @@ def test_a_cleaner_of_temporary_files_costs_no_request(server, base, generation,
     assert [each.stat().st_mode & 0o777 for each in (base / "temp").glob("mstar-run-*")] == [0o700]
 
 
-def test_a_fault_is_diagnosed_and_survived_without_the_temporary_folder(server, base, generation, tmp_path):
+def test_a_fault_is_diagnosed_and_survived_without_either_folder(server, base, generation, tmp_path):
     running, _ = hold_request(server, tmp_path, seed=1, file_bytes=1)
+    remove_everything(base / "work")
     remove_everything(base / "temp")
     server.rank(0).send_signal(signal.SIGSEGV)
     assert "in misbehave" in last_fault(server, generation)["stack"]
@@ -152,7 +153,7 @@ def test_a_dead_device_is_found_with_no_request(server, base, generation, deed, 
 def test_a_new_template_needs_neither_folder_and_the_old_one_leaves_no_zombie(server, base, generation):
     assert_serves(server)
     old = server.descendants()
-    (base / "work").rmdir()
+    remove_everything(base / "work")
     remove_everything(base / "temp")
     server.template().kill()
     reason = "the template process of host 0 was killed by SIGKILL, which ended rank 0 and rank 1"
