@@ -81,8 +81,12 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def cache_folder() -> Path:
     """Where mstar keeps what it builds."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mstar"
-    return Path(os.environ.get("MSTAR_CACHE_DIR") or default)
+    if chosen := os.environ.get("MSTAR_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mstar"
+    except RuntimeError:
+        raise ConfigError("this user has no home folder: name a writable folder in MSTAR_CACHE_DIR") from None
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
