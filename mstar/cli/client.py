@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from mstar.addresses import is_this_machine
+
 if TYPE_CHECKING:
     import httpx
 
@@ -27,6 +29,17 @@ class Failure(Exception):
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+def connect(url: str, api_key: str | None) -> "httpx.Client":
+    import httpx
+
+    # With a transport of its own it ignores http_proxy. A proxy would see the key, and has its own loopback.
+    direct = httpx.HTTPTransport() if is_this_machine(httpx.URL(url).host) else None
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    return httpx.Client(
+        base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=10), transport=direct
+    )
 
 
 def make_image(

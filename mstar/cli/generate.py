@@ -110,15 +110,10 @@ def generate(
         "n": 1,  # whatever the server's request_defaults say
     }
     body = {key: value for key, value in given.items() if value is not None} | dict(map(_field, param or []))
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     partial = output.with_name(f".{output.name}.partial")
     try:
         partial.touch()  # an unwritable folder shows now, and not after minutes of work
-        timeout = httpx.Timeout(None, connect=10)
-        with (
-            httpx.Client(base_url=url, headers=headers, timeout=timeout) as http,
-            client.showing_progress() as show,
-        ):
+        with client.connect(url, api_key) as http, client.showing_progress() as show:
             said = make(http, body, partial, wait, show)
         partial.replace(output)
         _save_actions(said, save_actions)

@@ -1,11 +1,35 @@
 """The flags and variables that tell a host where the others are."""
 
 import os
+import re
 
 from mstar.cluster.channel import ControlEndpoint
 from mstar.config import ConfigError
 
 TOKEN = "MSTAR_CLUSTER_TOKEN"
+# Each launcher's variables for a process's number on its host and for their count, and how to start just one.
+LAUNCHERS = {
+    "torchrun": ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "without torchrun"),
+    "srun": ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "with srun --ntasks-per-node=1"),
+    "mpirun": ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "with mpirun --map-by ppr:1:node"),
+}
+
+
+def launcher_advice() -> str | None:
+    """What to say if a launcher has started this command several times on one host."""
+    for launcher, (index, count, cure) in LAUNCHERS.items():
+        if _number_in(index) > 0 or _number_in(count) > 1:
+            return (
+                f"{launcher} has started several copies on this host, but mstar starts its own ranks: "
+                f"launch one per host, {cure}"
+            )
+    return None
+
+
+def _number_in(variable: str) -> int:
+    """Slurm writes 8(x2) for eight tasks on each of two hosts."""
+    found = re.match(r"[0-9]{1,9}", os.environ.get(variable, ""))
+    return int(found[0]) if found else 0
 
 
 def find_endpoint(count: int, index: int | None, leader: str | None, port: int) -> ControlEndpoint | None:

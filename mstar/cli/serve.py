@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mstar.addresses import resolve, with_port
-from mstar.cli import options
+from mstar.cli import http_flags, options
 from mstar.cli.background_stderr import background_stderr
 from mstar.cli.explain import explain
 from mstar.cluster.errors import Fatal
@@ -26,6 +26,7 @@ from mstar.mesh import Layout, Placement, name_ranks, resolve_strategy
 from mstar.mesh.single_points import single_points_of_failure
 from mstar.models import Model
 from mstar.models.registry import MODELS, load_model, model_class, placement_faults
+from mstar.server.settings import KEEP_ALIVE_S, HttpSettings
 
 if TYPE_CHECKING:
     from mstar.cluster.channel import ControlEndpoint
@@ -50,6 +51,9 @@ def serve(
     gpus: options.Gpus = None,
     share_devices: options.ShareDevices = False,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer key. Also MSTAR_API_KEY.")] = None,
+    root_path: http_flags.RootPath = "",
+    allowed_origins: http_flags.AllowedOrigins = None,
+    keep_alive: http_flags.KeepAlive = KEEP_ALIVE_S,
     timeout: Annotated[float | None, typer.Option(help="Seconds after which a request gets a 504.")] = None,
     cache_dir: Annotated[Path | None, typer.Option(help="Where checkpoints are downloaded or built.")] = None,
     hosts: options.HostCount = 1,
@@ -66,9 +70,13 @@ def serve(
     socket_path_prefix: Unused = None,
     upload_dir: Unused = None,
     log_stats: Annotated[bool, typer.Option("--log-stats", hidden=True)] = False,
+    log_stats_file: Unused = None,
+    mooncake_port: Unused = None,
+    enable_nvtx: Annotated[bool, typer.Option("--enable-nvtx", hidden=True)] = False,
+    rust_frontend: Annotated[bool, typer.Option("--rust-frontend", hidden=True)] = False,
 ) -> None:
     """Serve a deployment. With no CONFIG, a tiny random Cosmos3 on four CPU processes."""
-    from mstar.cli.hosts import find_endpoint
+    from mstar.cli.hosts import find_endpoint, launcher_advice
     from mstar.cluster.local import LocalHost
 
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
@@ -80,12 +88,21 @@ def serve(
         "--socket-path-prefix": socket_path_prefix,
         "--upload-dir": upload_dir,
         "--log-stats": log_stats or None,
+        "--log-stats-file": log_stats_file,
+        "--mooncake-port": mooncake_port,
+        "--enable-nvtx": enable_nvtx or None,
+        "--rust-frontend": rust_frontend or None,
     }
     if given := [flag for flag, value in unused.items() if value is not None]:
         log.warning("these M* flags have no effect here: %s", ", ".join(given))
+    if advice := launcher_advice():  # no error, since each copy may have a port and devices of its own
+        log.warning("%s", advice)
     api_key = os.environ.get("MSTAR_API_KEY") if api_key is None else api_key
     if api_key is not None and not (api_key := api_key.strip()):
         raise ConfigError("the API key (--api-key or MSTAR_API_KEY) is empty: give one, or leave it unset")
+    settings = HttpSettings(
+        api_key, http_flags.read_root_path(root_path), http_flags.read_origins(allowed_origins), keep_alive
+    )
     if timeout is not None and not 0 < timeout < float("inf"):
         raise ConfigError(f"--timeout: {timeout} is not a positive number of seconds")
     if cache_dir:
@@ -119,7 +136,7 @@ def serve(
     ):
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("listening beyond loopback without --api-key: anyone who reaches %s can use it", host)
-        _run(model, watcher, local, endpoint, listener, api_key, timeout)
+        _run(model, watcher, local, endpoint, listener, settings, timeout)
 
 
 def _run(
@@ -128,7 +145,7 @@ def _run(
     local: "LocalHost",
     endpoint: "ControlEndpoint | None",
     listener: socket.socket,
-    api_key: str | None,
+    settings: HttpSettings,
     timeout_s: float | None,
 ) -> None:
     gc.disable()  # imports leave little garbage, and looking for it delays the first probe
@@ -148,13 +165,13 @@ def _run(
         if endpoint and local.index:
             follower = Follower(model.config, local, endpoint)
             follower.handle_signals()
-            await serve_follower(follower, listener, api_key)
+            await serve_follower(follower, listener, settings)
             return follower.failure
         conductor = Conductor(model.config, model, local, endpoint, timeout_s, watcher)
         conductor.handle_signals()
         conductor.keep_running(show_startup(conductor), "the start-up display")
         conductor.keep_running(log_when_healthy(conductor, url), "the log of health")
-        await serve_leader(conductor, listener, api_key)
+        await serve_leader(conductor, listener, settings)
         return conductor.failure
 
     with background_stderr():
@@ -221,13 +238,17 @@ def _graph_walk_notices(config: DeploymentConfig) -> list[str]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    from mstar.cli.hosts import launcher_advice
+
     try:
         family, protocol, address = resolve(host.strip("[]"), port)
         both = address[0] == "::" and socket.has_dualstack_ipv6()
         bound = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES):
-            raise Fatal(f"--port: {port} is taken or not allowed on {host}; choose another") from None
+            raise Fatal(
+                f"--port: {port} is taken or not allowed on {host}; {launcher_advice() or 'choose another'}"
+            ) from None
         raise ConfigError(f"--host: cannot listen on {host!r}: {error}") from None
     # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
     return socket.socket(family, socket.SOCK_STREAM, protocol, bound.detach())

@@ -94,6 +94,8 @@ class Limits(Section):
     """What one request may ask for."""
 
     max_body_bytes: Size = 32 * 2**20
+    max_total_body_bytes: Size = 256 * 2**20
+    """Of all requests that have not been answered yet."""
     max_prompt_chars: Size = 200_000
     max_pixels: Size = 4096 * 4096
     """Of one output frame."""

@@ -17,6 +17,7 @@ from mstar.jobs.records import Claim, DatabaseAway, JobRecord, Report
 from mstar.protocol.hosts import SERVING_STATUSES
 
 if TYPE_CHECKING:
+    from mstar.jobs.store import JobStore
     from mstar.jobs.table import QueueView
 
 log = logging.getLogger("mstar.jobs")
@@ -36,6 +37,7 @@ class JobRunner:
         self.uncollected: dict[str, float] = {}
         self._conductor = conductor
         self._store = store
+        self._input_bytes: dict[Attempt, int] = {}  # which each holds in memory
         self._reported: dict[Claim, Report] = {}
         self._renewed_at = 0.0
         self._has_reported = asyncio.Event()
@@ -127,6 +129,8 @@ class JobRunner:
             return
         if self._store.is_durable and not (self._has_room() and await self._store.is_folder_usable()):
             return
+        if sum(self._input_bytes.values()) >= self._conductor.config.limits.max_total_body_bytes:
+            return  # the others wait on disk
         conductor, is_alone = self._conductor, not any(each.is_running for each in self.attempts)
         nodes = {
             node
@@ -136,8 +140,9 @@ class JobRunner:
         mesh = self._mesh
         self._too_large = {job: its for job, its in self._too_large.items() if its == mesh}
         too_large = {*self._too_large, *(each.job.id for each in self.attempts if each.is_too_large)}
-        claimed = await self._store.query(
-            lambda store: store.table.claim(
+
+        def claim(store: "JobStore") -> tuple[JobRecord, float, int] | None:
+            claimed = store.table.claim(
                 model,
                 self.name,
                 self._lease_s,
@@ -146,8 +151,10 @@ class JobRunner:
                 abandoned_too=abandoned_too,
                 except_for=too_large,
             )
-        )
-        if claimed:
+            # Few jobs of a durable store are claimed at once, and its volume may hang.
+            return claimed and (*claimed, 0 if self._store.is_durable else store.input_bytes(claimed[0].id))
+
+        if claimed := await self._store.query(claim):
             self._start(*claimed)
             self.wake()
 
@@ -169,9 +176,9 @@ class JobRunner:
         have_all_started = all(each.ticket and each.ticket.has_started for each in running)
         return have_all_started and scheduler.has_room_on(node)
 
-    def _start(self, job: JobRecord, age_s: float) -> None:
+    def _start(self, job: JobRecord, age_s: float, input_bytes: int) -> None:
         def forget(task: asyncio.Task[None]) -> None:
-            del self.attempts[attempt]
+            del self.attempts[attempt], self._input_bytes[attempt]
             if attempt.is_too_large:
                 self._too_large[job.id] = self._mesh
             now = time.monotonic()
@@ -188,5 +195,6 @@ class JobRunner:
         if not self._store.is_durable:
             self.uncollected[job.id] = math.inf
         attempt = Attempt(job, age_s, self._conductor, self._store)
+        self._input_bytes[attempt] = input_bytes
         self.attempts[attempt] = asyncio.create_task(attempt.run())
         self.attempts[attempt].add_done_callback(forget)

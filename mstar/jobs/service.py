@@ -18,8 +18,9 @@ from mstar.jobs.access import QUERY_TIMEOUT_S, StoreAccess
 from mstar.jobs.folder import is_out_of_room
 from mstar.jobs.records import JOB_ID, DatabaseAway, JobInput, JobRecord, NewJob
 from mstar.jobs.runner import JobRunner
-from mstar.models import Refused, Request
+from mstar.models import Refused
 from mstar.scheduler.errors import Unserved
+from mstar.scheduler.ticket import Job
 
 if TYPE_CHECKING:
     from mstar.jobs.store import JobStore
@@ -63,10 +64,13 @@ class JobService:
     def delays_exit(self) -> bool:
         return self._runner.delays_exit()
 
-    async def create(self, request: Request) -> JobRecord:
+    def check_room(self) -> None:
+        """The queue's count lags, so only the store may say "full" first. After that a refusal costs no write."""
+        if self._was_full:
+            self._conductor.scheduler.queue.check_room()
+
+    async def create(self, job: Job) -> JobRecord:
         conductor, queue = self._conductor, self._conductor.scheduler.queue
-        # The queue's count lags, so only the store may say "full" first. After that a refusal costs no write.
-        job = await conductor.accept(request, check_room=self._was_full)
         model, prompt, seed = conductor.config.model, job.request.prompt[:1000], job.request.seed
         details = {"model": model, "prompt": prompt, "seed": seed, **job.model.describe(job.model_job)}
         job_input = JobInput(job.request, dict(job.model.settings_of(job.model_job)), job.fingerprint)

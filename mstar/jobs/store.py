@@ -60,6 +60,11 @@ class JobStore:
     def read_input(self, job_id: str) -> JobInput:
         return json.decode(self.folder.input_of(job_id).read_bytes(), type=JobInput)
 
+    def input_bytes(self, job_id: str) -> int:
+        with contextlib.suppress(OSError):  # `read_input` reports it
+            return self.folder.input_of(job_id).stat().st_size
+        return 0
+
     def write_result(self, claim: Claim, data: bytes | Path) -> None:
         with writing_whole(self.folder.result_of(claim)) as file:
             if isinstance(data, bytes):

@@ -1,6 +1,9 @@
 """Which routes a host serves."""
 
+from collections.abc import Callable
+
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse
 
@@ -8,16 +11,33 @@ from mstar import __version__
 from mstar.cluster.follower import Follower
 from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import Conductor
+from mstar.config import Limits
 from mstar.jobs.service import JobService
 from mstar.scheduler.errors import Unserved
 from mstar.server import generate, health, jobs, media, status, text
+from mstar.server.budget import BodyBudget
 from mstar.server.errors import handle_errors
+from mstar.server.lanes import CHECKED_AT_ONCE, PARSED_AT_ONCE, Lanes
 from mstar.server.middleware import RequestGuard
+from mstar.server.settings import HttpSettings
+
+EXPOSED_HEADERS = (
+    "Content-Disposition",
+    "Content-Range",
+    "Retry-After",
+    "X-Notice",
+    "X-Request-Id",
+    "X-Seed",
+    "X-Should-Retry",
+)
 
 
-def leader_app(conductor: Conductor, job_service: JobService, api_key: str | None) -> FastAPI:
-    app = _app_with_probes(conductor, api_key)
+def leader_app(
+    conductor: Conductor, job_service: JobService, settings: HttpSettings, is_crowded: Callable[[], bool]
+) -> FastAPI:
+    app = _app_with_probes(conductor, settings, is_crowded)
     app.state.conductor, app.state.jobs = conductor, job_service
+    app.state.parsing, app.state.checking = Lanes("parsed", PARSED_AT_ONCE), Lanes("checked", CHECKED_AT_ONCE)
     conductor.registry.register(status.PresentState(conductor))
     for routes in (status, media, jobs, text, generate):
         app.include_router(routes.router)
@@ -33,8 +53,8 @@ def leader_app(conductor: Conductor, job_service: JobService, api_key: str | Non
     return app
 
 
-def follower_app(follower: Follower, api_key: str | None) -> FastAPI:
-    app = _app_with_probes(follower, api_key)
+def follower_app(follower: Follower, settings: HttpSettings, is_crowded: Callable[[], bool]) -> FastAPI:
+    app = _app_with_probes(follower, settings, is_crowded)
 
     @app.api_route("/{path:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def elsewhere() -> None:
@@ -44,12 +64,28 @@ def follower_app(follower: Follower, api_key: str | None) -> FastAPI:
     return app
 
 
-def _app_with_probes(process: HostProcess, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
-    app.state.process = process
-    app.add_middleware(
-        RequestGuard, api_key=api_key, max_body_bytes=lambda: process.config.limits.max_body_bytes
+def _app_with_probes(process: HostProcess, settings: HttpSettings, is_crowded: Callable[[], bool]) -> FastAPI:
+    def limits() -> Limits:
+        return process.config.limits
+
+    app = FastAPI(
+        title="mstar",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        root_path=settings.root_path,
+        servers=[{"url": settings.root_path}] if settings.root_path else None,
     )
+    app.state.process, app.state.budget = process, BodyBudget(limits)
+    app.add_middleware(RequestGuard, settings.api_key, limits, app.state.budget, is_crowded)
+    if settings.allowed_origins:  # outside the guard, since a preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=EXPOSED_HEADERS,
+        )
     app.include_router(health.router)
     handle_errors(app)
     return app

@@ -12,12 +12,24 @@ from mstar.models import Refused
 from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
 
 RETRY_AFTER_S = 2
+MOST_MESSAGE_CHARS = 1500
+MOST_PARAM_CHARS = 100
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def error_body(error: Refused) -> dict[str, Any]:
     kind = TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    message, param = (
+        _shortened(error.message, MOST_MESSAGE_CHARS),
+        error.param and _shortened(error.param, MOST_PARAM_CHARS),
+    )
+    return {"error": {"message": message, "type": kind, "param": param, "code": error.code}}
+
+
+def _shortened(text: str, most: int) -> str:
+    """It may quote a client, at any length and with half a surrogate pair. Both ends tell the most."""
+    short = text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+    return short.encode(errors="replace").decode()
 
 
 def error_response(error: Refused) -> JSONResponse:
@@ -34,6 +46,8 @@ def error_response(error: Refused) -> JSONResponse:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Refused)
     async def refused(_: Request, error: Refused) -> JSONResponse:
+        # The frames hold the body, often in a cycle that would keep it long after its room is released.
+        error.__traceback__ = error.__context__ = None
         return error_response(error)
 
     @app.exception_handler(HTTPException)

@@ -6,16 +6,18 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import fastapi
-from msgspec import json
 
 from mstar.models import Output, Refused, Request
 from mstar.scheduler.ticket import Ticket
-from mstar.server.parsing import TheConductor, documented_body, parse_object, read_form_or_json
+from mstar.server.intake import TheIntake
+from mstar.server.parsing import documented_body
 from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 
 FIELDS = ("text", "files", "input_modalities", "output_modalities", "streaming", "model_kwargs", "request_id")
+MOST_ID_CHARS = 1000
+MOST_MODALITIES = 100
 TRUTHS = {
     "true": True,
     "1": True,
@@ -36,13 +38,16 @@ BODY = documented_body(
 
 
 @router.post("/generate", openapi_extra=BODY)
-async def generate(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+async def generate(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Streams a line of JSON for each output, or with `streaming=false` answers once."""
-    fields, files = await read_form_or_json(http, "files")
-    is_streamed = TRUTHS.get(str(fields.get("streaming", True)).lower())
+    fields, files = await intake.read_form_or_json("files", nested=("model_kwargs",))
+    streaming, request_id = fields.get("streaming", True), fields.get("request_id", "")
+    is_streamed = TRUTHS.get(str(streaming)[:10].lower()) if isinstance(streaming, str | int) else None
     if is_streamed is None:
         raise Refused("streaming must be true or false", "streaming")
-    ticket = await conductor.submit(
+    if not isinstance(request_id, str | int) or len(str(request_id)) > MOST_ID_CHARS:
+        raise Refused(f"request_id must be a string of at most {MOST_ID_CHARS} characters", "request_id")
+    ticket = await intake.submit(
         _to_request(fields, files), stream=is_streamed, chosen_by="output_modalities"
     )
     if is_streamed:
@@ -50,7 +55,7 @@ async def generate(http: fastapi.Request, conductor: TheConductor) -> fastapi.Re
     outputs = defaultdict(list)
     for output in await wait_for_outputs(http, ticket):
         outputs[output.modality].append(_described(output, ticket))
-    body = {"request_id": fields.get("request_id") or uuid.uuid4().hex, "outputs": outputs}
+    body = {"request_id": request_id or uuid.uuid4().hex, "outputs": outputs}
     return TicketResponse(ticket, json_pieces(body), "application/json")
 
 
@@ -59,25 +64,28 @@ def _to_request(fields: dict[str, Any], files: tuple[bytes, ...]) -> Request:
         if name == "files":
             raise Refused("files must be uploads: the server reads no path and fetches no URL", name)
         if name not in FIELDS:
-            raise Refused(f"{name} is not one of {', '.join(FIELDS)}; a model's own go in model_kwargs", name)
+            raise Refused(
+                f"{name[:80]} is not one of {', '.join(FIELDS)}; a model's own go in model_kwargs", name
+            )
     if unread := set(_names(fields, "input_modalities")) - {"text", "image", "video", "action"}:
         raise Refused(f"{' and '.join(sorted(unread))} input is not served", "input_modalities")
     modalities = _names(fields, "output_modalities")
-    text, params = fields.get("text", ""), fields.get("model_kwargs", "{}")
+    text, params = fields.get("text", ""), fields.get("model_kwargs", {})
     if not isinstance(text, str):
         raise Refused("text must be a string", "text")
-    params = parse_object(
-        params if isinstance(params, str) else json.encode(params), "model_kwargs", "model_kwargs"
-    )
     return Request(modalities[0], text, params, files, also=tuple(modalities[1:]))
 
 
 def _names(fields: dict[str, Any], field: str) -> list[str]:
     value = fields.get(field, "")
-    names = (
-        str(name).strip().lower() for name in (value if isinstance(value, list) else str(value).split(","))
-    )
-    return list(dict.fromkeys(filter(None, names))) or ["text"]
+    names = value.split(",", MOST_MODALITIES) if isinstance(value, str) else value
+    if (
+        not isinstance(names, list)
+        or len(names) > MOST_MODALITIES
+        or not all(isinstance(name, str) for name in names)
+    ):
+        raise Refused(f"{field} must be a few names, as a list or with commas", field)
+    return list(dict.fromkeys(filter(None, (name[:80].strip().lower() for name in names)))) or ["text"]
 
 
 def _described(output: Output, ticket: Ticket) -> dict[str, Any]:

@@ -3,15 +3,16 @@
 from typing import Annotated, Any, Literal
 
 import fastapi
-from fastapi.responses import FileResponse
 from msgspec import structs
 
 from mstar.conductor.conductor import Conductor
 from mstar.jobs.records import JobRecord
 from mstar.jobs.service import JobService
 from mstar.models import Refused
+from mstar.server.download import Download
+from mstar.server.intake import Intake, TheConductor
 from mstar.server.media import VIDEO_FIELDS, media_type_of, read_one_video
-from mstar.server.parsing import TheConductor, documented_body
+from mstar.server.parsing import documented_body
 
 router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
@@ -27,7 +28,9 @@ TheJobs = Annotated[JobService, fastapi.Depends(_jobs)]
 @router.post("", openapi_extra=documented_body(**VIDEO_FIELDS))
 async def create_video(http: fastapi.Request, conductor: TheConductor, jobs: TheJobs) -> dict[str, Any]:
     """JSON or a form. `seconds` may stand for `num_frames`, and `input_reference` is what it starts from."""
-    return _describe(await jobs.create(await read_one_video(http)), conductor)
+    intake = Intake(http, jobs.check_room)
+    job = await intake.accept(await read_one_video(intake))
+    return _describe(await jobs.create(job), conductor)
 
 
 @router.get("")
@@ -56,16 +59,14 @@ async def get_video(video_id: str, conductor: TheConductor, jobs: TheJobs) -> di
 
 
 @router.get("/{video_id}/content")
-async def get_video_content(
-    video_id: str, jobs: TheJobs, variant: Literal["video"] = "video"
-) -> FileResponse:
+async def get_video_content(video_id: str, jobs: TheJobs, variant: Literal["video"] = "video") -> Download:
     job = await jobs.get(video_id)
     if job.status != "completed":
         why = f": {job.failure.message}" if job.failure else ""
         raise Refused(f"the video is {job.status}{why}", "video_id", status=409, code="video_not_ready")
     path, stat = await jobs.result_of(job)
     suffix = job.details.get("output_format", "mp4")
-    return FileResponse(
+    return Download(
         path,
         media_type=media_type_of(suffix),
         filename=f"{job.id}.{suffix}",

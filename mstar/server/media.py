@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 import fastapi
 
-from mstar.conductor.conductor import Conductor
 from mstar.models import Refused, Request
-from mstar.server.parsing import TheConductor, documented_body, read_form_or_json, read_json, to_request
+from mstar.server.intake import Intake, TheIntake
+from mstar.server.parsing import documented_body, to_request
 from mstar.server.responses import TicketResponse, json_pieces, read_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
@@ -26,21 +26,21 @@ VIDEO_FIELDS = IMAGE_FIELDS | {"num_frames": 17, "fps": 24.0, "output_format": "
 
 
 @router.post("/v1/images/generations", openapi_extra=documented_body(**IMAGE_FIELDS))
-async def generate_images(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+async def generate_images(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """PNG images in base64. Image i uses seed + i."""
-    return await _generate("image", http, conductor)
+    return await _generate("image", http, intake)
 
 
 @router.post("/v1/videos/generations", openapi_extra=documented_body(**VIDEO_FIELDS))
-async def generate_videos(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+async def generate_videos(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Videos in base64. `image` or `video`, a data URI, is what they start from."""
-    return await _generate("video", http, conductor)
+    return await _generate("video", http, intake)
 
 
 @router.post("/v1/videos/sync", openapi_extra=documented_body(**VIDEO_FIELDS))
-async def generate_video_file(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+async def generate_video_file(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Takes what `POST /v1/videos` does, and answers with the file itself."""
-    ticket = await conductor.submit(await read_one_video(http))
+    ticket = await intake.submit(await read_one_video(intake))
     output, *_ = await wait_for_outputs(http, ticket)
     size = len(output.data) if isinstance(output.data, bytes) else output.data.stat().st_size
     reply = TicketResponse(
@@ -52,9 +52,9 @@ async def generate_video_file(http: fastapi.Request, conductor: TheConductor) ->
     return reply
 
 
-async def read_one_video(http: fastapi.Request) -> Request:
-    fields, files = await read_form_or_json(http, *UPLOADS)
-    if str(fields.get("n", 1)) != "1":
+async def read_one_video(intake: Intake) -> Request:
+    fields, files = await intake.read_form_or_json(*UPLOADS)
+    if (count := fields.get("n", 1)) is True or count not in (1, "1"):
         raise Refused("this route makes one video, so n must be 1", "n")
     return to_request("video", fields, files)
 
@@ -72,8 +72,8 @@ async def refuse_editing() -> None:
     raise Refused("editing an image or a video is not served; a new video can start from either")
 
 
-async def _generate(modality: str, http: fastapi.Request, conductor: Conductor) -> fastapi.Response:
-    ticket = await conductor.submit(to_request(modality, await read_json(http)))
+async def _generate(modality: str, http: fastapi.Request, intake: Intake) -> fastapi.Response:
+    ticket = await intake.submit(to_request(modality, await intake.read_json()))
     outputs = await wait_for_outputs(http, ticket)
     data = [{"seed": ticket.request.seed, **output.metadata, "b64_json": output} for output in outputs]
     return TicketResponse(

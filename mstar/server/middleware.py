@@ -1,78 +1,69 @@
-"""ASGI middleware that checks the API key and the body's size, and cuts off clients that stall."""
+"""ASGI middleware that checks the API key and the body's size before anything is read."""
 
-import asyncio
-import contextlib
 import hashlib
 import hmac
-import logging
 import os
 from collections.abc import Callable
-from functools import partial
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mstar.config import Limits
 from mstar.models import Refused
+from mstar.scheduler.errors import Unserved
+from mstar.server.body import Body, too_large
+from mstar.server.budget import BodyBudget
 from mstar.server.errors import error_response
+from mstar.server.health import PROBES
 
-log = logging.getLogger("mstar.server")
-
-OPEN_ROUTES = frozenset({"/health", "/health/groups", "/health/live", "/metrics", "/", "/docs"})
-BODY_SILENCE_S = 60.0
-
-
-class _NotReading(BaseException):
-    """Not an `Exception`, whose handlers would try to answer this client."""
-
-
-async def _send_in_time(send: Send, message: Message) -> None:
-    try:
-        async with asyncio.timeout(BODY_SILENCE_S):
-            await send(message)
-    except TimeoutError:
-        log.warning("a client has read nothing of its reply for %g s, and is cut off", BODY_SILENCE_S)
-        raise _NotReading from None
+MONITORED_ROUTES = frozenset({*PROBES, "/metrics"})
+OPEN_ROUTES = MONITORED_ROUTES | {"", "/", "/docs"}
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: Callable[[], int]) -> None:
+    """Gives each request its `Body`, as `scope["body"]`."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        limits: Callable[[], Limits],
+        budget: BodyBudget,
+        is_crowded: Callable[[], bool],
+    ) -> None:
         self._app = app
         self._key_digest = None if api_key is None else hashlib.sha256(os.fsencode(api_key)).digest()
-        self._max_body_bytes = max_body_bytes
+        self._limits, self._budget, self._is_crowded = limits, budget, is_crowded
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        # A proxy may or may not have stripped the prefix. With it, redirects lead back through the proxy.
+        prefix, path = scope.get("root_path", ""), scope["path"]
+        route = path.removeprefix(prefix) if f"{path}/".startswith(f"{prefix}/") else path
         headers = Headers(scope=scope)
-        if scope["path"] not in OPEN_ROUTES and not self._is_allowed(headers.get("authorization", "")):
-            refusal = Refused(
+        declared, limit = int(headers.get("content-length", 0)), self._limits().max_body_bytes
+        if refusal := self._refusal(route, headers) or (too_large(limit) if declared > limit else None):
+            return await error_response(refusal)(scope, receive, send)
+        scope["path"], scope["body"] = prefix + route, Body(receive, declared, limit, self._budget)
+        try:
+            return await self._app(scope, receive, send)
+        finally:
+            scope["body"].release()
+
+    def _refusal(self, route: str, headers: Headers) -> Refused | None:
+        if "access-control-request-method" in headers:  # with --allowed-origins, it has been answered
+            return Refused(
+                "pages of other origins may call this server only with --allowed-origins", status=403
+            )
+        if route not in OPEN_ROUTES and not self._is_allowed(headers.get("authorization", "")):
+            return Refused(
                 "send the API key as Authorization: Bearer KEY", status=401, code="invalid_api_key"
             )
-            return await error_response(refusal)(scope, receive, send)
-        if int(headers.get("content-length", 0)) > self._max_body_bytes():
-            return await error_response(self._too_large())(scope, receive, send)
-        with contextlib.suppress(_NotReading):  # uvicorn then closes the connection
-            await self._app(scope, self._bounded(receive), partial(_send_in_time, send))
+        if route not in MONITORED_ROUTES and self._is_crowded():
+            message = "the server has as many requests under way as it has connections for"
+            return Unserved(message, 429, "server_busy", retry=True)
         return None
-
-    def _bounded(self, receive: Receive) -> Receive:
-        """A chunked body declares no length, and any body may stop coming."""
-        received, is_whole = 0, False
-
-        async def bounded() -> Message:
-            nonlocal received, is_whole
-            try:  # after the body, the wait is for a hang-up and lasts as long as the request
-                async with asyncio.timeout(None if is_whole else BODY_SILENCE_S):
-                    message = await receive()
-            except TimeoutError:
-                raise Refused(f"no more of the body came for {BODY_SILENCE_S:g} s", status=408) from None
-            received += len(message.get("body", b""))
-            is_whole = not message.get("more_body")
-            if received > self._max_body_bytes():
-                raise self._too_large()
-            return message
-
-        return bounded
 
     def _is_allowed(self, authorization: str) -> bool:
         if self._key_digest is None:
@@ -83,7 +74,3 @@ class RequestGuard:
             hashlib.sha256(key.strip().encode("latin-1")).digest(), self._key_digest
         )
         return is_right and scheme.lower() == "bearer"
-
-    def _too_large(self) -> Refused:
-        message = f"the body is larger than {self._max_body_bytes()} bytes (limits.max_body_bytes)"
-        return Refused(message, status=413, code="body_too_large")

@@ -1,75 +1,87 @@
-"""From an HTTP request to the `Request` that a model checks."""
+"""From a body's bytes to the `Request` that a model checks."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-import fastapi
 from msgspec import DecodeError, json
-from starlette.datastructures import UploadFile
 
-from mstar.conductor.conductor import Conductor
+from mstar import bounded_json
 from mstar.models import Refused, Request
+from mstar.server.forms import Part, parse_multipart, parse_url_encoded
 
-MOST_FORM_PARTS = 100
-# Bodies are parsed on the event loop, where millions of tiny values or escapes would hold up the probes.
-MOST_JSON_VALUES = 200_000
-LARGEST_URL_ENCODED = 2 * 2**20
-
-
-async def _conductor(http: fastapi.Request) -> Conductor:
-    conductor: Conductor = http.app.state.conductor
-    return conductor
+NOT_FINITE = re.compile(rb'"(\w{1,40})"\s*+:[-+\s\[\],.\deE]*+(NaN|Infinity)')
+SEARCHED_BYTES = 2**20
 
 
-TheConductor = Annotated[Conductor, fastapi.Depends(_conductor)]
+class Parsed(NamedTuple):
+    fields: dict[str, Any]
+    files: tuple[bytes, ...]
+    size: int  # of both, in memory
 
 
-def parse_object(text: bytes | str, what: str = "the body", param: str | None = None) -> dict[str, Any]:
-    """A JSON object, less its nulls: clients send those for "not given"."""
-    data = text.encode() if isinstance(text, str) else text
-    if data.count(b",") > MOST_JSON_VALUES:
-        raise Refused(f"{what} has more than {MOST_JSON_VALUES} commas, which no request needs", param)
+def parse_body(
+    data: bytearray, content_type: str, file_fields: tuple[str, ...] = (), nested: Collection[str] = ()
+) -> Parsed:
+    """JSON or a form. A field in `nested` is an object, which may have come as JSON in a string."""
+    kind = content_type.lower()
+    if kind.startswith("multipart/"):
+        fields, files = _sort_parts(parse_multipart(data, content_type), file_fields)
+    # curl labels JSON as a form unless it is told otherwise.
+    elif kind.startswith("application/x-www-form-urlencoded") and not re.match(rb"\s{0,999}\{", data):
+        fields, files = _sort_parts(parse_url_encoded(data), file_fields)
+    else:
+        fields, files = _parse_object(data), ()
+    for name in filter(fields.__contains__, nested):
+        value = fields[name]
+        if isinstance(value, str):
+            fields[name] = _parse_object(value.encode(), name)
+        elif isinstance(value, dict):
+            fields[name] = _without_nulls(value)
+        else:
+            raise Refused(f"{name} must be a JSON object", name)
     try:
-        fields = json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        return Parsed(fields, files, bounded_json.weigh(fields) + sum(map(len, files)))
+    except ValueError as error:
+        raise Refused(f"the body is refused: {error}") from None
+
+
+def _parse_object(data: bytes | bytearray, param: str | None = None) -> dict[str, Any]:
+    what = param or "the body"
+    try:
+        bounded_json.check_text(data)
+    except ValueError as error:
+        raise Refused(f"{what} is refused: {error}", param) from None
+    try:
+        text = memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
+        return _without_nulls(json.decode(text, type=dict[str, Any]))
     except (DecodeError, UnicodeError, RecursionError) as error:
-        found = re.search(rb'"(\w{1,40})"\s*:[-+\s\[\],.\deE]*(NaN|Infinity)', data[:LARGEST_URL_ENCODED])
-        why = f"{found[1].decode()} has {found[2].decode()}, which is not a finite number" if found else error
+        found = NOT_FINITE.search(data, 0, SEARCHED_BYTES)
+        why = (
+            f"{found[1].decode()} has {found[2].decode()}, which is not a finite number"
+            if found
+            else str(error)
+        )
         raise Refused(f"{what} must be a JSON object: {why}", param) from None
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Clients send those for "not given"."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
-async def read_json(http: fastapi.Request) -> dict[str, Any]:
-    return parse_object(await http.body())
-
-
-async def read_form_or_json(
-    http: fastapi.Request, *file_fields: str
-) -> tuple[dict[str, Any], tuple[bytes, ...]]:
-    """The fields, and the files uploaded as any of `file_fields`."""
-    content_type = http.headers.get("content-type", "").lower()
-    if not content_type.startswith("multipart/"):
-        body = await http.body()
-        # curl labels JSON as a form unless it is told otherwise.
-        if not content_type.startswith("application/x-www-form-urlencoded") or body.lstrip().startswith(b"{"):
-            return parse_object(body), ()
-        if len(body) > LARGEST_URL_ENCODED:
-            message = f"a URL-encoded form may have {LARGEST_URL_ENCODED} bytes: send multipart/form-data"
-            raise Refused(message, status=413, code="body_too_large")
+def _sort_parts(parts: list[Part], file_fields: tuple[str, ...]) -> tuple[dict[str, Any], tuple[bytes, ...]]:
     fields: dict[str, Any] = {}
     files = []
-    largest = http.app.state.conductor.config.limits.max_body_bytes
-    async with http.form(
-        max_files=MOST_FORM_PARTS, max_fields=MOST_FORM_PARTS, max_part_size=largest
-    ) as form:
-        for name, value in form.multi_items():
-            if isinstance(value, UploadFile):
-                if name not in file_fields:
-                    raise Refused(f"{name} cannot be a file: upload it as {file_fields[0]}", name)
-                files.append(await value.read())
-            elif name in fields:
-                raise Refused(f"{name} is given twice", name)
-            elif value:
-                fields[name] = value
+    for name, value in parts:
+        if isinstance(value, bytes):
+            if name not in file_fields:
+                raise Refused(f"{name} cannot be a file: upload it as {file_fields[0]}", name)
+            files.append(value)
+        elif name in fields:
+            raise Refused(f"{name} is given twice", name)
+        elif value:
+            fields[name] = value
     return fields, tuple(files)
 
 

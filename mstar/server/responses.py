@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from mstar.models import Output
 from mstar.scheduler.ticket import Ticket
 
-PIECE_BYTES = 3 * 2**17  # a multiple of 3, so that the pieces' base64 can be joined
+PIECE_BYTES = 3 * 2**15  # a multiple of 3, so that the pieces' base64 can be joined
 
 
 @contextlib.contextmanager

@@ -18,8 +18,8 @@ from mstar.conductor.status import status
 from mstar.models import Refused
 from mstar.protocol.hosts import Status
 from mstar.protocol.ranks import PHASES
+from mstar.server.intake import TheConductor
 from mstar.server.jobs import TheJobs
-from mstar.server.parsing import TheConductor
 from mstar.supervisor.states import State
 
 router = fastapi.APIRouter(tags=["status"])
@@ -90,6 +90,7 @@ async def get_metrics(conductor: TheConductor) -> fastapi.Response:
 
 
 @router.get("/v1/models")
+@router.get("/v1/models/", include_in_schema=False)
 async def list_models(conductor: TheConductor) -> dict[str, object]:
     return {"object": "list", "data": [await get_model(conductor.config.model, conductor)]}
 

@@ -11,30 +11,36 @@ from msgspec import json
 from mstar.conductor.conductor import Conductor
 from mstar.models import Output, Refused
 from mstar.server.errors import error_body
-from mstar.server.parsing import TheConductor, documented_body, read_json, to_request
+from mstar.server.intake import Intake, TheConductor, TheIntake
+from mstar.server.parsing import documented_body, to_request
 from mstar.server.responses import TicketResponse, closing_on_hang_up, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 
 FIELDS = {"max_tokens": 64, "temperature": 1.0, "top_p": 1.0, "seed": 0, "stop": ["\n\n"], "stream": False}
+STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
 CHAT_BODY = documented_body(
     messages=[{"role": "user", "content": "What is the capital of France?"}], **FIELDS
 )
 
 
 @router.post("/v1/chat/completions", openapi_extra=CHAT_BODY)
-async def complete_chat(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+async def complete_chat(
+    http: fastapi.Request, intake: TheIntake, conductor: TheConductor
+) -> fastapi.Response:
     """The assistant's next message. With `stream`, as server-sent events."""
-    fields = await read_json(http)
+    fields = await intake.read_json()
     if "messages" not in fields:
         raise Refused("messages is required", "messages")
-    return await _complete(http, conductor, fields, is_chat=True)
+    return await _complete(http, intake, conductor, fields, is_chat=True)
 
 
 @router.post("/v1/completions", openapi_extra=documented_body(prompt="The capital of France is", **FIELDS))
-async def complete_text(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
+async def complete_text(
+    http: fastapi.Request, intake: TheIntake, conductor: TheConductor
+) -> fastapi.Response:
     """Continues one prompt, given as text or as token ids."""
-    fields = await read_json(http)
+    fields = await intake.read_json()
     if "messages" in fields:
         raise Refused("messages go to /v1/chat/completions; this route takes a prompt", "messages")
     prompt = fields.get("prompt")
@@ -43,7 +49,7 @@ async def complete_text(http: fastapi.Request, conductor: TheConductor) -> fasta
             raise Refused("send one prompt in each request: those that run together are batched", "prompt")
         prompt = prompt[0]
     given = {"prompt": "", "prompt_token_ids": prompt} if isinstance(prompt, list) else {"prompt": prompt}
-    return await _complete(http, conductor, {"raw": True, **fields, **given}, is_chat=False)
+    return await _complete(http, intake, conductor, {"raw": True, **fields, **given}, is_chat=False)
 
 
 class Completion:
@@ -62,21 +68,28 @@ class Completion:
         return body | {"usage": self._usage()}
 
     async def events(
-        self, first: Output | None, rest: AsyncIterator[Output], with_usage: bool
+        self,
+        first: Output | None,
+        rest: AsyncIterator[Output],
+        with_usage: bool,
+        usage_throughout: bool = False,
     ) -> AsyncGenerator[bytes, None]:
-        extra = {"usage": None} if with_usage else {}
+        def event(chunk: dict[str, Any]) -> bytes:
+            usage = self._usage() if usage_throughout else None
+            return _event(chunk | {"usage": usage} if with_usage else chunk)
+
         if self._is_chat:
-            yield _event(self._chunk("", role="assistant") | extra)
+            yield event(self._chunk("", role="assistant"))
         try:
             output = first
             while output:
                 if text := self._read(output):
-                    yield _event(self._chunk(text) | extra)
+                    yield event(self._chunk(text))
                 output = await anext(rest, None)
         except Refused as error:
             yield _event(error_body(error))
             return
-        yield _event(self._chunk("", self._metadata.get("finish_reason", "stop")) | extra)
+        yield event(self._chunk("", self._metadata.get("finish_reason", "stop")))
         if with_usage:
             yield _event(self._chunk("") | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
@@ -107,10 +120,10 @@ class Completion:
 
 
 async def _complete(
-    http: fastapi.Request, conductor: Conductor, fields: dict[str, Any], *, is_chat: bool
+    http: fastapi.Request, intake: Intake, conductor: Conductor, fields: dict[str, Any], *, is_chat: bool
 ) -> fastapi.Response:
-    is_streamed, with_usage = _take_streaming(fields)
-    ticket = await conductor.submit(to_request("text", fields, needs_prompt=not is_chat), stream=is_streamed)
+    is_streamed, with_usage, usage_throughout = _take_streaming(fields)
+    ticket = await intake.submit(to_request("text", fields, needs_prompt=not is_chat), stream=is_streamed)
     completion = Completion(conductor.config.model, ticket.request.seed, is_chat)
     if not is_streamed:
         body = completion.whole(await wait_for_outputs(http, ticket))
@@ -119,24 +132,27 @@ async def _complete(
     outputs = ticket.stream()
     with closing_on_hang_up(http.receive, ticket):
         first = await anext(outputs, None)
-    response = TicketResponse(ticket, completion.events(first, outputs, with_usage), "text/event-stream")
+    response = TicketResponse(
+        ticket, completion.events(first, outputs, with_usage, usage_throughout), "text/event-stream"
+    )
     response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})  # for proxies
     return response
 
 
-def _take_streaming(fields: dict[str, Any]) -> tuple[bool, bool]:
-    """Whether to stream, and whether to end the stream with the usage."""
+def _take_streaming(fields: dict[str, Any]) -> tuple[bool, bool, bool]:
+    """Whether to stream, to end the stream with the usage, and to give the usage so far in every chunk."""
     is_streamed, options = fields.pop("stream", False), fields.pop("stream_options", {})
     if not isinstance(is_streamed, bool):
         raise Refused("stream must be true or false", "stream")
     if not isinstance(options, dict):
         raise Refused("stream_options must be an object", "stream_options")
     for name, value in options.items():
-        if name == "include_usage" and not isinstance(value, bool | None):
-            raise Refused("stream_options.include_usage must be true or false", "stream_options")
-        if name != "include_usage" and value:
-            raise Refused(f"stream_options.{name[:80]} is not served, only include_usage", "stream_options")
-    return is_streamed, bool(options.get("include_usage"))
+        if name in STREAM_OPTIONS and not isinstance(value, bool | None):
+            raise Refused(f"stream_options.{name} must be true or false", "stream_options")
+        if name not in STREAM_OPTIONS and value:
+            served = " and ".join(STREAM_OPTIONS)
+            raise Refused(f"stream_options.{name[:80]} is not served, only {served}", "stream_options")
+    return is_streamed, bool(options.get("include_usage")), bool(options.get("continuous_usage_stats"))
 
 
 def _event(body: dict[str, Any]) -> bytes:

@@ -1,13 +1,13 @@
 """`Params`: the fields of an image or video request. `request_defaults` takes the same ones."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
+from mstar import bounded_json
 from mstar.config.errors import did_you_mean
 from mstar.models.cosmos3.actions import CANVASES, DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
@@ -71,6 +71,7 @@ def _no_boolean(value: object) -> object:
 
 
 Number = Annotated[T, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
+Several = Annotated[tuple[T, ...], Field(fail_fast=True)]  # listing every fault would hold the GIL
 Count = Annotated[Number[int], Field(ge=1, lt=2**31)]
 Timestep = Annotated[Number[float], Field(ge=0)]
 
@@ -95,7 +96,7 @@ class Params(BaseModel):
     use_resolution_template: bool | None = None
     use_duration_template: bool | None = None
     max_sequence_length: Count | None = None
-    condition_frame_indexes_vision: tuple[Annotated[Number[int], Field(ge=0)], ...] | None = None
+    condition_frame_indexes_vision: Several[Annotated[Number[int], Field(ge=0)]] | None = None
     condition_video_keep: Literal["first", "last"] | None = None
     generate_sound: bool | None = None
     sound_duration: Annotated[Number[float], Field(gt=0)] | None = None
@@ -103,7 +104,7 @@ class Params(BaseModel):
     domain_name: str | None = None
     action_chunk_size: Count | None = None
     raw_action_dim: Count | None = None
-    action: tuple[tuple[Number[float], ...], ...] | None = None
+    action: Several[Several[Number[float]]] | None = None
     resolution_tier: Number[int] | None = None
     view_point: ViewPoint | None = None
     guardrails: bool | None = None  # it cannot change what the operator has set
@@ -151,7 +152,7 @@ class Params(BaseModel):
     @classmethod
     def _parse_interval(cls, interval: object) -> object:
         if isinstance(interval, str) and re.fullmatch(r"\[[^\[{]*\]", interval):
-            interval = json.loads(interval)
+            interval = bounded_json.loads(interval)
         if interval is not None and not (isinstance(interval, list | tuple) and len(interval) == 2):
             raise ValueError("should be two timesteps, such as [400, 1000]")
         return interval
@@ -170,8 +171,8 @@ class Params(BaseModel):
         if not isinstance(value, str):
             return [value] if type(value) is int else value
         try:
-            return json.loads(value if value.lstrip().startswith("[") else f"[{value}]")
-        except (ValueError, RecursionError):
+            return bounded_json.loads(value if value.lstrip().startswith("[") else f"[{value}]")
+        except ValueError:
             raise ValueError("should be a JSON list") from None
 
     @field_validator("action")
@@ -221,8 +222,8 @@ def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
     merged = {name: value for name, value in fields.items() if name not in EXTRAS}
     for name in EXTRAS:
         extras = fields.get(name, {})
-        with contextlib.suppress(ValueError, RecursionError):
-            extras = json.loads(extras) if isinstance(extras, str) else extras
+        with contextlib.suppress(ValueError):
+            extras = bounded_json.loads(extras) if isinstance(extras, str) else extras
         if not isinstance(extras, dict):
             raise Refused(f"{name}: should be a JSON object, but is {extras!a:.80}", name)
         if misplaced := sorted(extras.keys() & {"prompt", "seed", "n", "model"}):

@@ -2,20 +2,25 @@
 
 import base64
 import contextlib
-import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mstar import bounded_json
 from mstar.models.model import Refused
 
 CLIP_FIELDS = ("video", "video_reference")
 FIELDS = ("image", "image_reference", "input_reference", "input_reference[image_url]", *CLIP_FIELDS)
-BASE64_CHUNK = 2**20
+BASE64_CHUNK = 2**16
 MATROSKA = b"\x1aE\xdf\xa3"
 # An mp4 begins with ftyp, and an older QuickTime file with any of its boxes.
 FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")  # photos, in the container of mp4
+# Photos, in the container of mp4.
+STILL_BRANDS = {
+    **dict.fromkeys((b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"), "HEIC"),
+    **dict.fromkeys((b"mif1", b"msf1"), "HEIF or HEIC"),
+    **dict.fromkeys((b"avif", b"avis"), "AVIF"),
+}
 
 
 class Upload(NamedTuple):
@@ -50,8 +55,8 @@ def container_of(data: bytes) -> str | None:
 
 def _from_data_uri(name: str, value: object) -> Upload:
     if isinstance(value, str) and value.startswith("{"):  # as a form sends an object
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        with contextlib.suppress(ValueError):
+            value = bounded_json.loads(value)
     if isinstance(value, dict):  # OpenAI's reference object
         value = value.get("image_url") or value.get("video_url")
     if not (isinstance(value, str) and (header := re.match(r"data:([^,]{0,200});base64,", value))):

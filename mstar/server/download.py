@@ -1,0 +1,32 @@
+"""Sending a job's file, with errors in OpenAI's shape."""
+
+from fastapi.responses import FileResponse
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Scope, Send
+
+from mstar.models import Refused
+
+
+class Download(FileResponse):
+    """The file is opened before the reply begins, so deleting it later does the reply no harm."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def send_unless_refused(message: Message) -> None:
+            nonlocal has_begun
+            if message.get("status") in (400, 416):  # Starlette's, in plain text
+                size = self.headers["content-length"]
+                why = f"the Range header names no part of the file's {size} bytes"
+                raise HTTPException(416, why, {"Content-Range": f"bytes */{size}"})
+            has_begun = True
+            await send(message)
+
+        try:
+            await super().__call__(scope, receive, send_unless_refused)
+        except (RuntimeError, OSError):  # Starlette makes the first of a missing file
+            if has_begun:
+                raise
+            raise Refused(
+                "the video has just been deleted", "video_id", status=404, code="video_not_found"
+            ) from None

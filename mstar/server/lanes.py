@@ -1,0 +1,33 @@
+"""Lanes for the work on requests before the queue: few at once, and light ones never behind heavy ones."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from mstar.scheduler.errors import Unserved
+
+PARSED_AT_ONCE = 1  # parsing holds the GIL, so more would only delay the event loop
+CHECKED_AT_ONCE = 4
+THREADS = 2 * (PARSED_AT_ONCE + CHECKED_AT_ONCE)
+PATIENCE_S = 60.0
+
+
+class Lanes:
+    """One for heavy requests and one for light ones."""
+
+    def __init__(self, work: str, at_once: int) -> None:
+        self._work = work
+        self._lanes = {is_heavy: asyncio.Semaphore(at_once) for is_heavy in (False, True)}
+
+    @contextlib.asynccontextmanager
+    async def turn(self, is_heavy: bool) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                await self._lanes[is_heavy].acquire()
+        except TimeoutError:
+            message = f"the request has waited {PATIENCE_S:g} s for its turn to be {self._work}"
+            raise Unserved(message, 429, "server_busy", retry=True) from None
+        try:
+            yield
+        finally:
+            self._lanes[is_heavy].release()
