@@ -3,6 +3,7 @@
 from benchmarks import (
     collectives,
     cosmos3,
+    front_door,
     group_startup,
     job_store,
     kept_weights,
@@ -13,7 +14,18 @@ from benchmarks import (
 )
 from benchmarks.report import Row, main
 
-BENCHMARKS = startup, kept_weights, resuming, job_store, group_startup, collectives, cosmos3, llama, memory
+BENCHMARKS = (
+    startup,
+    front_door,
+    kept_weights,
+    resuming,
+    job_store,
+    group_startup,
+    collectives,
+    cosmos3,
+    llama,
+    memory,
+)
 
 
 def run(device: str) -> list[Row]:

@@ -1,6 +1,8 @@
 """Limits for JSON that a client wrote. A decoder holds the GIL to the end, so its work is counted first."""
 
+import itertools
 import json
+import math
 import sys
 from typing import Any
 
@@ -11,6 +13,7 @@ MOST_DEPTH = 64
 DIGIT_RUN = b"0" * 256
 MOST_DIGIT_RUNS = 1000
 PIECE_BYTES = 2**16  # other threads run between two pieces
+EXCERPT_CHARS = 80
 
 _CLASSES = bytes.maketrans(b"{123456789", b"[000000000")
 
@@ -44,11 +47,33 @@ def weigh(value: object) -> int:
     raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
 
 
+def read_float(text: str) -> float:
+    """A decoder's hook. Some numbers take 100 times as long as others, and here other threads get a turn."""
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a finite number")
+    return number
+
+
+def excerpt(value: object) -> str:
+    """The start of its `ascii`, which for the whole of a large value would hold the GIL."""
+
+    def shrunk(item: object, depth: int) -> object:
+        most = EXCERPT_CHARS // 4 if depth < 3 else 0
+        if isinstance(item, dict):
+            pairs = itertools.islice(item.items(), most)
+            return {shrunk(key, depth): shrunk(each, depth + 1) for key, each in pairs}
+        if isinstance(item, list):
+            return [shrunk(each, depth + 1) for each in item[:most]]
+        return item[:EXCERPT_CHARS] if isinstance(item, str) else item
+
+    return ascii(shrunk(value, 0))[:EXCERPT_CHARS]
+
+
 def loads(text: str) -> Any:
     """For JSON inside a field. Raises only `ValueError`."""
     check_text(text.encode(errors="replace"))
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=lambda number: float(number))  # see `read_float`
     except RecursionError:
         raise ValueError(f"it is nested more than {MOST_DEPTH} deep") from None
     weigh(value)

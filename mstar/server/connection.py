@@ -32,12 +32,20 @@ class _Parser(h11.Connection):
     def __init__(self) -> None:
         super().__init__(h11.SERVER, HEADER_BYTES)
         self.fault = ""
+        self._is_chunked = False
+
+    @property
+    def piece_bytes(self) -> int:
+        """How much it may be given at once. A body of a stated length needs no parsing."""
+        return READ_BYTES if self.their_state is h11.SEND_BODY and not self._is_chunked else PIECE_BYTES
 
     def next_event(self) -> Any:
         try:
             event = super().next_event()
-            if isinstance(event, h11.Request) and len(event.headers) > MOST_HEADERS:
-                raise h11.RemoteProtocolError(f"it has more than {MOST_HEADERS} headers")
+            if isinstance(event, h11.Request):
+                if len(event.headers) > MOST_HEADERS:
+                    raise h11.RemoteProtocolError(f"it has more than {MOST_HEADERS} headers")
+                self._is_chunked = any(name == b"transfer-encoding" for name, _ in event.headers)
         except h11.RemoteProtocolError as error:
             self.fault = str(error) if error.error_status_hint != 431 else "its headers are too large"
             raise
@@ -123,8 +131,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
     def _parse(self) -> None:
         self.flow.resume_reading()  # uvicorn pauses it again if the route is behind
         while self._unparsed and not self.transport.is_closing():
-            piece = bytes(self._unparsed[:PIECE_BYTES])
-            del self._unparsed[:PIECE_BYTES]
+            piece = bytes(self._unparsed[: self.conn.piece_bytes])
+            del self._unparsed[: len(piece)]
             self.data_received(piece)
             if self._unparsed and not self._turnstile.has_time():
                 self.flow.pause_reading()

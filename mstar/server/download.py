@@ -1,10 +1,16 @@
 """Sending a job's file, with errors in OpenAI's shape."""
 
+import errno
+import logging
+
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
 from mstar.models import Refused
+from mstar.scheduler.errors import Unserved
+
+log = logging.getLogger("mstar.jobs")
 
 
 class Download(FileResponse):
@@ -24,9 +30,14 @@ class Download(FileResponse):
 
         try:
             await super().__call__(scope, receive, send_unless_refused)
-        except (RuntimeError, OSError):  # Starlette makes the first of a missing file
+        except (RuntimeError, OSError) as error:  # Starlette makes the first of a missing file
             if has_begun:
                 raise
+            if isinstance(error, OSError) and error.errno != errno.ESTALE:  # which is how NFS says "deleted"
+                log.error("results.folder failed: %s", error)
+                raise Unserved(
+                    "results.folder is away for now", 503, "store_unavailable", retry=True
+                ) from None
             raise Refused(
                 "the video has just been deleted", "video_id", status=404, code="video_not_found"
             ) from None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import fastapi
+from msgspec import json
 
 from mstar.conductor.conductor import Conductor
 from mstar.models import Request
@@ -54,7 +55,9 @@ class Intake:
         async with self._parsing.turn(self._body.is_large):
             parsed = await asyncio.to_thread(parse_body, data, content_type, file_fields, nested)
         self._body.keep(parsed.size)
-        self._has_upload = bool(parsed.files) or (not self._body.is_large and b";base64," in data)
+        self._has_upload = bool(parsed.files) or (
+            not self._body.is_large and b";base64," in json.encode(parsed.fields)
+        )
         return parsed
 
 

@@ -10,6 +10,7 @@ PARSED_AT_ONCE = 1  # parsing holds the GIL, so more would only delay the event 
 CHECKED_AT_ONCE = 4
 THREADS = 2 * (PARSED_AT_ONCE + CHECKED_AT_ONCE)
 PATIENCE_S = 60.0
+REST_S = 0.05  # after heavy work, which may have held the GIL, the event loop has it alone
 
 
 class Lanes:
@@ -27,7 +28,12 @@ class Lanes:
         except TimeoutError:
             message = f"the request has waited {PATIENCE_S:g} s for its turn to be {self._work}"
             raise Unserved(message, 429, "server_busy", retry=True) from None
+        loop = asyncio.get_running_loop()
+        began = loop.time()
         try:
             yield
         finally:
-            self._lanes[is_heavy].release()
+            if is_heavy:
+                loop.call_later(min(REST_S, loop.time() - began), self._lanes[is_heavy].release)
+            else:
+                self._lanes[is_heavy].release()

@@ -13,6 +13,8 @@ from mstar.server.forms import Part, parse_multipart, parse_url_encoded
 NOT_FINITE = re.compile(rb'"(\w{1,40})"\s*+:[-+\s\[\],.\deE]*+(NaN|Infinity)')
 SEARCHED_BYTES = 2**20
 
+_DECODER = json.Decoder(dict[str, Any], float_hook=bounded_json.read_float)
+
 
 class Parsed(NamedTuple):
     fields: dict[str, Any]
@@ -54,8 +56,8 @@ def _parse_object(data: bytes | bytearray, param: str | None = None) -> dict[str
         raise Refused(f"{what} is refused: {error}", param) from None
     try:
         text = memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
-        return _without_nulls(json.decode(text, type=dict[str, Any]))
-    except (DecodeError, UnicodeError, RecursionError) as error:
+        return _without_nulls(_DECODER.decode(text))
+    except (DecodeError, ValueError, RecursionError) as error:
         found = NOT_FINITE.search(data, 0, SEARCHED_BYTES)
         why = (
             f"{found[1].decode()} has {found[2].decode()}, which is not a finite number"

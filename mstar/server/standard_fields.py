@@ -1,7 +1,7 @@
 """The types of OpenAI's text fields, which any model's `accept` may rely on. Their values are its own matter."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,6 +11,10 @@ from mstar.models import Refused
 class ContentPart(msgspec.Struct, gc=False):
     type: str
     text: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "text" and self.text is None:
+            raise ValueError("a text part needs a string as its 'text'")
 
 
 class Message(msgspec.Struct, gc=False):
@@ -27,11 +31,13 @@ TYPES: dict[str, Any] = {
     "logprobs": bool | int,
     "tools": list[dict[str, Any]],
     "tool_choice": str | dict[str, Any],
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "n", "best_of", "top_k", "top_logprobs"), int),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), int),
+    **dict.fromkeys(("n", "best_of", "top_k", "top_logprobs"), int),
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), float),
-    **dict.fromkeys(("logit_bias", "response_format", "chat_template_kwargs"), dict[str, Any]),
-    **dict.fromkeys(("echo", "raw"), bool),
+    "logit_bias": dict[str, Any] | Annotated[list[Any], msgspec.Meta(max_length=0)],  # PHP's empty mapping
+    **dict.fromkeys(("response_format", "chat_template_kwargs"), dict[str, Any]),
+    **dict.fromkeys(("echo", "raw", "ignore_eos"), bool),
 }
 
 

@@ -79,6 +79,7 @@ class Completion:
             return _event(chunk | {"usage": usage} if with_usage else chunk)
 
         if self._is_chat:
+            self._metadata.update(first.metadata if first else {})
             yield event(self._chunk("", role="assistant"))
         try:
             output = first

@@ -73,6 +73,12 @@ def test_a_streamed_chat_comes_in_pieces_and_ends_with_its_usage(client, answer)
     assert (usage.choices, usage.usage.completion_tokens) == ([], len(tokens))
 
 
+def test_every_chunk_can_carry_the_usage_so_far(client, answer):
+    chunks = chat(client, stream=True, stream_options={"include_usage": True, "continuous_usage_stats": True})
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and (counts[0], counts[-1]) == (1, len(answer[1]))
+
+
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
 def test_a_limit_ends_the_reply(client, answer, name):
     reply = chat(client, **{name: 2})

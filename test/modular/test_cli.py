@@ -1,6 +1,7 @@
 """The commands that start no process."""
 
 import json
+import socket
 
 import pytest
 
@@ -146,6 +147,41 @@ def test_m_stars_launch_lines(mstar, served, arguments, model, world_size):
     code, _, errors = mstar("serve", *arguments, "--port", 0, "--tensor-comm-protocol", "SHM", "--log-stats")
     assert (code, served["config"].model, served["config"].world_size) == (0, model, world_size)
     assert errors.count("have no effect here: --tensor-comm-protocol, --log-stats") == 1
+
+
+def test_m_stars_other_flags_share_the_one_notice(mstar, served):
+    flags = "--log-stats-file", "stats", "--mooncake-port", 8080, "--enable-nvtx", "--rust-frontend"
+    code, _, errors = mstar("serve", "--port", 0, *flags)
+    assert code == 0
+    assert "no effect here: --log-stats-file, --mooncake-port, --enable-nvtx, --rust-frontend" in errors
+
+
+@pytest.mark.parametrize(
+    ("variables", "advice"),
+    [
+        ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "8"}, "one per host, without torchrun"),
+        ({"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, "one per host, with srun"),
+        ({"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}, "choose another"),
+    ],
+)
+def test_a_launch_for_each_gpu_is_told_to_launch_one_per_host(mstar, served, monkeypatch, variables, advice):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        code, _, errors = mstar("serve", "--port", taken.getsockname()[1])
+    assert code == 1 and advice in errors.splitlines()[-1]
+
+
+def test_the_flags_for_gateways_and_browsers(mstar, served, monkeypatch):
+    monkeypatch.setattr(serve, "_run", lambda *given: served.update(settings=given[5]))
+    origins = "--allowed-origins", '["https://A.example/"]', "--allowed-origins", "http://b:1,http://c"
+    assert mstar("serve", "--port", 0, "--root-path", "llm/", *origins)[0] == 0
+    settings = served["settings"]
+    assert settings.allowed_origins == ("https://a.example", "http://b:1", "http://c")
+    assert settings.root_path == "/llm" and settings.keep_alive_s > 90
+    for flag, value in (("--root-path", "http://a/b"), ("--allowed-origins", "a.example")):
+        code, _, errors = mstar("serve", "--port", 0, flag, value)
+        assert code == 2 and flag in errors
 
 
 def test_mstar_serve_listens_everywhere_and_warns_without_a_key(mstar, served, monkeypatch, capsys):

@@ -11,7 +11,14 @@ from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.job import Job, Source
 from mstar.models.cosmos3.modes import refuse
 from mstar.models.cosmos3.params import Params, merge_extras
-from mstar.models.cosmos3.settings import Settings, check_limits, resolve
+from mstar.models.cosmos3.settings import (
+    Settings,
+    check_limits,
+    has_default_video_size,
+    names_size,
+    resolve,
+    with_size_of,
+)
 from mstar.models.diffusion.clip_check import Reading, check_clip, reading_of
 from mstar.models.diffusion.picture import check_can_cover, open_picture
 from mstar.models.diffusion.uploads import Upload, take_upload
@@ -40,6 +47,7 @@ class Intake:
         self._config: DeploymentConfig = model.config
         self._architecture, self._prompts, self._defaults = architecture, prompts, defaults
         self._nodes, self._why_silent, self._has_guardrail = nodes, why_silent, has_guardrail
+        self._has_default_size = has_default_video_size(model.config)
 
     def accept(self, request: Request) -> Job:
         """What is cheap is checked first, and the file last."""
@@ -51,14 +59,15 @@ class Intake:
         settings = modes.with_actions(settings, params, modalities, self._architecture)
         settings = modes.with_sound(settings, params, modalities, self._why_silent, limits)
         settings = self._with_guardrail(settings, params)
-        check_limits(settings, limits, of_size=not settings.action_mode)
+        follows_source = bool(upload) and not (names_size(params) or self._has_default_size)
+        check_limits(settings, limits, of_size=not (settings.action_mode or follows_source))
         modes.check_source(settings, params, upload)
         if not upload and not request.prompt.strip():
             refuse("prompt", "it is empty; describe what to generate")
         self._check_text(request.prompt, "prompt")
         self._check_text(settings.negative_prompt, "negative_prompt")
         if upload:
-            settings = self._with_source(settings, upload)
+            settings = self._with_source(settings, upload, follows_source)
         return self._job_of(request, settings, upload, is_new=True)
 
     def restore(self, request: Request, settings: Mapping[str, Any]) -> Job:
@@ -84,7 +93,7 @@ class Intake:
             return settings.noting("guardrails has no effect: the guardrail is off on this server")
         return settings
 
-    def _with_source(self, settings: Settings, upload: Upload) -> Settings:
+    def _with_source(self, settings: Settings, upload: Upload, takes_its_size: bool) -> Settings:
         """Decode all that is needed of it, so that a broken one never reaches a rank."""
         limits = self._config.limits
         if "vae_encoder" not in self._nodes:
@@ -96,7 +105,10 @@ class Intake:
             size = open_picture(upload.data, limits.max_input_pixels).size
         if settings.action_mode:
             check_limits(settings := modes.with_canvas(settings, size, upload.field), limits)
-        elif not upload.is_clip:
+            return settings
+        if takes_its_size:
+            check_limits(settings := with_size_of(size, settings, limits), limits)
+        if not upload.is_clip:
             check_can_cover(size, settings.width, settings.height, limits.max_input_pixels)
         return settings
 

@@ -212,9 +212,11 @@ class Params(BaseModel):
             hint = f"; {HINTS[name]}" if name in HINTS else ""
             if name == "action" and (place := "".join(f"[{at}]" for at in first["loc"][1:])):
                 demand = "should be a row of numbers" if first["type"] == "tuple_type" else demand
-                value = "NaN" if first["input"] != first["input"] else f"{first['input']!a:.80}"
+                value = "NaN" if first["input"] != first["input"] else bounded_json.excerpt(first["input"])
                 raise Refused(f"{name}: {name}{place} {demand}, but is {value}", name) from None
-            raise Refused(f"{name}: {demand}, but is {fields[name]!a:.80}{hint}", name) from None
+            raise Refused(
+                f"{name}: {demand}, but is {bounded_json.excerpt(fields[name])}{hint}", name
+            ) from None
 
 
 def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -225,7 +227,7 @@ def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             extras = bounded_json.loads(extras) if isinstance(extras, str) else extras
         if not isinstance(extras, dict):
-            raise Refused(f"{name}: should be a JSON object, but is {extras!a:.80}", name)
+            raise Refused(f"{name}: should be a JSON object, but is {bounded_json.excerpt(extras)}", name)
         if misplaced := sorted(extras.keys() & {"prompt", "seed", "n", "model"}):
             raise Refused(f"{name}: send {misplaced[0]} beside it, and not in it", name)
         merged |= {key: value for key, value in extras.items() if value is not None}

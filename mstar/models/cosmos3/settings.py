@@ -1,17 +1,22 @@
 """`Settings`: a request's `Params` with the defaults filled in, checked against the deployment's limits."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mstar.config import ConfigError, DeploymentConfig, Limits
 from mstar.models.cosmos3.actions import Mode, ViewPoint
+from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params, is_set
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, latent_frames_in
 from mstar.models.model import Refused
 
 FORMATS = {"image": ("png", "jpeg", "webp"), "video": ("mp4", "npy")}
 LONGEST_SIDE = 16368  # WebP and H.264 end at about 2**14
+# The bounds of a size that is taken from a picture or a clip.
+LEAST_FOLLOWED_PIXELS = 256 * 256
+MOST_FOLLOWED_RATIO = 4
 SAME_NAME = {
     "n",
     "fps",
@@ -131,6 +136,33 @@ def _parse_defaults(fields: Mapping[str, Any], kind: str | None = None) -> Param
 def _check_defaults(params: Params, limits: Limits) -> None:
     """Only the operator's must fit the limits. If built-in ones do not, requests ask for less."""
     check_limits(_apply(params, Settings("mp4", 1, width=1, height=1, num_inference_steps=1)), limits)
+
+
+def names_size(params: Params) -> bool:
+    return bool(params.size or params.width or params.height)
+
+
+def has_default_video_size(config: DeploymentConfig) -> bool:
+    """For defaults that `default_settings` has passed."""
+    shared = {name: value for name, value in config.request_defaults.items() if name not in KINDS}
+    return any(
+        names_size(Params.parse(each)) for each in (shared, config.request_defaults.get("video") or {})
+    )
+
+
+def with_size_of(source: tuple[int, int], settings: Settings, limits: Limits) -> Settings:
+    """The source's size, or its shape where it is tiny or has more pixels than the default or the limits."""
+    most = min(
+        settings.width * settings.height, limits.max_pixels, limits.max_video_pixels // settings.num_frames
+    )
+    pixels = min(max(math.prod(source), LEAST_FOLLOWED_PIXELS), most)
+    ratio = min(max(source[0] / source[1], 1 / MOST_FOLLOWED_RATIO), MOST_FOLLOWED_RATIO)
+    sides = math.sqrt(pixels * ratio), math.sqrt(pixels / ratio)
+    for rounded in (round, math.floor):
+        width, height = (max(1, rounded(side / SIZE_MULTIPLE)) * SIZE_MULTIPLE for side in sides)
+        if width * height <= most:
+            break
+    return replace(settings, width=width, height=height)
 
 
 def resolve(modalities: Collection[str], params: Params, defaults: Mapping[str, Settings]) -> Settings:

@@ -133,7 +133,8 @@ class Llama(Model[TextJob]):
                 if token in ends:
                     break
                 if text := detokenizer.add(token):
-                    session.emit(Output("text", text.encode()))
+                    usage = {"prompt_tokens": len(job.prompt), "completion_tokens": count}
+                    session.emit(Output("text", text.encode(), usage))
                 if detokenizer.stopped or count == job.max_tokens:
                     break
                 reply.append(token)

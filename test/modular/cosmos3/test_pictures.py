@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from mstar.models import Refused, Request
+from mstar.models.diffusion import picture
 from mstar.models.diffusion.media import write_media
 from mstar.models.diffusion.picture import open_picture
 from test.support.cosmos3 import checkpoint, data_uri, deployment, encoded, photo, pipeline
@@ -106,7 +107,7 @@ def claiming(width, height):
         pytest.param(encoded(photo(), "JPEG")[:-400], "broken", id="truncated JPEG"),
         pytest.param(b"", "not a PNG, JPEG or WebP", id="empty"),
         pytest.param(encoded(photo(), "TIFF"), "not a PNG, JPEG or WebP", id="TIFF"),
-        pytest.param(b"\0\0\0\x18ftypheic" + bytes(40), "not a PNG, JPEG or WebP", id="heic"),
+        pytest.param(b"\0\0\0\x18ftypheic" + bytes(40), "not a PNG, JPEG or WebP file but HEIC", id="heic"),
         pytest.param(claiming(9000, 9000), "max_input_pixels", id="over the limit"),
         pytest.param(claiming(60000, 60000), "max_input_pixels", id="over Pillow's limit"),
         pytest.param(encoded(Image.new("L", (1, 20000))), "too narrow", id="a sliver"),
@@ -114,6 +115,48 @@ def claiming(width, height):
 )
 def test_a_bad_image_is_refused(model, data, words):
     assert words in refusal(model, (data,))
+
+
+@pytest.mark.parametrize(
+    ("source", "params", "size"),
+    [
+        ((1280, 720), {}, "1280x720"),
+        ((480, 832), {"size": "auto"}, "480x832"),
+        ((1920, 1080), {}, "1360x768"),
+        ((2000, 2000), {}, "1024x1024"),
+        ((64, 36), {}, "336x192"),
+        ((1280, 720), {"size": "64x64"}, "64x64"),
+        ((1280, 720), {"width": 512}, "512x1024"),
+    ],
+)
+def test_with_no_size_a_video_takes_its_first_frames_shape(model, source, params, size):
+    request = Request("video", "", params, (encoded(Image.new("L", source)),))
+    job = model.accept(request)
+    assert job.settings.size == f"{job.source.width}x{job.source.height}" == size
+    assert model.restore(request, model.settings_of(job)).settings.size == size
+
+
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [
+        ({"request_defaults": {"video": {"size": "64x48"}}}, "64x48"),
+        ({"request_defaults": {"size": "1024x1024"}}, "1024x1024"),
+        ({"request_defaults": {"image": {"size": "64x48"}}}, "1280x720"),
+        ({"limits": {"max_pixels": 640 * 360}}, "640x352"),
+    ],
+)
+def test_the_operators_size_and_limits_win_over_the_pictures(fields, size):
+    request = Request("video", "", {}, (encoded(Image.new("L", (1280, 720))),))
+    assert open_model(deployment(checkpoint(), **fields)).accept(request).settings.size == size
+
+
+def test_pictures_that_are_decoded_at_once_share_the_pixel_limit(monkeypatch):
+    monkeypatch.setattr(picture, "PATIENCE_S", 0)
+    with picture._BUDGET.holding(10**6, 10**6), pytest.raises(Refused, match="decoder busy"):
+        pixels(PNG)
+    with pytest.raises(Refused, match="broken"):
+        open_picture(claiming(1000, 1000), 10**6)
+    assert pixels(PNG).any()  # the broken one has given its room back
 
 
 def test_no_path_is_read_and_no_url_fetched(model, tmp_path):
