@@ -65,7 +65,7 @@ class JobService:
         return self._runner.delays_exit()
 
     def check_room(self) -> None:
-        """The queue's count lags, so only the store may say "full" first. After that a refusal costs no write."""
+        """The queue's count lags, so only the store may say "full" first. Later refusals cost no write."""
         if self._was_full:
             self._conductor.scheduler.queue.check_room()
 

@@ -1,4 +1,4 @@
-"""The types of OpenAI's text fields, which any model's `accept` may rely on. Their values are its own matter."""
+"""The types of OpenAI's text fields, which any model's `accept` may rely on. It checks the values itself."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
