@@ -4,6 +4,7 @@ from benchmarks import (
     collectives,
     compiling,
     cosmos3,
+    front_door,
     group_startup,
     job_store,
     kept_weights,
@@ -17,6 +18,7 @@ from benchmarks.report import Row, main
 
 BENCHMARKS = (
     startup,
+    front_door,
     kept_weights,
     resuming,
     job_store,
