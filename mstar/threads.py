@@ -11,6 +11,10 @@ T = TypeVar("T")
 
 async def on_daemon_thread(work: Callable[[], T]) -> T:
     """As `asyncio.to_thread`, whose pool would be waited for at exit."""
+    return await asyncio.wrap_future(start_daemon_thread(work))
+
+
+def start_daemon_thread(work: Callable[[], T]) -> Future[T]:
     done: Future[T] = Future()
     done.set_running_or_notify_cancel()
 
@@ -21,4 +25,4 @@ async def on_daemon_thread(work: Callable[[], T]) -> T:
             done.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(done)
+    return done

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +11,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mstar.config import ConfigError
 from mstar.layers.cpu import prefers_column_major
+from mstar.storage.file_faults import file_fault
+from mstar.storage.weight_files import CheckpointError as CheckpointError
+from mstar.storage.weight_files import (
+    Entry,
+    choose_entry,
+    entries_among,
+    names_in,
+    read_index,
+    read_tensor_names,
+)
 from mstar.storage.weight_source import WeightSource
 
 PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
-
-
-class CheckpointError(ConfigError):
-    """The weights are missing, broken or not what the config describes."""
 
 
 class Slice(NamedTuple):
@@ -41,6 +45,7 @@ class Slice(NamedTuple):
 class Weights:
     """The tensors of `STEM.safetensors`, or of the files that `STEM.safetensors.index.json` lists.
 
+    Of both, it takes the one that `from_pretrained` would, and with neither a variant such as `STEM.bf16`.
     In a server they come from the host's kept weights, and from the files only the first time.
     """
 
@@ -161,10 +166,9 @@ class Weights:
         key, shape, parts = wanted
         if key not in self._files:
             raise CheckpointError(f"{self._folder} has no tensor {key}")
-        unchanged = self._source.reading(self._files[key]) if self._source else contextlib.nullcontext()
         try:
             # Reopened for each tensor: while a file is mapped, every page read counts towards the RSS.
-            with unchanged, safe_open(self._files[key], "pt") as file:
+            with self._unchanged(self._files[key]), safe_open(self._files[key], "pt") as file:
                 stored = file.get_slice(key)
                 if stored.get_dtype() not in PLAIN_FLOATS:
                     raise CheckpointError(
@@ -179,37 +183,43 @@ class Weights:
                 is_empty = not math.prod(wanted.sliced_shape)
                 yield torch.empty(wanted.sliced_shape, device="cpu") if is_empty else stored[index]
         except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"cannot read {key} from {self._files[key]}: {error}") from error
+            cause = file_fault(self._files[key]) or error
+            raise CheckpointError(f"cannot read {key} from {self._files[key]}: {cause}") from error
 
     def _find_files(self, stem: str) -> dict[str, Path]:
-        single, index = self._folder / f"{stem}.safetensors", self._folder / f"{stem}.safetensors.index.json"
-
-        def read(file: Path) -> dict[str, str]:
-            try:
-                if file == index:
-                    listed = json.loads(index.read_bytes())["weight_map"]
-                    return {key: os.fspath(name) for key, name in listed.items()}
-                with safe_open(single, "pt") as tensors:
-                    return dict.fromkeys(tensors.keys(), single.name)
-            except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
-                raise CheckpointError(
-                    f"cannot read {single.name} or {index.name} in {self._folder}: {error}"
-                ) from error
-
         source = WeightSource.current
         # A server goes by the files that it started with, whichever have come or gone since.
-        first = next((file for file in (index, single) if source and source.claim(file)), None)
-        if source and first:
+        known = source.first_names_in(self._folder) if source else []
+        names = known if entries_among(known, stem) else names_in(self._folder)
+        entry = choose_entry(self._folder, names, stem)
+        if source and source.claim(file := self._folder / entry.name):
             self._source = source
-            listing = json.loads(
-                source.read_small(first, lambda: json.dumps(read(first)).encode(), "listing")
-            )
+            kept = source.read_small(file, lambda: json.dumps(self._list(entry)).encode(), "listing")
+            listing = json.loads(kept)
             for name in set(listing.values()):
                 source.claim(self._folder / name)
         else:
-            listing = read(index if index.is_file() else single)
+            listing = self._list(entry)
         paths = {name: self._folder / name for name in set(listing.values())}
         return {key: paths[name] for key, name in listing.items()}
+
+    def _list(self, entry: Entry) -> dict[str, str]:
+        """The file of each tensor. As in transformers, the index names the shards, and they their tensors."""
+        if not entry.is_index:
+            return dict.fromkeys(read_tensor_names(self._folder / entry.name), entry.name)
+        index = read_index(self._folder / entry.name)
+        listing: dict[str, str] = {}
+        for shard in sorted(set(index.values())):
+            with self._unchanged(self._folder / shard):
+                try:
+                    keys = read_tensor_names(self._folder / shard)
+                except CheckpointError:  # it is told when one of its tensors is needed
+                    keys = [key for key, name in index.items() if name == shard]
+            listing |= dict.fromkeys(keys, shard)
+        return listing
+
+    def _unchanged(self, file: Path) -> contextlib.AbstractContextManager[None]:
+        return self._source.reading(file) if self._source else contextlib.nullcontext()
 
 
 def _joined_shape(slices: Sequence[Slice]) -> tuple[int, ...]:

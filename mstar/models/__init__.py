@@ -2,7 +2,7 @@
 
 from mstar.models.checkpoint import Checkpoint
 from mstar.models.memory import MemoryModel, Place, ShapeFlags, Usage
-from mstar.models.model import Model, Output, Refused, Request, Session
+from mstar.models.model import Model, Output, Refused, Request, Session, WeightSet
 from mstar.models.node import Call, Node, NodeContext, RequestState, batched_step, step
 from mstar.protocol.values import ResultFile
 
@@ -22,6 +22,7 @@ __all__ = [
     "Session",
     "ShapeFlags",
     "Usage",
+    "WeightSet",
     "batched_step",
     "step",
 ]

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import io
 import json
 import os
 import re
@@ -12,11 +11,25 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from mstar.config import ConfigError
-from mstar.storage.manifest import matches
+from mstar.config.errors import name_value
+from mstar.models import hub
+from mstar.storage.weight_files import unreadable
 from mstar.storage.weight_source import WeightSource
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 REVISION = re.compile(r"(?!.*\.\.)\w[^\s~^:?*[\\]*")  # as git has it. The hub's cache makes a path of it
+
+# For a model's `small_files`.
+INDEXES = "*.index.*json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 
 
 class Checkpoint(NamedTuple):
@@ -68,15 +81,26 @@ def read_json(file: Path) -> dict[str, Any]:
         content = json.loads(source.read_small(file, file.read_bytes) if source else file.read_bytes())
     except ConfigError:
         raise
-    except FileNotFoundError:
-        raise ConfigError(
-            f"checkpoint: {file} is missing; use a folder as save_pretrained writes it"
-        ) from None
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"checkpoint: cannot read {file}: {error}") from None
+    except (OSError, ValueError, RecursionError) as error:
+        if isinstance(error, FileNotFoundError) and not file.is_symlink():
+            raise ConfigError(f"checkpoint: {file} is missing; {_where_else(file)}") from None
+        raise unreadable(file, error) from None
     if not isinstance(content, dict):
         raise ConfigError(f"checkpoint: {file} does not hold a JSON object")
     return content
+
+
+def _where_else(file: Path) -> str:
+    folder = file.parent
+    if (folder / "adapter_config.json").exists():
+        return "this is a PEFT adapter, so merge it into its base model with merge_and_unload() and save that"
+    if any(folder.glob("*.gguf")):
+        return "GGUF files are not served, so use the model's safetensors checkpoint"
+    if (folder / "model_index.json").exists():
+        return "this is a diffusers pipeline, so see that `model` names its family"
+    if below := sorted(folder.glob(f"*/{file.name}")):
+        return f"did you mean the folder {below[0].parent}?"
+    return "use a folder as save_pretrained writes it"
 
 
 def cache_folder() -> Path:
@@ -107,77 +131,41 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> None:
 
 def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
     """Resolve a folder, or a hub id with any `@revision`. From the hub, only `small_files` are fetched."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return Checkpoint(str(folder.resolve()))
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if folder.is_dir():
+            _refuse_cache_entry(folder.resolve())
+            return Checkpoint(str(folder.resolve()))
+    except OSError as error:
+        raise ConfigError(f"checkpoint: cannot read {name_value(source)}: {error.strerror}") from None
     repo, is_pinned, revision = source.partition("@")
     if folder.exists() or not HUB_ID.fullmatch(repo):
+        cure = "; give the folder that holds this file" if folder.is_file() else ""
         raise ConfigError(
-            f"checkpoint: {source!r} is neither a folder nor a hub id such as owner/name[@revision]"
+            f"checkpoint: {source!r} is neither a folder nor a hub id such as owner/name[@revision]{cure}"
         )
     if is_pinned and not REVISION.fullmatch(revision):
         raise ConfigError(f"checkpoint: in {source!r}, what follows the @ is not a branch, a tag or a commit")
+    return Checkpoint(str(hub.find_snapshot(repo, revision or None, small_files, offline=offline)), repo)
 
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import RevisionNotFoundError
 
-    try:
-        snapshot = snapshot_download(
-            repo,
-            revision=revision or None,
-            allow_patterns=list(small_files),
-            local_files_only=offline,
-            tqdm_class=_silent_bar(None),
-        )
-    except RevisionNotFoundError:
-        raise ConfigError(f"checkpoint: {repo} has no branch, tag or commit {revision or 'main'!r}") from None
-    except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise ConfigError(
-            f"checkpoint: {source!r} is no folder here, and the hub did not give it: {cause}"
-        ) from None
-    return Checkpoint(snapshot, repo)
+def _refuse_cache_entry(folder: Path) -> None:
+    """The hub's cache holds a checkpoint two levels below the folder that has its name."""
+    entry = folder.parent if folder.name == "snapshots" else folder
+    is_entry = entry.name.startswith("models--") or (entry / "refs").is_dir()
+    if not is_entry or any(folder.glob("*.json")) or not (snapshots := sorted(entry.glob("snapshots/*"))):
+        return
+    with contextlib.suppress(OSError, ValueError):
+        main = (entry / "refs/main").read_text().strip()
+        snapshots.sort(key=lambda snapshot: snapshot.name != main)
+    by_id = f", or {hub.repo_of(entry)} with --cache-dir {entry.parent}" * entry.name.startswith("models--")
+    raise ConfigError(
+        f"checkpoint: {folder} is the hub's cache of a checkpoint's revisions; give the snapshot "
+        f"{snapshots[0]}{by_id}"
+    )
 
 
 def download(checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int, int], None]) -> None:
     """Fetch `files` at the located revision, and call `report(bytes done, total bytes so far)`."""
     if checkpoint.repo and files:
-        from huggingface_hub import snapshot_download
-
-        revision = Path(checkpoint.folder).name
-        snapshot_download(
-            checkpoint.repo, revision=revision, allow_patterns=list(files), tqdm_class=_silent_bar(report)
-        )
-
-
-def download_once(
-    checkpoint: Checkpoint, files: Sequence[str], report: Callable[[int, int], None], notes: Path
-) -> None:
-    """As `download`, which asks the hub even for what is cached. A recovery must not wait for the hub."""
-    folder, note = Path(checkpoint.folder), notes / hashlib.sha256(repr(list(files)).encode()).hexdigest()
-    with contextlib.suppress(OSError, ValueError):
-        if all((folder / name).exists() for name in json.loads(note.read_bytes())):
-            return
-    download(checkpoint, files, report)
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-    notes.mkdir(exist_ok=True)
-    note.write_text(json.dumps([name for name in names if matches(name, files)]))
-
-
-def _silent_bar(report: Callable[[int, int], None] | None) -> Any:
-    from tqdm import tqdm
-
-    done = 0
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
-
-        def display(self, *args: Any, **options: Any) -> None:
-            nonlocal done
-            if report and self.unit == "B" and self.total:
-                # The hub keeps one bar for bytes received and one for bytes written, and either may lag.
-                done = max(done, int(self.n))
-                report(done, max(done, int(self.total)))
-
-    return Bar
+        hub.download(checkpoint.repo, Path(checkpoint.folder), files, report)

@@ -3,14 +3,15 @@
 import copy
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from mstar.config import DeploymentConfig
+from mstar.config import ConfigError, DeploymentConfig
 from mstar.models.checkpoint import Checkpoint, locate
 from mstar.models.memory import MemoryModel
+from mstar.models.seeds import read_seed
 from mstar.protocol.values import ResultFile
 
 Job = TypeVar("Job")
@@ -58,6 +59,14 @@ class Output:
     modality: str
     data: bytes | Path
     metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+class WeightSet(NamedTuple):
+    """What one `Weights(checkpoint / folder, stem, ...)` reads."""
+
+    folder: str
+    stem: str
+    way_out: str = ""  # a sentence for the operator, if the model can be served without them
 
 
 class Session(Protocol):
@@ -115,6 +124,10 @@ class Model(ABC, Generic[Job]):
     def __init__(self, config: DeploymentConfig) -> None:
         """Check what can be checked without the checkpoint, and raise `ConfigError`. Keep it quick."""
         self.config = config
+        try:
+            read_seed(config.request_defaults.get("seed", 0))
+        except ValueError as error:
+            raise ConfigError(f"request_defaults.seed: {error}; remove it for a random one") from None
 
     @classmethod
     def needed_nodes(cls) -> frozenset[str]:
@@ -129,6 +142,14 @@ class Model(ABC, Generic[Job]):
         """Find the checkpoint. Runs once per host in a throwaway process, which may import torch."""
         source = self.config.checkpoint or self.default_checkpoint
         return locate(source, self.small_files) if source else None
+
+    def weight_sets(self, folder: Path) -> Mapping[str, Sequence[WeightSet]]:
+        """After `prepare`, in its process: the weights that each node will load.
+
+        They and the `small_files` are then checked before any rank starts, and from a hub just the files
+        that will be read are downloaded, with no need for the nodes' `weight_files`.
+        """
+        return {}
 
     def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
         """After `prepare`, in its process: check or fetch what this host's `nodes` need from elsewhere.

@@ -91,6 +91,7 @@ class Prepared(Message):
     time_ns: int = 0  # by its own clock. Files that are older are those that the server started with
     device_bytes: tuple[int, ...] = ()  # the size of each accelerator that it can see
     hardware: Hardware | None = None
+    weight_files: dict[str, list[str]] | None = None  # what each node loads, where the model says
 
 
 class HostFailed(Message):

@@ -60,7 +60,6 @@ class RunPaths:
         self.folder = Path(folder)
         self.socket = f"ipc://{self.folder}/ranks"
         self.download_lock = self.folder / "download.lock"
-        self.downloads = self.folder / "downloads"
         self.file_record = self.folder / "loaded-files"
         self.outputs = self.folder / "outputs"
         self.objects = self.folder / "objects"

@@ -9,9 +9,8 @@ from typing import Any
 from msgspec import json
 
 from mstar.models import Model, Refused, Request
+from mstar.models.seeds import read_seed
 from mstar.scheduler.ticket import Job
-
-LARGEST_SEED = 2**63 - 1
 
 
 def make_job(model: Model[Any], request: Request) -> Job:
@@ -31,12 +30,10 @@ def _with_seed(request: Request, default: object) -> Request:
     """Every rank, and a second run after a fault, must use the same seed."""
     params = dict(request.params)
     seed = params.pop("seed", default)
-    if seed is None:
-        seed = secrets.randbelow(2**31)
-    if isinstance(seed, str) and seed.isascii() and seed.isdigit() and len(seed) < 20:  # as a form sends it
-        seed = int(seed)
-    if type(seed) is not int or not 0 <= seed <= LARGEST_SEED:
-        raise Refused(f"seed must be a whole number from 0 to {LARGEST_SEED}", "seed")
+    try:
+        seed = secrets.randbelow(2**31) if seed is None else read_seed(seed)
+    except ValueError as error:
+        raise Refused(str(error), "seed") from None
     return dataclasses.replace(request, params=params, seed=seed)
 
 

@@ -52,6 +52,12 @@ class WeightSource:
         self.checker.signatures |= {name: signature for name, signature in files.items() if signature}
         return set(files)
 
+    def first_names_in(self, folder: Path) -> list[str]:
+        """The files of `folder` that are known to have been there at the start, or at an earlier load."""
+        plain = _plain(folder)
+        paths = map(self.checker.path_of, self.checker.signatures.keys() | self._recorded)
+        return [path.name for path in paths if path.parent == plain]
+
     def claim(self, file: Path) -> str | None:
         """Record that `file` is read through this object. Returns its name, or None if it is a later file."""
         if file in self._names:

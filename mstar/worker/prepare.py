@@ -19,6 +19,7 @@ from mstar.config import ConfigError, DeploymentConfig
 from mstar.distributed.devices import resolve_device_type
 from mstar.mesh import Layout, resolve_strategy
 from mstar.models import Model
+from mstar.models.inspection import inspect_checkpoint
 from mstar.models.registry import load_model
 from mstar.protocol.hosts import HostFailed, Prepared
 from mstar.protocol.manifest import Manifest
@@ -44,11 +45,13 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
             check_shared_memory()
         model = load_model(config) if setup.with_model else None
         checkpoint, manifest, capacity = model.prepare() if model else None, None, 0
+        weight_files = None
         if model and checkpoint and not checkpoint.repo:
             manifest = take_manifest(Path(checkpoint.folder), model.small_files)
         if model:
             here = (each for each in Layout.of(config).instances if set(each.ranks) & set(setup.ranks))
             nodes = {node for each in here for node in each.nodes}
+            weight_files = inspect_checkpoint(model, checkpoint, nodes) if checkpoint else None
             model.prepare_nodes(Path(checkpoint.folder) if checkpoint else None, nodes)
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
@@ -81,6 +84,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         time.time_ns(),
         device_bytes=tuple(each.total_bytes for each in hardware.devices if device_type != "cpu"),
         hardware=hardware,
+        weight_files=weight_files,
     )
 
 

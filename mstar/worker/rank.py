@@ -22,7 +22,7 @@ from mstar.logs import configure_logging
 from mstar.mesh import Instance, Ranks
 from mstar.mesh.placement import find_domains
 from mstar.models import Checkpoint, Node, NodeContext
-from mstar.models.checkpoint import download_once
+from mstar.models.checkpoint import download
 from mstar.models.memory_plan import ACCELERATOR_MARGIN
 from mstar.models.registry import import_class, model_class
 from mstar.protocol import ranks as messages
@@ -141,9 +141,12 @@ class Rank:
         located = self.setup.fork.prepared.checkpoint
         checkpoint = Checkpoint(*located) if located else None
         if checkpoint and checkpoint.repo:
-            files = [pattern for node in classes.values() for pattern in node.weight_files]
+            chosen = self.setup.fork.prepared.weight_files or {}
+            files = [
+                file for name, node in classes.items() for file in (*node.weight_files, *chosen.get(name, ()))
+            ]
             with FileLock(self.paths.download_lock):  # the host's first rank downloads, and the rest find it
-                download_once(checkpoint, files, self.note_download, self.paths.downloads)
+                download(checkpoint, files, self.note_download)
             self.enter("loading")
         self.hold_to_device_memory()
 

@@ -9,12 +9,25 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from mstar.config import ConfigError
-from mstar.models.checkpoint import read_json
+from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES, read_json
 from mstar.models.diffusion.wan.config import VaeConfig
 from mstar.models.heads import check_head_groups
+from mstar.models.model import WeightSet
+from mstar.storage.weight_files import DIFFUSERS_STEM
 
 SIZE_MULTIPLE = 16
 TIME_FEATURES = 256
+SMALL_FILES = (
+    "model_index.json",
+    "modular_model_index.json",
+    "scheduler/scheduler_config.json",
+    *(
+        f"{part}/{name}"
+        for part in ("transformer", "vae", "sound_tokenizer")
+        for name in ("config.json", INDEXES)
+    ),
+    *(f"text_tokenizer/{name}" for name in TOKENIZER_FILES),
+)
 
 Part = TypeVar("Part", bound=BaseModel)
 
@@ -154,6 +167,15 @@ class Architecture(Shapes):
             read_sound(folder, pipeline, transformer),
             _read_part(folder / "scheduler/scheduler_config.json", f"{scheduler}Scheduler", SchedulerConfig),
         )
+
+
+def weight_sets(folder: Path, sound_node: str | None) -> dict[str, list[WeightSet]]:
+    vae = WeightSet("vae", DIFFUSERS_STEM)
+    sets = {"dit": [WeightSet("transformer", DIFFUSERS_STEM)], "vae_encoder": [vae], "vae_decoder": [vae]}
+    if not Architecture.read(folder).why_no_sound and sound_node:
+        way_out = "To serve without sound, set model_kwargs.enable_sound=false"
+        sets.setdefault(sound_node, []).append(WeightSet("sound_tokenizer", DIFFUSERS_STEM, way_out))
+    return sets
 
 
 def read_pipeline(folder: Path) -> PipelineConfig:

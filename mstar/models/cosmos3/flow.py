@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import importlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,6 +14,7 @@ from mstar.mesh import Layout
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3.architecture import (
     SIZE_MULTIPLE,
+    SMALL_FILES,
     Architecture,
     PipelineConfig,
     Shapes,
@@ -21,6 +22,7 @@ from mstar.models.cosmos3.architecture import (
     read_sound,
     read_transformer,
     read_vae,
+    weight_sets,
 )
 from mstar.models.cosmos3.footprint import sound_decoder_bytes, transformer_bytes
 from mstar.models.cosmos3.generate import Generator
@@ -34,7 +36,7 @@ from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import default_settings
 from mstar.models.diffusion.wan.footprint import decoder_bytes, encoder_bytes
 from mstar.models.heads import check_meshes
-from mstar.models.model import Model, Refused, Request, Session
+from mstar.models.model import Model, Refused, Request, Session, WeightSet
 
 # A robot waits for its actions. Counted this much cheaper, they overtake any video that costs as much.
 URGENCY = 10
@@ -52,6 +54,7 @@ class Cosmos3(Model[Job]):
     joint_modalities = frozenset({"video", "audio", "action"})
     default_domain: ClassVar[str | None] = None
     default_checkpoint: ClassVar[str | None] = "nvidia/Cosmos3-Nano"
+    small_files = SMALL_FILES
 
     def __init__(self, config: DeploymentConfig) -> None:
         super().__init__(config)
@@ -72,6 +75,9 @@ class Cosmos3(Model[Job]):
         if self._options.enable_guardrail is False:
             notices.append("The guardrail is off: prompts and frames are not checked.")
         return notices
+
+    def weight_sets(self, folder: Path) -> Mapping[str, Sequence[WeightSet]]:
+        return weight_sets(folder, None if self._options.enable_sound is False else self._sound_node)
 
     def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
         if folder and "vae_decoder" in nodes:

@@ -58,6 +58,8 @@ class PromptEncoder:
             self._ending = [self._id_of(self._named["eos_token"]), self._id_of(START_OF_GENERATION)]
             file = folder / "chat_template.jinja"
             source = file.read_text("utf-8") if file.is_file() else config["chat_template"]
+            if isinstance(source, list):  # several, each with a name
+                source = {each["name"]: each["template"] for each in source}["default"]
             self._template = ImmutableSandboxedEnvironment(
                 trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
             ).from_string(source)

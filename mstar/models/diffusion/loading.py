@@ -3,8 +3,9 @@
 from torch import nn
 
 from mstar.layers.weights import Weights
+from mstar.storage.weight_files import DIFFUSERS_STEM
 
-WEIGHTS_STEM = "diffusion_pytorch_model"
+WEIGHTS_STEM = DIFFUSERS_STEM
 
 
 def load_module(model: nn.Module, name: str, weights: Weights) -> None:

@@ -1,1 +1,1 @@
-"""Dense Llama, Qwen2 and Qwen3 checkpoints as the node `LLM`."""
+"""Dense Llama, Mistral, Qwen2 and Qwen3 checkpoints as the node `LLM`."""

@@ -1,17 +1,39 @@
 """`Architecture`: a checkpoint's config.json, parsed and checked for unsupported features."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from mstar.config import ConfigError
 from mstar.mesh import HeadShare, share
 from mstar.models.checkpoint import read_json
 from mstar.models.heads import check_head_groups
+from mstar.storage.weight_files import TRANSFORMERS_STEM
 
-CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+# transformers' values for keys that config.json leaves out, where the families differ.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+}
 ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
@@ -33,7 +55,7 @@ class Architecture(BaseModel):
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
-    model_type: Literal["llama", "qwen2", "qwen3"]
+    model_type: Literal["llama", "mistral", "qwen2", "qwen3"]
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -49,10 +71,13 @@ class Architecture(BaseModel):
     mlp_bias: bool
     rope: Rope
     end_tokens: frozenset[int]
+    transformers_weights: str | None = Field(None, pattern=r"^[^/]+\.safetensors(\.index\.json)?$")
 
     @classmethod
     def read(cls, folder: Path) -> "Architecture":
-        stored = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
+        given = read_json(folder / "config.json")
+        given = DEFAULTS.get(str(given.get("model_type")), {}) | given
+        stored = {key: value for key, value in given.items() if value is not None}
         generation = folder / "generation_config.json"
         ends = read_json(generation).get("eos_token_id") if generation.is_file() else None
         ends = stored.get("eos_token_id", []) if ends is None else ends
@@ -71,6 +96,10 @@ class Architecture(BaseModel):
     def _check_heads(self) -> Self:
         check_head_groups(self.num_attention_heads, self.num_key_value_heads)
         return self
+
+    @property
+    def weights_stem(self) -> str:
+        return self.transformers_weights or TRANSFORMERS_STEM
 
     @property
     def has_qk_norm(self) -> bool:
@@ -132,8 +161,12 @@ def _unserved(stored: dict[str, Any]) -> Iterator[str]:
     if other := set(stored.get("layer_types", ())) - {"full_attention"}:
         yield f"layer_types {', '.join(sorted(other))} is not served, only full_attention"
     # Qwen checkpoints state a window whether they use it or not.
-    if family == "llama" and "sliding_window" in stored:
-        yield "sliding_window is not served, only full attention"
+    context = stored.get("max_position_embeddings", math.inf)
+    if family in ("llama", "mistral") and (window := stored.get("sliding_window", context)) < context:
+        yield (
+            f"sliding_window {window} is not served, only full attention; to serve contexts that fit in the "
+            f"window, set max_position_embeddings to {window} in config.json"
+        )
     first_window = stored.get("max_window_layers", 28)
     if stored.get("use_sliding_window") and first_window < stored.get("num_hidden_layers", 0):
         yield "use_sliding_window is not served, only full attention"
@@ -141,11 +174,11 @@ def _unserved(stored: dict[str, Any]) -> Iterator[str]:
 
 def _with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     family, heads = stored["model_type"], stored.get("num_attention_heads") or 1
-    bias = family != "qwen2" and stored.get("attention_bias", False)
+    bias = family in ("llama", "qwen3") and stored.get("attention_bias", False)
     return {
         "num_key_value_heads": heads,
-        "head_dim": 128 if family == "qwen3" else stored.get("hidden_size", heads) // heads,
-        "max_position_embeddings": 2048 if family == "llama" else 32768,
+        "head_dim": stored.get("hidden_size", heads) // heads,
+        "max_position_embeddings": DEFAULTS[family]["max_position_embeddings"],
         **stored,
         "qkv_bias": family == "qwen2" or bias,
         "output_bias": bias,

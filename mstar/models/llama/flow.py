@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,15 @@ from typing import ClassVar, Self
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh.shards import check_heads
-from mstar.models import Model, Output, Refused, Request, Session
-from mstar.models.checkpoint import locate
+from mstar.models import Model, Output, Refused, Request, Session, WeightSet
+from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES, locate
 from mstar.models.heads import check_meshes
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.budget import KVBudget
 from mstar.models.llama.detokenizer import Detokenizer
 from mstar.models.llama.memory import LlamaMemory
 from mstar.models.llama.options import Options
-from mstar.models.llama.params import Params
+from mstar.models.llama.params import REPLY_LIMITS, Params
 from mstar.models.llama.tokenizer import Tokenizer
 
 # Default max_tokens. Not the rest of the context, since a request reserves KV cache for all of it.
@@ -44,7 +45,7 @@ class TextJob:
 class Llama(Model[TextJob]):
     nodes: ClassVar = {"LLM": "mstar.models.llama.node:LLM"}
     default_checkpoint = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    small_files = ("*.json", "*.jinja")
+    small_files = ("config.json", "generation_config.json", INDEXES, *TOKENIZER_FILES)
 
     def __init__(self, config: DeploymentConfig) -> None:
         super().__init__(config)
@@ -53,21 +54,29 @@ class Llama(Model[TextJob]):
         self.defaults = {name: value for name, value in config.request_defaults.items() if value is not None}
         self.defaults.pop("seed", None)  # the conductor applies it
         try:
-            self.default_limit = Params.parse(self.defaults).reply_limit
+            self.default_params = Params.parse(self.defaults)
         except Refused as error:
             raise ConfigError(f"request_defaults: {error.message}") from None
-        for limit in ("max_tokens", "max_completion_tokens"):
+        self.default_limit = self.default_params.reply_limit
+        for limit in REPLY_LIMITS:
             self.defaults.pop(limit, None)
 
     def notices(self) -> list[str]:
         unused = ", ".join(self.options.unused)
         return [f"model_kwargs: llama makes no use of {unused}"] if unused else []
 
+    def weight_sets(self, folder: Path) -> Mapping[str, Sequence[WeightSet]]:
+        return {"LLM": [WeightSet("", Architecture.read(folder).weights_stem)]}
+
     def open(self, folder: Path | None) -> None:
         assert folder
         self._shapes = self.architecture = Architecture.read(folder)
         check_meshes(self.config, "LLM", self.architecture.num_attention_heads)
         self.tokenizer = Tokenizer(folder, self.architecture.model_type)
+        try:
+            self._check_tokens(self.default_params.stop_token_ids, "stop_token_ids")
+        except Refused as error:
+            raise ConfigError(f"request_defaults.stop_token_ids: {error.message}") from None
 
     def inherit(self, previous: Self) -> None:
         self.budgets = previous.budgets
@@ -95,6 +104,7 @@ class Llama(Model[TextJob]):
         if request.files:
             raise Refused("llama takes only text, and no files", "files")
         params = Params.parse({**self.defaults, **request.params})
+        self._check_tokens(params.stop_token_ids, "stop_token_ids")
         prompt, is_chat = self._encode(request.prompt, params)
         return TextJob(prompt, self._reply_limit(len(prompt), params, is_chat), is_chat, params, request.seed)
 
@@ -109,6 +119,7 @@ class Llama(Model[TextJob]):
             "max_tokens": 2 if self.options.kv_cache_tokens > 2 else 1,
             "temperature": 0,
             "stop": [],
+            "stop_token_ids": [],
             "ignore_eos": True,
         }
         return Request("text", "", params)
@@ -116,8 +127,9 @@ class Llama(Model[TextJob]):
     async def run(self, session: Session, job: TextJob) -> None:
         params, draws = job.params, random.Random(job.seed)
         sampling_params = params.model_dump(include={"temperature", "top_p", "top_k"})
-        ends = frozenset() if params.ignore_eos else self.architecture.end_tokens
-        detokenizer = Detokenizer(self.tokenizer.decode, params.stop, () if job.is_chat else job.prompt)
+        ends, specials = self._end_tokens(job), self.tokenizer.special_tokens_in(params.stop)
+        context = () if job.is_chat else job.prompt
+        detokenizer = Detokenizer(self.tokenizer.decode, params.stop, context, specials)
         reply: list[int] = session.load_snapshot() or []
         for count, earlier in enumerate(reply, start=1):  # their text has been sent
             detokenizer.add(earlier)
@@ -149,6 +161,14 @@ class Llama(Model[TextJob]):
         }
         session.emit(Output("text", rest.encode(), summary))
 
+    def _end_tokens(self, job: TextJob) -> set[int]:
+        ends = set(job.params.stop_token_ids)
+        if not job.params.ignore_eos:
+            ends |= self.architecture.end_tokens
+            if job.is_chat:  # a fine-tune's configs often keep the end token of its base model
+                ends |= self.tokenizer.turn_ends
+        return ends
+
     async def _prefill(
         self, session: Session, tokens: list[int], capacity: int, sampling: dict[str, float]
     ) -> int | None:
@@ -169,22 +189,26 @@ class Llama(Model[TextJob]):
             raise Refused("send only one of a prompt, messages and prompt_token_ids", "prompt")
         messages = [message.for_template() for message in params.messages or []]
         param = "messages" if messages else "prompt"
-        self.check_text(text + "".join(m["content"] + m.get("name", "") for m in messages), param)
+        self.check_text(
+            text + "".join(value for m in messages for key, value in m.items() if key != "role"), param
+        )
         if text and not params.raw and self.tokenizer.has_template:
             messages = [{"role": "user", "content": text}]
         if messages:
-            variables = params.chat_template_kwargs.model_dump(exclude_none=True)
-            tokens = self.tokenizer.encode_chat(messages, variables)
+            tokens = self.tokenizer.encode_chat(messages, params.template_variables)
         else:
             tokens = params.prompt_token_ids or self.tokenizer.encode(text)
         if not tokens:
             raise Refused("the prompt is empty", param)
-        for token in (min(tokens), max(tokens)):
+        self._check_tokens(tokens, param)
+        return tokens, bool(messages)
+
+    def _check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.architecture.vocab_size:
                 raise Refused(
                     f"token {token} is not in the vocabulary of {self.architecture.vocab_size}", param
                 )
-        return tokens, bool(messages)
 
     def _reply_limit(self, prompt: int, params: Params, is_chat: bool) -> int:
         """A limit that the client set must fit, and a default one shrinks to fit."""
@@ -204,7 +228,7 @@ class Llama(Model[TextJob]):
                 room - prompt, self.default_limit or (CHAT_REPLY_TOKENS if is_chat else RAW_REPLY_TOKENS)
             )
         if prompt + limit > room:
-            name = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
+            name = next(name for name in REPLY_LIMITS if getattr(params, name))
             raise _too_long(
                 f"{prompt} prompt tokens and {name} {limit} make {prompt + limit}, but {bound} is {room}",
                 name,

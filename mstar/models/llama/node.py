@@ -14,7 +14,6 @@ from mstar.models.llama.transformer import Transformer
 
 
 class LLM(Node):
-    weight_files = ("model.safetensors", "model-*.safetensors")
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
@@ -23,8 +22,11 @@ class LLM(Node):
         if context.device.type == "cuda":
             # cuDNN builds a plan for each shape, and every decode step has a new length.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        weights = Weights(context.checkpoint, "model", context.device, context.dtype, context.advance)
-        self.transformer = Transformer(weights, Architecture.read(context.checkpoint), context.tp, context.sp)
+        architecture = Architecture.read(context.checkpoint)
+        weights = Weights(
+            context.checkpoint, architecture.weights_stem, context.device, context.dtype, context.advance
+        )
+        self.transformer = Transformer(weights, architecture, context.tp, context.sp)
 
     def warm_up(self) -> None:
         cache = self.transformer.new_cache(9)

@@ -28,7 +28,10 @@ def deployment(tp_size=1, **fields):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"model_type": "mistral", "architectures": ["MistralForCausalLM"]}, "MistralForCausalLM"),
+        ({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ({"model_type": "mistral", "sliding_window": 511}, "set max_position_embeddings to 511"),
+        ({"model_type": "mistral", "max_position_embeddings": 8192}, "sliding_window 4096"),
+        ({"transformers_weights": "../other.safetensors"}, "transformers_weights"),
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

@@ -12,7 +12,8 @@ from openai.types.chat import completion_create_params as chat
 from mstar.config import DeploymentConfig
 from mstar.models import Refused, Request
 from mstar.models.llama.flow import Llama
-from mstar.models.llama.params import IGNORED, NEUTRAL, ROUTE_FIELDS, Params
+from mstar.models.llama.neutral import IGNORED, NEUTRAL
+from mstar.models.llama.params import ROUTE_FIELDS, Params
 from test.support import llama
 from test.support.sessions import KeepsSnapshots
 

@@ -31,6 +31,7 @@ LLAMA3 = {
 TINY = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 16, "num_key_value_heads": 3, "max_shard_size": "50KB"}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 16}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3, "num_key_value_heads": 1}),
     "biases-linear-rope": (
         "llama",

@@ -23,7 +23,7 @@ def test_smollm2():
     assert_same_tokens(llama.smollm2_folder(), "llama")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize(
     "stated", ["TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast", None]
 )
@@ -35,7 +35,8 @@ def test_the_stated_class(tmp_path, model_type, stated):
     assert_same_tokens(tmp_path, model_type)
 
 
-def test_sentencepiece_in_the_layout_of_transformers_4(tmp_path):
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_sentencepiece_in_the_layout_of_transformers_4(tmp_path, model_type):
     """The file puts a space after each special token, and the class does not."""
     pieces = ["<unk>", "<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
     template = "<s>[INST] {{ messages[0].content }} [/INST]</s>\n"
@@ -48,4 +49,5 @@ def test_sentencepiece_in_the_layout_of_transformers_4(tmp_path):
     old = {"normalizer": {"type": "Sequence", "normalizers": steps}, "pre_tokenizer": None}
     file = tmp_path / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_bytes()) | old))
-    assert_same_tokens(tmp_path, "llama")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **llama.SHAPE}))
+    assert_same_tokens(tmp_path, model_type)

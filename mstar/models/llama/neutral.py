@@ -1,0 +1,104 @@
+"""Fields of OpenAI's API and of other servers that are not served, and the values that ask for nothing."""
+
+import json
+from collections.abc import Sequence
+
+from mstar.models import Refused
+
+NEUTRAL: dict[str, list[object]] = {
+    # OpenAI's
+    "audio": [],
+    "best_of": [1],
+    "echo": [False],
+    "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "logit_bias": [{}, []],
+    "logprobs": [False],
+    "modalities": [["text"], []],
+    "moderation": [],
+    "n": [1],
+    "prediction": [],
+    "presence_penalty": [0],
+    "response_format": [{"type": "text"}, {}],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "top_logprobs": [0],
+    "verbosity": ["medium"],
+    "web_search_options": [],
+    # Sampling in vLLM, SGLang, llama.cpp and transformers
+    "allowed_token_ids": [[]],
+    "bad_words": [[]],
+    "do_sample": [True],
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
+    "early_stopping": [False],
+    "length_penalty": [1],
+    "logits_processors": [[]],
+    "min_new_tokens": [0],
+    "min_p": [0],
+    "min_tokens": [0],
+    "mirostat": [0],
+    "n_probs": [0],
+    "no_repeat_ngram_size": [0],
+    "num_beams": [1],
+    "repeat_penalty": [1],
+    "repetition_penalty": [1],
+    "tfs_z": [1],
+    "top_a": [0],
+    "typical_p": [1],
+    "use_beam_search": [False],
+    "xtc_probability": [0],
+    # Their constrained decoding
+    "grammar": [""],
+    "guided_choice": [[]],
+    "guided_grammar": [""],
+    "guided_json": [""],
+    "guided_regex": [""],
+    "json_schema": [""],
+    "regex": [""],
+    "structured_outputs": [{}],
+    # Their prompts and replies
+    "add_generation_prompt": [True],
+    "chat_template": [""],
+    "continue_final_message": [False],
+    "documents": [[]],
+    "extra_body": [{}],
+    "include_reasoning": [True],
+    "include_stop_str_in_output": [False],
+    "mm_processor_kwargs": [{}],
+    "no_stop_trim": [False],
+    "priority": [0],
+    "prompt_logprobs": [False],
+    "return_hidden_states": [False],
+    "return_token_ids": [False],
+    "return_tokens_as_token_ids": [False],
+    "separate_reasoning": [False],
+    "skip_special_tokens": [True],
+    "truncate_prompt_tokens": [],
+    "vllm_xargs": [{}],
+}
+# Accepted with any value, since they do not affect the output.
+IGNORED = {
+    "cache_prompt",
+    "cache_salt",
+    "metadata",
+    "parallel_tool_calls",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "spaces_between_special_tokens",  # replies have none
+    "user",
+}
+
+
+def require_neutral(name: str, value: object, neutral: Sequence[object]) -> None:
+    # False equals 0, but `logprobs: 0` asks for something and `logprobs: false` does not.
+    if not any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral):
+        other = "".join(f" or send {json.dumps(each)}" for each in neutral[:1])
+        raise Refused(f"{name} is not served: leave it out{other}", name, code="unsupported_parameter")
