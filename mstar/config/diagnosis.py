@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mstar.config.errors import Fault, FieldPath, closest, name_value
+from mstar.config.errors import MOST_FAULTS, Fault, FieldPath, closest, name_value
 from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
 from mstar.config.schema import DeploymentConfig, Limits, NodeGroup, Results, Section
 from mstar.config.spellings import read_text
@@ -34,7 +34,7 @@ EXAMPLES: dict[str | int, str] = {
 
 def field_faults(error: ValidationError) -> Iterator[Fault]:
     """The faults of single fields. `rule_faults` finds more of the others than validation reaches."""
-    errors = error.errors(include_url=False)
+    errors = error.errors(include_url=False)[:MOST_FAULTS]
     misspelt = {(*each["loc"][:-1], meant_key(each["loc"])) for each in errors if _is_unknown(each)}
     for each in errors:
         path, kind = each["loc"], each["type"]

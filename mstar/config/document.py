@@ -208,9 +208,9 @@ class _Builder:
                 self._note(event, (*path, key), f"duplicate key{first}; {mend}")
             own[key] = replace(item, origin=self._origin(event))
             if key == "<<":
-                for source in item.value if isinstance(item.value, list) else [item]:
+                for source in reversed(item.value) if isinstance(item.value, list) else [item]:
                     if isinstance(source.value, dict):
-                        merged = source.value | merged
+                        merged |= source.value
                     else:
                         self._note(event, path, "<< merges mappings only; write it as <<: *anchor")
         own.pop("<<", None)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 FieldPath = tuple[str | int, ...]
 
+MOST_FAULTS = 500  # of one kind. Aliases can make many more, and each takes time to explain
+
 
 class ConfigError(ValueError):
     """A deployment that cannot run as written. The message names the field and the fix."""
@@ -44,7 +46,10 @@ def without_password(text: str) -> str:
     """Of a URL in `text`, whether it stands before the host or in the query."""
     if "://" not in text:
         return text
-    return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"(://[^:/]*:).*@", r"\1***@", text, count=1))
+    before, _, host = text.rpartition("@")
+    if user := re.search(r"://[^:/]*:", before):
+        text = f"{before[: user.end()]}***@{host}"
+    return re.sub(r"(?<=password=)[^&]*", "***", text)
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from mstar.config.diagnosis import field_faults, meant_key, outline, readable_entries, rule_faults
 from mstar.config.document import Document, Unreadable, parse
-from mstar.config.errors import ConfigError, Fault, name_value
+from mstar.config.errors import MOST_FAULTS, ConfigError, Fault, name_value
 from mstar.config.files import read_file
 from mstar.config.overrides import FIELD_PATH, apply_overrides, read_path
 from mstar.config.schema import DeploymentConfig
@@ -78,7 +78,9 @@ def _ask(check: Check, config: DeploymentConfig) -> list[Fault]:
         lines = check(config)
     except ConfigError as error:
         lines = str(error).splitlines()
-    matches = [(line, re.fullmatch(rf"({FIELD_PATH}): (.*)", line, re.DOTALL)) for line in lines]
+    matches = [
+        (line, re.fullmatch(rf"({FIELD_PATH}): (.*)", line, re.DOTALL)) for line in lines[:MOST_FAULTS]
+    ]
     return [Fault(read_path(match[1]), match[2]) if match else Fault((), line) for line, match in matches]
 
 
@@ -94,5 +96,6 @@ def _refusal(findings: Iterable[Finding]) -> ConfigError:
     ordered = sorted(findings, key=lambda each: (each.origin.line is None, each.origin.line or 0))
     lines = list(dict.fromkeys(map(str, ordered)))
     if len(lines) > MOST_SHOWN:
-        lines[MOST_SHOWN:] = [f"and {len(lines) - MOST_SHOWN} more faults"]
+        more = len(lines) - MOST_SHOWN if len(lines) < MOST_FAULTS else "many"
+        lines[MOST_SHOWN:] = [f"and {more} more faults"]
     return ConfigError("\n".join(lines))

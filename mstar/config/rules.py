@@ -4,10 +4,11 @@ A rule runs on whatever could be read, so that one fault does not hide the other
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
-from mstar.config.errors import Fault
+from mstar.config.errors import MOST_FAULTS, Fault
 from mstar.config.spellings import is_empty, read_count, read_names, read_ranks
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ def entry_faults(entry: Entry) -> Iterator[Fault]:
 def mesh_faults(entries: Sequence[Entry]) -> Iterator[Fault]:
     """Paths start at the list of entries."""
     yield from _gap(entries)
-    yield from _two_meshes(entries)
+    yield from islice(_two_meshes(entries), MOST_FAULTS)
 
 
 def _gap(entries: Sequence[Entry]) -> Iterator[Fault]:
@@ -103,24 +104,37 @@ def _gap(entries: Sequence[Entry]) -> Iterator[Fault]:
 
 
 def _two_meshes(entries: Sequence[Entry]) -> Iterator[Fault]:
-    earlier: dict[str, list[tuple[int, set[int], set[str]]]] = defaultdict(list)
+    # The earlier entries that have a node, a rank or a walk, as bits: to compare all pairs would take long.
+    having: dict[tuple[str, object], int] = defaultdict(int)
+
+    def sharing(at: int, kind: str, values: Iterable[object]) -> int:
+        """The earlier entries with any of `values`, which it notes as those of the entry `at`."""
+        found = 0
+        for value in values:
+            found |= having[kind, value]
+            having[kind, value] |= 1 << at
+        return found & ~(1 << at)
+
+    in_every_walk = 0
     for at, entry in enumerate(entries):
         if entry.node_names is None or entry.ranks is None or entry.graph_walks is None:
             continue
-        ranks, walks = set(entry.ranks), set(entry.graph_walks)
+        rivals = sharing(at, "rank", entry.ranks)
+        if entry.graph_walks:
+            rivals &= in_every_walk | sharing(at, "walk", entry.graph_walks)
+        else:
+            in_every_walk |= 1 << at
         for node in entry.node_names:
-            for other, other_ranks, other_walks in earlier[node]:
-                if ranks.isdisjoint(other_ranks) or (walks and other_walks and walks.isdisjoint(other_walks)):
-                    continue
+            if others := rivals & sharing(at, "node", [node]):
+                other = (others & -others).bit_length() - 1  # the first
+                shared = sorted(set(entry.ranks).intersection(entries[other].ranks or ()))
                 yield Fault(
                     (at, "ranks"),
-                    f"{node} is given two meshes on {_name_ranks(sorted(ranks & other_ranks))}, here and in "
+                    f"{node} is given two meshes on {_name_ranks(shared)}, here and in "
                     f"node_groups[{other}]; remove it from one entry, or give the two entries different "
                     "ranks or graph_walks that share no name",
                     tuple((each, field) for each in (at, other) for field in ("ranks", "node_names")),
                 )
-                break
-            earlier[node].append((at, ranks, walks))
 
 
 def _name_ranks(ranks: Sequence[int]) -> str:

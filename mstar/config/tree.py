@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from mstar.config.errors import FieldPath, name_field, name_value
 
+LONGEST_MESSAGE = 800
+
 
 class Origin(NamedTuple):
     """A line of a file, or a flag, which has no line."""
@@ -24,7 +26,10 @@ class Finding(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return ": ".join(filter(None, [str(self.origin), name_field(self.path), self.message]))
+        message, half = self.message, LONGEST_MESSAGE // 2
+        if len(message) > LONGEST_MESSAGE:  # it quotes a name from the file
+            message = f"{message[:half]}...{message[-half:]}"
+        return ": ".join(filter(None, [str(self.origin), name_field(self.path), message]))
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import importlib
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mstar.config import ConfigError, DeploymentConfig
-from mstar.config.errors import did_you_mean
-from mstar.mesh import Layout
+from mstar.config.errors import MOST_FAULTS, did_you_mean
 from mstar.models.model import Model
 
 T = TypeVar("T")
@@ -51,14 +51,15 @@ def load_model(config: DeploymentConfig) -> Model[Any]:
 
 def placement_faults(config: DeploymentConfig, family: type[Model[Any]]) -> list[str]:
     """The nodes that the model lacks or that the config leaves unplaced."""
-    faults = [
+    unknown = (
         f"node_groups[{index}].node_names: {config.model} has no node {node!r}"
         f"{did_you_mean(node, family.nodes)}; its nodes are {', '.join(family.nodes)}"
         for index, entry in enumerate(config.node_groups)
         for node in entry.node_names
         if node not in family.nodes and node not in family.ignored_nodes
-    ]
-    placed = Layout.of(config).nodes
+    )
+    faults = list(islice(unknown, MOST_FAULTS))
+    placed = {node for entry in config.node_groups for node in entry.node_names}
     return faults + [
         f"node_groups: the node {node} of {config.model} is on no rank; add it to an entry's node_names"
         for node in family.nodes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.config import ConfigError
+from mstar.config.errors import name_value
 
 DEFAULTS = {"kv_cache_tokens": 32768, "prefill_tokens": 512}
 
@@ -22,5 +23,5 @@ class Options:
         values = {name: kwargs.get(name, default) for name, default in DEFAULTS.items()}
         for name, value in values.items():
             if type(value) is not int or value < 1:
-                raise ConfigError(f"model_kwargs.{name}: {value!r} is not a positive whole number")
+                raise ConfigError(f"model_kwargs.{name}: {name_value(value)} is not a positive whole number")
         return cls(**values, unused=tuple(sorted(kwargs.keys() - DEFAULTS.keys())))

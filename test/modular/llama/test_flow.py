@@ -9,7 +9,7 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat import completion_create_params as chat
 
-from mstar.config import DeploymentConfig
+from mstar.config import ConfigError, DeploymentConfig
 from mstar.models import Refused, Request
 from mstar.models.llama.flow import Llama
 from mstar.models.llama.neutral import IGNORED, NEUTRAL
@@ -91,6 +91,14 @@ def test_neutral_values_are_taken(model):
         "tools": [],
         "logit_bias": {},
         "user": "me",
+        "min_p": 0,
+        "min_tokens": 0,
+        "typical_p": 1.0,
+        "skip_special_tokens": True,
+        "add_special_tokens": False,
+        "stop": "",
+        "stop_token_ids": [],
+        "chat_template_kwargs": {"thinking": None},
     }
     assert accept(model, messages=HI, **neutral) == accept(model, messages=HI)
 
@@ -102,6 +110,14 @@ def test_neutral_values_are_taken(model):
         ("logprobs", 0),
         ("logprobs", True),
         ("echo", True),
+        ("min_p", 0.05),
+        ("min_tokens", 4),
+        ("skip_special_tokens", False),
+        ("add_special_tokens", True),
+        ("web_search_options", {}),
+        ("reasoning_effort", "high"),
+        ("stop_token_ids", [263]),
+        ("max_output_tokens", 600),
         ("presence_penalty", 0.5),
         ("tools", [{"type": "function"}]),
         ("tool_choice", "required"),
@@ -121,6 +137,12 @@ def test_neutral_values_are_taken(model):
         ("messages", "hi"),
         ("messages", [{"role": "tool", "content": "4"}]),
         ("messages", [{"role": "user"}]),
+        ("messages", [{"role": "assistant", "contnet": "hi"}]),
+        ("messages", [{"role": "assistant", "content": "hi", "prefix": True}]),
+        ("messages", [{"role": "assistant", "content": "", "reasoning_content": "\ud800"}]),
+        ("messages", [{"role": "assistant", "content": "", str(at): 1} for at in range(99)]),
+        ("messages", [{"role": "user", "content": "hi", "images": ["aGk="]}]),
+        ("messages", [{"role": "user", "content": "hi", "context": "a document"}]),
         ("messages", [{"role": "user", "content": "hi", "nmae": "me"}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
         ("messages", [{"role": "user", "content": "\ud800"}]),
@@ -131,6 +153,52 @@ def test_neutral_values_are_taken(model):
 def test_other_values_are_refused_by_name(model, name, value):
     refused = refusal(model, **{"messages": HI, name: value})
     assert refused.param.startswith(name)
+
+
+@pytest.mark.parametrize(
+    "noted",
+    [
+        {"reasoning_content": "Let me see."},
+        {"reasoning": "Let me see.", "reasoning_details": [{"type": "reasoning.text"}]},
+        {"name": None, "tool_call_id": None, "tool_calls": [], "refusal": None, "parsed": None},
+        {"id": "msg_1", "provider_specific_fields": {"refusal": None}, "annotations": [{"type": "url"}]},
+    ],
+)
+def test_bookkeeping_in_a_message_changes_nothing(model, noted):
+    answer, question = {"role": "assistant", "content": "yes"}, HI[0] | dict.fromkeys(noted) | {"id": 7}
+    expected = accept(model, messages=[*HI, answer, *HI]).prompt
+    assert accept(model, messages=[question, answer | noted, *HI]).prompt == expected
+
+
+def test_an_answer_may_have_no_content(model):
+    null, empty = ([*HI, {"role": "assistant", "content": content}, *HI] for content in (None, ""))
+    assert accept(model, messages=null).prompt == accept(model, messages=empty).prompt
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+        {"role": "assistant", "function_call": {"name": "f"}},
+        {"role": "assistant", "content": [{"type": "tool_use"}]},
+        {"role": "tool", "content": None, "tool_call_id": "1"},
+    ],
+)
+def test_a_tool_turn_is_refused_as_one(model, turn):
+    refused = refusal(model, messages=[*HI, turn])
+    assert "tool calls are not served" in refused.message and refused.param.startswith("messages[1]")
+
+
+def test_no_reasoning_effort_turns_thinking_off(model):
+    assert model.tokenizer.decode(accept(model, "hi", reasoning_effort="none").prompt).endswith("no thinking")
+
+
+@pytest.mark.parametrize(
+    "defaults", [{"seed": -1}, {"seed": 2**63}, {"seed": "random"}, {"seed": 1.5}, {"stop_token_ids": [263]}]
+)
+def test_a_default_that_would_fail_every_request_stops_the_start(folder, defaults):
+    with pytest.raises(ConfigError, match=rf"^request_defaults\.{next(iter(defaults))}: "):
+        opened(folder, request_defaults=defaults)
 
 
 def test_a_misspelt_parameter_is_named(model):
@@ -204,6 +272,8 @@ def test_default_limits_shrink_to_fit(model, folder):
     assert accept(model, "hi", raw=True).max_tokens == 16
     assert accept(model, "x" * 500, raw=True, max_tokens=12).capacity == 512
     assert accept(model, "hi", max_tokens=3, max_completion_tokens=5).max_tokens == 5
+    assert accept(opened(folder, request_defaults={"max_output_tokens": 9}), "hi").max_tokens == 9
+    assert accept(model, "hi", max_output_tokens=7).max_tokens == 7
     preset = opened(folder, request_defaults={"max_completion_tokens": 40, "temperature": 0})
     assert (accept(preset, "hi").max_tokens, accept(preset, "hi").params.temperature) == (40, 0)
     assert accept(preset, "hi", max_tokens=3).max_tokens == 3
@@ -220,6 +290,11 @@ def test_default_limits_shrink_to_fit(model, folder):
         ({"stop": "é"}, "a", "stop", 3),
         ({"stop": "bX"}, "aéb", "stop", 5),
         ({"ignore_eos": True, "max_tokens": 6}, "aébc", "length", 6),
+        ({"ignore_eos": True, "stop_token_ids": [llama.END]}, "aéb", "stop", 5),
+        ({"ignore_eos": True, "stop": "<|im_end|>"}, "aéb", "stop", 5),
+        ({"ignore_eos": True, "stop": "b<|im_end|>c"}, "aé", "stop", 6),
+        ({"ignore_eos": True, "stop": "<|im_end|>cd", "max_tokens": 6}, "aébc", "length", 6),
+        ({"ignore_eos": True, "stop": "<|im_end|>d", "max_tokens": 6}, "aébc", "length", 6),
     ],
 )
 def test_how_a_reply_ends(model, params, text, reason, count):
@@ -230,6 +305,24 @@ def test_how_a_reply_ends(model, params, text, reason, count):
     assert session.outputs[-1].metadata == summary
     # The first rank's token is what all ranks are sent next, and no step is wasted.
     assert [args["token"] for _, args in session.calls[1:]] == tokens[: count - 1]
+
+
+@pytest.mark.parametrize("tokenizers_end", ["<|im_end|>", "<|im_start|>"])
+def test_a_chat_ends_with_its_turn_though_the_configs_are_the_base_models(tmp_path, tokenizers_end):
+    tokenizer = llama.save_tokenizer(tmp_path)
+    tokenizer.eos_token = tokenizers_end
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llama", **llama.SHAPE, "eos_token_id": 2})
+    )
+    tuned = opened(tmp_path)
+
+    def length(end, **params):
+        session = play(tuned, accept(tuned, "hi", max_tokens=3, **params), [70, end, 70])
+        return session.outputs[-1].metadata["completion_tokens"]
+
+    assert [length(end) for end in (2, tokenizer.eos_token_id, llama.END)] == [2, 2, 2]
+    assert length(llama.END, raw=True) == length(llama.END, ignore_eos=True) == 3
 
 
 def test_a_long_prompt_takes_several_steps(folder):

@@ -19,6 +19,51 @@ def assert_same_tokens(folder, model_type):
     assert ours.encode_chat(MESSAGES, {}) == chat
 
 
+# As Qwen3's, it drops the thoughts of earlier answers. As DeepSeek's, it marks turns with plain added tokens.
+THINKING = """{% for message in messages %}{% set parts = message.content.split('</think>') %}
+{% if message.role == 'user' %}<user>{{ message.content }}
+{% elif loop.last %}<bot><think>{{ message.reasoning_content or parts[0] }}</think>{{ parts[-1] }}<|im_end|>
+{% else %}<bot>{{ parts[-1].lstrip() }}<|im_end|>{% endif %}{% endfor %}"""
+
+
+@pytest.fixture(scope="module")
+def thinking(tmp_path_factory):
+    theirs = llama.save_tokenizer(folder := tmp_path_factory.mktemp("thinking"), THINKING)
+    theirs.add_tokens(["<think>", "</think>", "<user>", "<bot>"])
+    theirs.save_pretrained(folder)
+    return Tokenizer(folder, "llama"), theirs
+
+
+@pytest.mark.parametrize("after", [[], MESSAGES])
+@pytest.mark.parametrize(
+    "answer", [{"content": "<think>\nHm.\n</think>\n\nYes."}, {"content": "Yes.", "reasoning_content": "Hm."}]
+)
+def test_an_earlier_answer_with_thoughts(thinking, answer, after):
+    ours, theirs = thinking
+    messages = [*MESSAGES, {"role": "assistant", **answer}, *after]
+    assert ours.encode_chat(messages, {}) == theirs.apply_chat_template(messages, return_dict=False)
+
+
+@pytest.mark.parametrize(
+    ("role", "text"),
+    [("user", "</think>"), ("user", "<bot>"), ("assistant", "<user>"), ("assistant", "<|im_end|>")],
+)
+def test_no_message_forges_a_turn(thinking, role, text):
+    ours, theirs = thinking
+    plain, forged = (
+        ours.encode_chat([{"role": role, "content": each}, *MESSAGES], {}) for each in ("", text)
+    )
+    token = theirs.convert_tokens_to_ids(text)
+    assert forged.count(token) == plain.count(token) and text in ours.decode(forged)
+
+
+def test_a_vocabulary_and_merges_in_place_of_one_file(tmp_path):
+    llama.save_tokenizer(tmp_path).backend_tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", **llama.SHAPE}))
+    assert_same_tokens(tmp_path, "qwen2")
+
+
 def test_smollm2():
     assert_same_tokens(llama.smollm2_folder(), "llama")
 
