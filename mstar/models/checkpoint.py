@@ -20,7 +20,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 REVISION = re.compile(r"(?!.*\.\.)\w[^\s~^:?*[\\]*")  # as git has it. The hub's cache makes a path of it
 
 # For a model's `small_files`.
-INDEXES = "*.index.*json"
+INDEXES = "*.safetensors*.index.*json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -48,6 +48,7 @@ class Checkpoint(NamedTuple):
                 file.suffix in (".json", ".jinja", ".safetensors")
                 and not name.startswith(".")
                 and file.is_file()
+                and os.access(file, os.R_OK)  # or no node reads it
             ):
                 size = file.stat().st_size
                 digest.update(f"{name} {size}".encode())

@@ -10,7 +10,7 @@ from typing import Any
 
 from mstar.config import ConfigError
 from mstar.config.errors import without_password
-from mstar.storage.manifest import matches
+from mstar.storage.manifest import WEIGHT_SUFFIXES, matches
 from mstar.threads import start_daemon_thread
 
 log = logging.getLogger("mstar.checkpoint")
@@ -27,6 +27,8 @@ class HubError(ConnectionError):
 def find_snapshot(repo: str, revision: str | None, small_files: Sequence[str], *, offline: bool) -> Path:
     """The hub's present commit with its `small_files`, or else what the cache has of `revision`."""
     cached = _cached_snapshot(repo, revision)
+    if cached and not offline and _is_only_begun(cached, small_files):
+        cached = None
     try:
         if offline:
             raise HubError("the hub was not asked")
@@ -37,7 +39,7 @@ def find_snapshot(repo: str, revision: str | None, small_files: Sequence[str], *
 
             source = f"{repo}@{revision}" if revision else repo
             raise ConfigError(
-                f"checkpoint: {source!r} is no folder here and is not in {constants.HF_HUB_CACHE}, "
+                f"checkpoint: {source!r} is no folder here and is not whole in {constants.HF_HUB_CACHE}, "
                 f"and {error}"
             ) from None
         if not offline:
@@ -102,6 +104,13 @@ def _published(snapshot: Path) -> list[str] | None:
 
 def _lacking(snapshot: Path, files: Sequence[str]) -> list[str]:
     return [name for name in known_files(snapshot) if matches(name, files) and not (snapshot / name).exists()]
+
+
+def _is_only_begun(snapshot: Path, small_files: Sequence[str]) -> bool:
+    """As a refused download leaves it, or a program that wanted only the tokenizer."""
+    names = cached_files(snapshot)
+    has_weights = any(name.endswith(WEIGHT_SUFFIXES) for name in names)
+    return not has_weights and (not names or bool(_lacking(snapshot, small_files)))
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:

@@ -125,7 +125,8 @@ class Model(ABC, Generic[Job]):
         """Check what can be checked without the checkpoint, and raise `ConfigError`. Keep it quick."""
         self.config = config
         try:
-            read_seed(config.request_defaults.get("seed", 0))
+            if (seed := config.request_defaults.get("seed")) is not None:
+                read_seed(seed)
         except ValueError as error:
             raise ConfigError(f"request_defaults.seed: {error}; remove it for a random one") from None
 

@@ -127,6 +127,20 @@ def test_the_config_may_name_the_weights(folder, norm):
     assert torch.equal(node.transformer.norm.weight, norm + 1)
 
 
+def test_of_tied_tensors_only_the_head_may_be_stored(folder):
+    from transformers import AutoModelForCausalLM
+
+    from test.support.llama_ranks import Driver, mesh_view
+
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    ours = Driver(mesh_view(0, [0], 1, 1), prepare(folder)).node.transformer
+    theirs = AutoModelForCausalLM.from_pretrained(folder).model.embed_tokens.weight
+    assert ours.head is ours.embedding and torch.equal(ours.embedding.weight, theirs)
+
+
 DAMAGES = {
     "git lfs pull": lambda file: file.write_text(POINTER),
     "link to ../../blobs/1a2b.*cp -rL": lambda file: file.unlink() or file.symlink_to("../../blobs/1a2b"),
@@ -282,8 +296,16 @@ def test_without_the_hub_what_the_cache_lacks_is_named(folder, publish, lose_hub
     said = lose_hub()
     with pytest.raises(ConfigError, match=rf"{said}.*model\.safetensors: it is missing"):
         prepare(REPO)  # and the older shards are not loaded
-    with pytest.raises(ConfigError, match=f"not in {tmp_path}/cache, and {said}"):
+    with pytest.raises(ConfigError, match=f"not whole in {tmp_path}/cache, and {said}"):
         prepare("someone/else")
+
+
+def test_a_cache_with_only_the_tokenizer_does_not_stand_in_for_the_hub(folder, publish, lose_hub):
+    with publish(folder):
+        snapshot_download(REPO, allow_patterns=["tokenizer*"])
+    said = lose_hub()
+    with pytest.raises(ConfigError, match=f"not whole in .*{said}"):
+        prepare(REPO)
 
 
 @pytest.mark.parametrize("variant", ["", ".bf16"])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import convert
 
-from mstar.config import DeploymentConfig
+from mstar.config import ConfigError, DeploymentConfig
 from mstar.models.cosmos3 import modes
 from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.job import Job, Source
@@ -16,7 +16,7 @@ from mstar.models.diffusion.clip_check import Reading, check_clip, reading_of
 from mstar.models.diffusion.picture import check_can_cover, open_picture
 from mstar.models.diffusion.uploads import Upload, take_upload
 from mstar.models.diffusion.wan.config import frames_in
-from mstar.models.model import Model, Request
+from mstar.models.model import Model, Refused, Request
 
 if TYPE_CHECKING:
     from mstar.models.cosmos3.prompts import PromptEncoder
@@ -40,6 +40,10 @@ class Intake:
         self._config: DeploymentConfig = model.config
         self._architecture, self._prompts, self._defaults = architecture, prompts, defaults
         self._nodes, self._why_silent, self._has_guardrail = nodes, why_silent, has_guardrail
+        try:
+            self._check_defaults()
+        except Refused as refusal:
+            raise ConfigError(f"request_defaults.{refusal.message}") from None
 
     def accept(self, request: Request) -> Job:
         """What is cheap is checked first, and the file last."""
@@ -76,6 +80,16 @@ class Intake:
         )
         modes.with_schedule(resolved, asked, self._architecture)
         return self._job_of(request, resolved, upload, is_new=False)
+
+    def _check_defaults(self) -> None:
+        """Those that only the checkpoint shows to fail every request that leaves them in force."""
+        for settings in self._defaults.values():
+            if settings.generate_sound and self._why_silent:
+                refuse("generate_sound", f"there is no sound: {self._why_silent}")
+            if settings.negative_prompt:
+                self._check_text(settings.negative_prompt, "negative_prompt")
+            if settings.negative_prompt or settings.max_sequence_length:
+                self._tokenize("negative_prompt", settings.negative_prompt, settings, is_limited=True)
 
     def _with_guardrail(self, settings: Settings, params: Params) -> Settings:
         if params.guardrails is False and self._has_guardrail:

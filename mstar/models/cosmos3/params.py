@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_v
 from mstar.config.errors import did_you_mean
 from mstar.models.cosmos3.actions import CANVASES, DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
+from mstar.models.cosmos3.neutral import IGNORED, NEUTRAL, require_neutral
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
 from mstar.models.model import Refused
 
@@ -220,7 +221,7 @@ def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Other servers' clients put their model's own fields in an object, which wins over the rest."""
     merged = {name: value for name, value in fields.items() if name not in EXTRAS}
     for name in EXTRAS:
-        extras = fields.get(name, {})
+        extras = fields.get(name) or {}
         with contextlib.suppress(ValueError, RecursionError):
             extras = json.loads(extras) if isinstance(extras, str) else extras
         if not isinstance(extras, dict):
@@ -242,6 +243,10 @@ def _in_our_words(fields: Mapping[str, Any]) -> dict[str, Any]:
     for alias in SOUND_ALIASES:
         if alias in fields:
             ours["generate_sound"] = ours.pop(alias, False) or ours.get("generate_sound", False)
+    for alias in GUARDRAIL_FIELDS:
+        if ours.get(alias) in (True, "true", "True", "1"):
+            del ours[alias]
+            ours.setdefault("guardrails", True)
     return ours
 
 
@@ -255,6 +260,10 @@ def _check_unknown(name: str, value: object) -> None:
     if name in UNSERVED_BECAUSE:
         if is_set(value):
             raise Refused(f"{name}: {UNSERVED_BECAUSE[name]}", name, code="unsupported_parameter")
+        return
+    if name in NEUTRAL:
+        require_neutral(name, value)
+    if name in NEUTRAL or name in IGNORED:
         return
     name = ascii(name[:80])[1:-1]
     if name in SYNONYMS:

@@ -19,7 +19,7 @@ from mstar.models.llama.budget import KVBudget
 from mstar.models.llama.detokenizer import Detokenizer
 from mstar.models.llama.memory import LlamaMemory
 from mstar.models.llama.options import Options
-from mstar.models.llama.params import REPLY_LIMITS, Params
+from mstar.models.llama.params import PROMPT_FIELDS, REPLY_LIMITS, Params
 from mstar.models.llama.tokenizer import Tokenizer
 
 # Default max_tokens. Not the rest of the context, since a request reserves KV cache for all of it.
@@ -51,15 +51,14 @@ class Llama(Model[TextJob]):
         super().__init__(config)
         self.options = Options.of(config.model_kwargs)
         self.budgets: dict[int, KVBudget] = defaultdict(lambda: KVBudget(self.options.kv_cache_tokens))
-        self.defaults = {name: value for name, value in config.request_defaults.items() if value is not None}
-        self.defaults.pop("seed", None)  # the conductor applies it
+        given = {name: value for name, value in config.request_defaults.items() if value is not None}
+        given.pop("seed", None)  # the conductor applies it
         try:
-            self.default_params = Params.parse(self.defaults)
+            self.default_params = Params.parse(given)
         except Refused as error:
             raise ConfigError(f"request_defaults: {error.message}") from None
         self.default_limit = self.default_params.reply_limit
-        for limit in REPLY_LIMITS:
-            self.defaults.pop(limit, None)
+        self.defaults = {name: given[name] for name in given.keys() & Params.model_fields - {*REPLY_LIMITS}}
 
     def notices(self) -> list[str]:
         unused = ", ".join(self.options.unused)
@@ -103,7 +102,9 @@ class Llama(Model[TextJob]):
     def accept(self, request: Request) -> TextJob:
         if request.files:
             raise Refused("llama takes only text, and no files", "files")
-        params = Params.parse({**self.defaults, **request.params})
+        has_prompt = request.prompt or request.params.keys() & PROMPT_FIELDS
+        replaced = dict.fromkeys(PROMPT_FIELDS if has_prompt else ())
+        params = Params.parse({**self.defaults, **replaced, **request.params})
         self._check_tokens(params.stop_token_ids, "stop_token_ids")
         prompt, is_chat = self._encode(request.prompt, params)
         return TextJob(prompt, self._reply_limit(len(prompt), params, is_chat), is_chat, params, request.seed)
@@ -115,7 +116,6 @@ class Llama(Model[TextJob]):
         """One prefill and, if the KV budget allows, one decode. It overrides what a default could spoil."""
         params = {
             "prompt_token_ids": [0],
-            "messages": None,
             "max_tokens": 2 if self.options.kv_cache_tokens > 2 else 1,
             "temperature": 0,
             "stop": [],

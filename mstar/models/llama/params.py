@@ -11,6 +11,7 @@ from mstar.models.llama.messages import Message, check_field_count
 from mstar.models.llama.neutral import IGNORED, NEUTRAL, require_neutral
 
 REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")  # the first that is given holds
+PROMPT_FIELDS = ("messages", "prompt_token_ids")
 MOST_MESSAGES = 10_000
 ROUTE_FIELDS = ("model", "prompt", "seed", "stream", "stream_options")
 
@@ -75,6 +76,8 @@ class Params(Strict):
                 require_neutral(name, value, [params.get("raw") is True])
             elif name in NEUTRAL:
                 require_neutral(name, value, NEUTRAL[name])
+            elif name in ROUTE_FIELDS:
+                raise Refused(f"{name} is a field of the route, and not of the model", name)
             elif name not in IGNORED:
                 hint = did_you_mean(name, [*cls.model_fields, *NEUTRAL, *IGNORED, *ROUTE_FIELDS])
                 raise Refused(

@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer and chat template, without torch."""
 
 import contextlib
+import logging
 import re
 import sys
 import threading
@@ -14,6 +15,8 @@ import tokenizers
 from mstar.config import ConfigError
 from mstar.models import Refused
 from mstar.models.checkpoint import read_json
+
+log = logging.getLogger("mstar.checkpoint")
 
 BYTE_LEVEL = ("GPT2Tokenizer", "Qwen2Tokenizer")
 
@@ -54,6 +57,8 @@ class Tokenizer:
         stated, template = self._encoder.chat_control_tokens or (), str(self._encoder.chat_template)
         self._controls = _any_of([*marks, *(name for name in plain if name in stated or name in template)])
         self.turn_ends = self._find_turn_ends()
+        if self.has_template:
+            self._try_template()
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt. The caller writes the whole of it, so special tokens are parsed as such."""
@@ -92,6 +97,13 @@ class Tokenizer:
 
     def _render(self, messages: Sequence[Mapping[str, str]], **variables: Any) -> str:
         return str(self._encoder.apply_chat_template(list(messages), tokenize=False, **variables))
+
+    def _try_template(self) -> None:
+        """Only a warning, since raw prompts need no template."""
+        try:
+            self._render([QUESTION], add_generation_prompt=True)
+        except Exception as error:
+            log.warning("the chat template fails on a plain question, so chats may be refused: %s", error)
 
     def _between_turns(self, names: list[str]) -> list[str]:
         """Those of `names` that the template writes in a plain chat. Not all turn marks are special."""

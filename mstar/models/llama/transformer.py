@@ -18,6 +18,8 @@ from mstar.layers.weights import Weights
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.cache import Decode, KVCache, Prefill
 
+EMBEDDING = "model.embed_tokens"
+
 
 class Block(Layer):
     attention_norm: RMSNorm = registered()
@@ -83,9 +85,12 @@ class Transformer(Layer):
         )
         self.norm = RMSNorm(weights, "model.norm", architecture.hidden_size, architecture.rms_norm_eps)
         table = architecture.vocab_size, architecture.hidden_size, tp
-        self.embedding = self.head = Vocabulary(weights, "model.embed_tokens", *table)
+        has_head = "lm_head.weight" in weights
+        # Of two tied tensors, safetensors' save_model keeps the head.
+        only_head = architecture.tie_word_embeddings and has_head and f"{EMBEDDING}.weight" not in weights
+        self.embedding = self.head = Vocabulary(weights, "lm_head" if only_head else EMBEDDING, *table)
         # As in transformers, a stored lm_head overrides tie_word_embeddings. An exact copy is dropped.
-        if "lm_head.weight" in weights or not architecture.tie_word_embeddings:
+        if (has_head and not only_head) or not architecture.tie_word_embeddings:
             head = Vocabulary(weights, "lm_head", *table)
             if head.weight.is_meta or not torch.equal(head.weight, self.embedding.weight):
                 self.head = head

@@ -25,7 +25,6 @@ ONES = dict.fromkeys(["max_prompt_chars", "max_frames", "max_input_pixels", "max
 DEPLOYMENTS = {
     "plain": {},
     "odd defaults": {"request_defaults": DEFAULTS},
-    "a negative prompt that is too long": {"request_defaults": {"negative_prompt": "blur " * 9000}},
     "tight limits": {"limits": ONES | {"max_pixels": 16 * 16}},
     "few video pixels": {"limits": {"max_video_pixels": 32 * 32}},
     "no vae_encoder": {"node_groups": [{"node_names": ["dit", "vae_decoder"], "ranks": [0]}]},

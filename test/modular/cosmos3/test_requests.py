@@ -61,6 +61,10 @@ def accepted(model, modality="video", **params):
         ("enable_guardrail", False, "only the operator"),
         ("num_inference_step", 3, "did you mean num_inference_steps?"),
         ("steps", 3, "did you mean num_inference_steps?"),
+        ("lora", {"name": "mine"}, "not served"),
+        ("enable_frame_interpolation", "true", "send false"),
+        ("num_outputs_per_prompt", 2, "with n"),
+        ("guidance_scal", 0, "did you mean guidance_scale?"),
         ("sead", 3, "did you mean seed?"),
     ],
     ids=lambda value: ascii(value)[:24],
@@ -110,6 +114,14 @@ def test_the_strings_of_a_form_mean_the_same_as_json(model):
 def test_fields_that_ask_for_nothing_new_pass(model):
     harmless = {"size": "auto", "quality": "auto", "user": "me", "stream": False, "enable_sound": "false"}
     assert accepted(model, response_format="b64_json", **harmless) == accepted(model)
+
+
+def test_other_servers_fields_pass_where_they_ask_for_nothing(model):
+    idle = {"lora": {}, "num_outputs_per_prompt": 1, "true_cfg_scale": 1.0, "vae_use_tiling": False}
+    idle |= {"generator_device": "cpu", "frame_interpolation_exp": 1, "extra_params": ""}
+    as_a_form = {name: str(value) for name, value in idle.items()}
+    assert accepted(model, **idle) == accepted(model, **as_a_form) == accepted(model)
+    assert accepted(model, enable_safety_check=True) == accepted(model, guardrails=True)
 
 
 def test_seconds_become_the_nearest_number_of_frames(model):

@@ -41,6 +41,13 @@ def test_a_bad_config_is_refused_without_the_checkpoint(fields, message):
         construct(**fields)
 
 
+@pytest.mark.parametrize("defaults", [{"negative_prompt": "blur " * 9000}, {"generate_sound": True}])
+def test_a_default_that_would_fail_every_request_stops_the_start(defaults):
+    muted = {"enable_sound": False}
+    with pytest.raises(ConfigError, match=rf"^request_defaults\.{next(iter(defaults))}: "):
+        open_model(deployment(checkpoint(), request_defaults=defaults, model_kwargs=muted))
+
+
 def test_m_stars_keys_get_one_notice():
     kwargs = {"cuda_graph": True, "graph_max_latent_area": 2000}
     groups = [{"node_names": ["dit", "vae_decoder", "audio_decoder"], "ranks": [0]}]

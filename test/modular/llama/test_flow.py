@@ -201,6 +201,22 @@ def test_a_default_that_would_fail_every_request_stops_the_start(folder, default
         opened(folder, request_defaults=defaults)
 
 
+@pytest.mark.parametrize(
+    "defaults", [{"seed": None}, {"add_special_tokens": False}, {"messages": HI}, {"prompt_token_ids": [1]}]
+)
+def test_an_idle_default_fails_no_request(model, folder, defaults):
+    preset = opened(folder, request_defaults=defaults)
+    for fields in ({"prompt": "yes", "raw": True}, {"messages": HI * 2}, {"prompt_token_ids": [2]}):
+        assert accept(preset, **fields) == accept(model, **fields)
+
+
+def test_a_broken_template_is_told_at_the_start(tmp_path, folder, caplog):
+    llama.save_tokenizer(tmp_path, "{% for message in messages %}")
+    (tmp_path / "config.json").write_text((folder / "config.json").read_text())
+    assert accept(opened(tmp_path), "hi", raw=True).prompt
+    assert "the chat template fails on a plain question" in caplog.text
+
+
 def test_a_misspelt_parameter_is_named(model):
     assert "'max_token' (did you mean max_tokens?)" in refusal(model, "hi", max_token=3).message
 
