@@ -148,7 +148,7 @@ class Model(ABC, Generic[Job]):
         """After `prepare`, in its process: the weights that each node will load.
 
         They and the `small_files` are then checked before any rank starts, and from a hub just the files
-        that will be read are downloaded, with no need for the nodes' `weight_files`.
+        that will be read are downloaded, in place of those nodes' `weight_files`.
         """
         return {}
 

@@ -142,9 +142,7 @@ class Rank:
         checkpoint = Checkpoint(*located) if located else None
         if checkpoint and checkpoint.repo:
             chosen = self.setup.fork.prepared.weight_files or {}
-            files = [
-                file for name, node in classes.items() for file in (*node.weight_files, *chosen.get(name, ()))
-            ]
+            files = [file for name, node in classes.items() for file in chosen.get(name, node.weight_files)]
             with FileLock(self.paths.download_lock):  # the host's first rank downloads, and the rest find it
                 download(checkpoint, files, self.note_download)
             self.enter("loading")

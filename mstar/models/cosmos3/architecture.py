@@ -171,10 +171,11 @@ class Architecture(Shapes):
 
 def weight_sets(folder: Path, sound_node: str | None) -> dict[str, list[WeightSet]]:
     vae = WeightSet("vae", DIFFUSERS_STEM)
-    sets = {"dit": [WeightSet("transformer", DIFFUSERS_STEM)], "vae_encoder": [vae], "vae_decoder": [vae]}
+    dit = WeightSet("transformer", DIFFUSERS_STEM)
+    sets = {"dit": [dit], "vae_encoder": [vae], "vae_decoder": [vae], "audio_decoder": []}
     if not Architecture.read(folder).why_no_sound and sound_node:
         way_out = "To serve without sound, set model_kwargs.enable_sound=false"
-        sets.setdefault(sound_node, []).append(WeightSet("sound_tokenizer", DIFFUSERS_STEM, way_out))
+        sets[sound_node].append(WeightSet("sound_tokenizer", DIFFUSERS_STEM, way_out))
     return sets
 
 

@@ -33,6 +33,7 @@ class DenoiseInputs:
 
 
 class Dit(Node):
+    weight_files = ("transformer/*.safetensors",)
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:

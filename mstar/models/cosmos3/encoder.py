@@ -18,6 +18,7 @@ from mstar.models.node import Node, NodeContext, RequestState, step
 
 
 class VaeEncoder(Node):
+    weight_files = ("vae/*.safetensors",)
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:

@@ -77,7 +77,9 @@ class Cosmos3(Model[Job]):
         return notices
 
     def weight_sets(self, folder: Path) -> Mapping[str, Sequence[WeightSet]]:
-        return weight_sets(folder, None if self._options.enable_sound is False else self._sound_node)
+        sets = weight_sets(folder, None if self._options.enable_sound is False else self._sound_node)
+        # A subclass's own node may read other files.
+        return {node: each for node, each in sets.items() if self.nodes.get(node) == Cosmos3.nodes[node]}
 
     def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
         if folder and "vae_decoder" in nodes:

@@ -22,6 +22,7 @@ FULL_SCALE = 2**15 - 1
 class AudioDecoder(Node):
     """It loads nothing where the checkpoint has no sound, or the operator has turned it off."""
 
+    weight_files = ("sound_tokenizer/*.safetensors",)
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:

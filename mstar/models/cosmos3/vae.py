@@ -37,6 +37,7 @@ class Decoding:
 class VaeDecoder(Node):
     """A step decodes one latent frame of one strip, so at most four frames are ever held as floats."""
 
+    weight_files = ("vae/*.safetensors", *AudioDecoder.weight_files)
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:

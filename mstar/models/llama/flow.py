@@ -65,6 +65,8 @@ class Llama(Model[TextJob]):
         return [f"model_kwargs: llama makes no use of {unused}"] if unused else []
 
     def weight_sets(self, folder: Path) -> Mapping[str, Sequence[WeightSet]]:
+        if self.nodes.get("LLM") != Llama.nodes["LLM"]:  # a subclass's own node may read other files
+            return {}
         return {"LLM": [WeightSet("", Architecture.read(folder).weights_stem)]}
 
     def open(self, folder: Path | None) -> None:

@@ -1,6 +1,7 @@
 """`Message`: a turn of a chat. Clients send an earlier answer back whole, with all that they noted on it."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
@@ -15,7 +16,8 @@ UNSERVED = {
 }
 # Taken on any turn. An answer may also have fields that are known to nobody but its client.
 BOOKKEEPING = {"cache_control", "created_at", "id", "index", "metadata", "status", "timestamp", "type"}
-BOOKKEEPING_OF_ANSWERS = {"reasoning", "reasoning_details", "refusal", "tool_call_id"}  # near to other names
+BOOKKEEPING_OF_ANSWERS = {"reasoning", "refusal", "tool_call_chunks", "tool_call_id"}  # near to other names
+THOUGHT_PARTS = ("reasoning", "redacted_thinking", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
 MOST_FIELDS = 64  # distinct names in all the messages of a request
 
@@ -41,6 +43,8 @@ class Message(BaseModel):
                 _check_other_field(name, value, is_answer=role == "assistant")
         if role != "assistant":
             return given
+        if isinstance(parts := given.get("content"), list):
+            given["content"] = list(_spoken_parts(parts))
         spoken = {"content": given.get("refusal", ""), "reasoning_content": given.get("reasoning")}
         return {name: value if isinstance(value, str) else None for name, value in spoken.items()} | given
 
@@ -74,6 +78,14 @@ def check_field_count(messages: list[Any]) -> None:
             raise ValueError(f"they have more than {MOST_FIELDS} different fields")
 
 
+def _spoken_parts(parts: list[Any]) -> Iterator[Any]:
+    """Of an answer. Its thoughts are no part of what it said, and a refusal is."""
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in THOUGHT_PARTS:
+            yield {"type": "text", "text": part.get("refusal")} if kind == "refusal" else part
+
+
 def _check_other_field(name: str, value: object, *, is_answer: bool) -> None:
     if name in UNSERVED:
         if value:
@@ -87,4 +99,5 @@ def _check_other_field(name: str, value: object, *, is_answer: bool) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _meant(name: str) -> str:
-    return did_you_mean(name, [*Message.model_fields, "tool_calls", "function_call"], cutoff=0.75)
+    cutoff = 0.9 if name.startswith("reasoning_") else 0.75  # each provider has such fields of its own
+    return did_you_mean(name, [*Message.model_fields, "tool_calls", "function_call"], cutoff=cutoff)

@@ -14,6 +14,7 @@ from mstar.models.llama.transformer import Transformer
 
 
 class LLM(Node):
+    weight_files = ("model.safetensors", "model-*.safetensors")
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:

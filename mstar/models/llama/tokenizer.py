@@ -19,6 +19,8 @@ from mstar.models.checkpoint import read_json
 log = logging.getLogger("mstar.checkpoint")
 
 BYTE_LEVEL = ("GPT2Tokenizer", "Qwen2Tokenizer")
+# No turn marks, though some tokenizers call them special and some templates write them in every answer.
+THOUGHT_MARKS = {"<think>", "</think>", "[THINK]", "[/THINK]"}
 
 # A chat from which to learn what the template writes around a turn.
 ANSWER = "An answer."
@@ -53,7 +55,7 @@ class Tokenizer:
         self._special = _any_of(self._special_ids)
         plain = [token.content for token in added.values() if not token.special and token.content.strip()]
         marks = [*self._special_ids, *self._between_turns(plain)]
-        self._turn_marks = _any_of(marks)
+        self._turn_marks = _any_of(set(marks) - THOUGHT_MARKS)
         stated, template = self._encoder.chat_control_tokens or (), str(self._encoder.chat_template)
         self._controls = _any_of([*marks, *(name for name in plain if name in stated or name in template)])
         self.turn_ends = self._find_turn_ends()

@@ -138,6 +138,7 @@ def test_neutral_values_are_taken(model):
         ("messages", [{"role": "tool", "content": "4"}]),
         ("messages", [{"role": "user"}]),
         ("messages", [{"role": "assistant", "contnet": "hi"}]),
+        ("messages", [{"role": "assistant", "content": "hi", "reasoning_contnet": "hm"}]),
         ("messages", [{"role": "assistant", "content": "hi", "prefix": True}]),
         ("messages", [{"role": "assistant", "content": "", "reasoning_content": "\ud800"}]),
         ("messages", [{"role": "assistant", "content": "", str(at): 1} for at in range(99)]),
@@ -160,6 +161,7 @@ def test_other_values_are_refused_by_name(model, name, value):
     [
         {"reasoning_content": "Let me see."},
         {"reasoning": "Let me see.", "reasoning_details": [{"type": "reasoning.text"}]},
+        {"reasoning_text": "Let me see.", "reasoning_opaque": "aGk=", "tool_call_chunks": []},
         {"name": None, "tool_call_id": None, "tool_calls": [], "refusal": None, "parsed": None},
         {"id": "msg_1", "provider_specific_fields": {"refusal": None}, "annotations": [{"type": "url"}]},
     ],
@@ -170,9 +172,17 @@ def test_bookkeeping_in_a_message_changes_nothing(model, noted):
     assert accept(model, messages=[question, answer | noted, *HI]).prompt == expected
 
 
-def test_an_answer_may_have_no_content(model):
-    null, empty = ([*HI, {"role": "assistant", "content": content}, *HI] for content in (None, ""))
-    assert accept(model, messages=null).prompt == accept(model, messages=empty).prompt
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (None, ""),
+        ([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "yes"}], "yes"),
+        ([{"type": "refusal", "refusal": "no"}], "no"),
+    ],
+)
+def test_an_answer_counts_as_what_it_said(model, content, said):
+    kept, plain = ([*HI, {"role": "assistant", "content": each}, *HI] for each in (content, said))
+    assert accept(model, messages=kept).prompt == accept(model, messages=plain).prompt
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,16 @@ def test_an_earlier_answer_with_thoughts(thinking, answer, after):
     assert ours.encode_chat(messages, {}) == theirs.apply_chat_template(messages, return_dict=False)
 
 
+@pytest.mark.parametrize("is_special", [False, True])
+def test_a_template_that_writes_a_thought_in_every_answer(tmp_path, is_special):
+    theirs = llama.save_tokenizer(tmp_path, THINKING.replace("<bot>{{", "<bot><think></think>{{"))
+    theirs.add_tokens(["<think>", "</think>"], special_tokens=is_special)
+    theirs.save_pretrained(tmp_path)
+    messages = [*MESSAGES, {"role": "assistant", "content": "<think>Hm.</think>\n\nYes."}, *MESSAGES]
+    expected = theirs.apply_chat_template(messages, return_dict=False)
+    assert Tokenizer(tmp_path, "llama").encode_chat(messages, {}) == expected
+
+
 @pytest.mark.parametrize(
     ("role", "text"),
     [("user", "</think>"), ("user", "<bot>"), ("assistant", "<user>"), ("assistant", "<|im_end|>")],
