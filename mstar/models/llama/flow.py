@@ -58,7 +58,8 @@ class Llama(Model[TextJob]):
         except Refused as error:
             raise ConfigError(f"request_defaults: {error.message}") from None
         self.default_limit = self.default_params.reply_limit
-        self.defaults = {name: given[name] for name in given.keys() & Params.model_fields - {*REPLY_LIMITS}}
+        served = Params.model_fields.keys() - REPLY_LIMITS
+        self.defaults = {name: value for name, value in given.items() if name in served}
 
     def notices(self) -> list[str]:
         unused = ", ".join(self.options.unused)
