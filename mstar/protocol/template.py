@@ -77,7 +77,6 @@ class RunPaths:
         self.socket_file = self.folder / "ranks"
         self.socket = f"ipc://{self.socket_file}"
         self.download_lock = self.folder / "download.lock"
-        self.downloads = self.folder / "downloads"
         self.outputs = self.folder / "outputs"
         self.objects = self.folder / "objects"
 
