@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.models.checkpoint import Checkpoint, locate
 from mstar.models.memory import MemoryModel
-from mstar.models.workload import Workload
 from mstar.models.seeds import read_seed
+from mstar.models.workload import Workload
 from mstar.protocol.values import ResultFile
 
 Job = TypeVar("Job")
