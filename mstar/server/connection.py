@@ -72,6 +72,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._table.remove(self)
+        for work in (self._parse, self._await_next_request):
+            self._turnstile.leave(work)
         super().connection_lost(exc)
         self._unset_keepalive_if_required()  # uvicorn leaves it after an error, and this object with it
         self._unparsed.clear()

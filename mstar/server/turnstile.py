@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 TURN_S = 0.005
@@ -13,7 +13,7 @@ class Turnstile:
     """What does not fit in this turn waits in a line. The lines alternate, so a short one is quick."""
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, deque[Callable[[], None]]] = {}
+        self._lines: dict[Hashable, OrderedDict[Callable[[], None], None]] = {}
         self._passes = 0
         self._ends_at = 0.0
 
@@ -24,7 +24,14 @@ class Turnstile:
         if self._is_open() and not self._lines:
             self._let_through(work)
         else:
-            self._lines.setdefault(line, deque()).append(work)
+            self._lines.setdefault(line, OrderedDict())[work] = None
+
+    def leave(self, work: Callable[[], None]) -> None:
+        """Or a line would grow without end while connections come and go faster than it moves."""
+        for line, waiting in list(self._lines.items()):
+            waiting.pop(work, None)
+            if not waiting:
+                del self._lines[line]
 
     def _is_open(self) -> bool:
         return not self._passes or (self._passes < MOST_PASSES and self.has_time())
@@ -40,7 +47,7 @@ class Turnstile:
         self._passes = 0
         while self._lines and self._is_open():
             waiting = self._lines.pop(line := next(iter(self._lines)))
-            work = waiting.popleft()
+            work, _ = waiting.popitem(last=False)
             if waiting:
                 self._lines[line] = waiting
             self._let_through(work)

@@ -86,3 +86,18 @@ def test_a_probe_does_not_wait_behind_a_long_line():
 
     order = asyncio.run(passing_order())
     assert len(order) == 501 and order.index("probes") <= MOST_PASSES + 1
+
+
+def test_whoever_leaves_a_line_holds_no_place_in_it():
+    async def passed():
+        turnstile, order = Turnstile(), []
+        works = [lambda at=at: order.append(at) for at in range(500)]
+        for work in works:
+            turnstile.enter("requests", work)
+        for work in works[:-1]:
+            turnstile.leave(work)
+        order.clear()
+        await asyncio.sleep(0)
+        return order
+
+    assert asyncio.run(passed()) == [499]
