@@ -1,6 +1,7 @@
 """The Hugging Face hub and its cache. The hub's client sets no deadline on its API calls, so this does."""
 
 import contextlib
+import errno
 import glob
 import io
 import logging
@@ -150,6 +151,10 @@ def _call(request: Callable[[], Any], timeout_s: float) -> Any:
         raise HubError(f"{hub} did not answer within {timeout_s:g} s") from None
     if error:
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+            raise HubError(
+                f"that cache cannot be written ({cause}). Set HF_HOME to a folder that can"
+            ) from error
         raise HubError(f"{hub} did not give it: {cause}") from error
     return done.result()
 

@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's protocol, with its phase in the table and its parsing behind the turnstile."""
+"""One HTTP connection: uvicorn's protocol, with its phase in the table and its parsing at the turnstile."""
 
 import asyncio
 import contextlib

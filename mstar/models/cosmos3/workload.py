@@ -56,6 +56,7 @@ class Cosmos3Workload(Workload):
         width += (3 if config.hidden_act == "silu" else 2) * columns
         keys = sum(tokens + prompt for prompt in prompts)
         flops = 2 * blocks * own * hidden * width
+        flops += 4 * len(prompts) * own * hidden * config.patch_features  # into the blocks and out of them
         flops += 4 * layers * tokens * keys * len(own_heads.queries) * head_dim
 
         # An all-reduce in a ring sends all but a rank's own part twice. A block has two.
