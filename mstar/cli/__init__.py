@@ -3,6 +3,7 @@
 Commands import what they need when they run, so that each starts quickly.
 """
 
+import logging
 import sys
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from mstar import __version__
 from mstar.cli import catalog, check, generate, plan, serve, suggest
 from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError
-from mstar.logs import printable
+from mstar.logs import logs_json, printable
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -48,7 +49,10 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="mstar")
     except (ConfigError, Fatal) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        if logs_json():
+            logging.getLogger("mstar").critical("error: %s", error)
+        else:
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, Fatal) else 2)
 
 

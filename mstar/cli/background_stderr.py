@@ -6,17 +6,16 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO, cast
 
 MOST_WAITING = 10_000
 LAST_WRITES_S = 2.0
 
 
-class _BackgroundWriter(io.TextIOBase):
-    def __init__(self, stream: TextIO) -> None:
-        self._fd = stream.fileno()
-        self._encoding = stream.encoding
+class BackgroundWriter(io.TextIOBase):
+    def __init__(self, fd: int, encoding: str, notice: Callable[[str], str] = "({})\n".format) -> None:
+        self._fd, self._encoding, self._notice = fd, encoding, notice
         self._waiting: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._dropped = 0
         self._thread = threading.Thread(target=self._write_out, name="stderr", daemon=True)
@@ -37,7 +36,9 @@ class _BackgroundWriter(io.TextIOBase):
             self._dropped += 1
             return len(text)
         if self._dropped:
-            self._waiting.put(f"({self._dropped} messages were dropped while nothing read this log)\n")
+            self._waiting.put(
+                self._notice(f"{self._dropped} messages were dropped while nothing read this log")
+            )
             self._dropped = 0
         self._waiting.put(text)
         return len(text)
@@ -56,7 +57,7 @@ class _BackgroundWriter(io.TextIOBase):
 
 @contextlib.contextmanager
 def background_stderr() -> Iterator[None]:
-    writer = _BackgroundWriter(sys.stderr)
+    writer = BackgroundWriter(sys.stderr.fileno(), sys.stderr.encoding)
     try:
         with contextlib.redirect_stderr(cast(TextIO, writer)):
             yield

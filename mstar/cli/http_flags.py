@@ -13,6 +13,10 @@ AllowedOrigins = Annotated[
     list[str] | None,
     typer.Option(metavar="ORIGIN,...", help="The sites whose pages may call this server, or *."),
 ]
+ServedModelName = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="What clients call the model; another name gets a 404. Repeatable."),
+]
 KeepAlive = Annotated[int, typer.Option(min=1, help="Seconds for which an idle connection stays open.")]
 
 
@@ -20,6 +24,13 @@ def read_root_path(given: str) -> str:
     if not re.fullmatch(r"[\w.~/@:+=,-]*", given, re.ASCII) or "//" in given:
         raise ConfigError(f"--root-path: {given!r} is not a plain path, such as /mstar")
     return f"/{given.strip('/')}".rstrip("/")
+
+
+def read_model_names(given: list[str] | None) -> tuple[str, ...]:
+    for name in given or ():
+        if not name or name != name.strip() or not name.isprintable():
+            raise ConfigError(f"--served-model-name: {name!r} is not a name that a client could send")
+    return tuple(dict.fromkeys(given or ()))
 
 
 def read_origins(given: list[str] | None) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a field, such as limits.max_n=2."),
 ]
 LogLevel = Annotated[str, typer.Option(metavar="debug|info|warning|error")]
+LogFormat = Annotated[str, typer.Option(metavar="text|json", help="With json, every line is an object.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 GroupStrategy = Annotated[
     str | None, typer.Option(metavar="auto|two_pass|mixed", help="In place of the file's.")
@@ -48,11 +49,17 @@ LeaderAddress = Annotated[
 LeaderPort = Annotated[int, typer.Option("--master-port", min=1, max=65535, help="Host 0's control port.")]
 
 
-def start_logging(level: str) -> None:
+def start_logging(level: str, log_format: str = "text") -> None:
+    if log_format not in ("text", "json"):
+        raise ConfigError(f"--log-format: {log_format!r} is not text or json")
+    if as_json := log_format == "json":
+        from mstar.cli.json_relay import relay_output_as_json
+
+        relay_output_as_json()
     number = logging.getLevelNamesMapping().get(level.upper())
     if not number:
         raise ConfigError(f"--log-level: {level!r} is not one of debug, info, warning, error")
-    configure_logging(number)
+    configure_logging(number, as_json=as_json)
 
 
 def one_config(argument: str | None, option: str | None) -> str:

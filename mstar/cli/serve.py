@@ -51,6 +51,7 @@ def serve(
     gpus: options.Gpus = None,
     share_devices: options.ShareDevices = False,
     api_key: Annotated[str | None, typer.Option(help="Require this bearer key. Also MSTAR_API_KEY.")] = None,
+    served_model_name: http_flags.ServedModelName = None,
     root_path: http_flags.RootPath = "",
     allowed_origins: http_flags.AllowedOrigins = None,
     keep_alive: http_flags.KeepAlive = KEEP_ALIVE_S,
@@ -65,6 +66,7 @@ def serve(
     ] = False,
     overrides: options.Overrides = None,
     log_level: options.LogLevel = "info",
+    log_format: options.LogFormat = "text",
     tensor_comm_protocol: Unused = None,
     tcp_transfer_device: Unused = None,
     socket_path_prefix: Unused = None,
@@ -81,7 +83,7 @@ def serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
         signal.signal(number, lambda *_: sys.exit(0))
-    options.start_logging(log_level)
+    options.start_logging(log_level, log_format)
     unused = {
         "--tensor-comm-protocol": tensor_comm_protocol,
         "--tcp-transfer-device": tcp_transfer_device,
@@ -101,7 +103,11 @@ def serve(
     if api_key is not None and not (api_key := api_key.strip()):
         raise ConfigError("the API key (--api-key or MSTAR_API_KEY) is empty: give one, or leave it unset")
     settings = HttpSettings(
-        api_key, http_flags.read_root_path(root_path), http_flags.read_origins(allowed_origins), keep_alive
+        api_key,
+        http_flags.read_root_path(root_path),
+        http_flags.read_origins(allowed_origins),
+        keep_alive,
+        http_flags.read_model_names(served_model_name),
     )
     if timeout is not None and not 0 < timeout < float("inf"):
         raise ConfigError(f"--timeout: {timeout} is not a positive number of seconds")
@@ -156,27 +162,28 @@ def _run(
     from mstar.cluster.follower import Follower
     from mstar.conductor.conductor import Conductor
     from mstar.server.run import serve_follower, serve_leader
+    from mstar.tracing import Tracer, tracer_from_environment
 
     gc.freeze()
     gc.enable()
     url = f"http://{with_port(*listener.getsockname()[:2])}"
     log.info("starting %s on %s; listening at %s", model.config.model, name_ranks(local.ranks), url)
 
-    async def run() -> Fatal | None:
+    async def run(tracer: Tracer) -> Fatal | None:
         if endpoint and local.index:
             follower = Follower(model.config, local, endpoint)
             follower.handle_signals()
             await serve_follower(follower, listener, settings)
             return follower.failure
-        conductor = Conductor(model.config, model, local, endpoint, timeout_s, watcher)
+        conductor = Conductor(model.config, model, local, endpoint, timeout_s, watcher, tracer)
         conductor.handle_signals()
         conductor.keep_running(show_startup(conductor), "the start-up display")
         conductor.keep_running(log_when_healthy(conductor, url), "the log of health")
         await serve_leader(conductor, listener, settings)
         return conductor.failure
 
-    with background_stderr():
-        failure = asyncio.run(run())
+    with background_stderr(), tracer_from_environment() as tracer:
+        failure = asyncio.run(run(tracer))
     if failure:
         raise failure
 

@@ -21,6 +21,7 @@ from mstar.cluster.launcher import Launcher, threads_for
 from mstar.cluster.machine import LOOPBACK, interface_of
 from mstar.cluster.run_folder import RunFolder
 from mstar.config import DeploymentConfig
+from mstar.logs import logs_json
 from mstar.mesh import Layout
 from mstar.protocol import hosts
 from mstar.protocol.ranks import Exited, FromRank, Spawned, Stack
@@ -118,6 +119,7 @@ class LocalHost:
             weights.descriptors if weights else None,
             folder.file_record.fileno(),
             _working_folder(),
+            logs_json(),
         )
         launcher = Launcher.start(setup)
         launcher.send(Prepare())

@@ -25,11 +25,13 @@ from mstar.scheduler.intake import make_job
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.scheduler import Scheduler
 from mstar.scheduler.ticket import Job, Snapshot, Ticket
+from mstar.scheduler.trail import Trail
 from mstar.storage.manifest import check_small_files, check_weight_files
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
 from mstar.threads import on_daemon_thread
+from mstar.tracing import Tracer
 
 NOT_BEGUN = "the server is stopping and had not begun this request"
 
@@ -49,10 +51,12 @@ class Conductor(Leader):
         endpoint: ControlEndpoint | None = None,
         request_timeout_s: float | None = None,
         watcher: ConfigWatcher | None = None,
+        tracer: Tracer | None = None,
     ) -> None:
         super().__init__(config, local, endpoint)
         self.model = model
         self.watcher = watcher
+        self.tracer = tracer or Tracer()
         self._good = OpenModel(model)  # what an edit that fails goes back to
         self._latest = self._good
         if watcher:  # the leader's file then rules, and a follower's copy may lag behind it
@@ -62,7 +66,7 @@ class Conductor(Leader):
         needed = model.needed_nodes()
         self.supervisor = Supervisor(self.cluster, list(model.nodes), needed)
         self.scheduler = Scheduler(
-            needed, self.cluster, self.supervisor, RequestMetrics(registry), request_timeout_s
+            needed, self.cluster, self.supervisor, RequestMetrics(registry, self.clock), request_timeout_s
         )
 
     def current_health(self) -> Health:
@@ -90,11 +94,11 @@ class Conductor(Leader):
         self.scheduler.check_not_quarantined(job)
         return job
 
-    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float) -> Ticket:
+    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float, trail: Trail | None = None) -> Ticket:
         """Queue a job from the job store, or raise `Refused`."""
         if self.draining or self.failure:
             raise Unserved(NOT_BEGUN, 503, "draining", retry=True)
-        return self.scheduler.resume(job, snapshot, age_s)
+        return self.scheduler.resume(job, snapshot, age_s, trail)
 
     def model_identity(self) -> dict[str, str]:
         """What two servers must have in common for one to go on from the other's snapshot."""

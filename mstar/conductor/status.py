@@ -6,16 +6,19 @@ from msgspec import structs
 
 from mstar import __version__
 from mstar.conductor.conductor import Conductor
-from mstar.mesh import Ranks
+from mstar.mesh import Instance, Ranks
+from mstar.scheduler.routing import Replica
 from mstar.supervisor.domain import DomainSupervisor
 from mstar.supervisor.generation import Generation
 from mstar.supervisor.rank_state import RankState
 from mstar.supervisor.states import State
+from mstar.supervisor.supervisor import PastFault
 
 
 def status(conductor: Conductor) -> dict[str, Any]:
     supervisor = conductor.supervisor
-    last, watcher = supervisor.last_fault, conductor.watcher
+    faults, watcher = [_fault(each) for each in supervisor.recent_faults], conductor.watcher
+    slowdowns = conductor.scheduler.slowdowns()
     return structs.asdict(conductor.health()) | {
         "model": conductor.config.model,
         "modalities": sorted(conductor.model.modalities),
@@ -32,6 +35,7 @@ def status(conductor: Conductor) -> dict[str, Any]:
                 "ranks": each.ranks,
                 **{f"{axis}_size": size for axis, size in each.shape.items()},
                 "domain": domain.index,
+                "slowdown": _slowdown(slowdowns, each),
             }
             for domain in (each.domain for each in supervisor.domains)
             for each in domain.instances
@@ -39,16 +43,26 @@ def status(conductor: Conductor) -> dict[str, Any]:
         "domains": [_domain(each, conductor.clock.now()) for each in supervisor.domains],
         "requests": dict(zip(("running", "queued"), conductor.scheduler.queue.counts(), strict=True)),
         "config": watcher and watcher.status,
-        "last_fault": last
-        and {
-            "generation": last.generation,
-            "time": last.unix_time,
-            **{
-                name: getattr(last.fault, name)
-                for name in ("reason", "ranks", "exit_code", "signal", "error", "stack")
-            },
-        },
+        "last_fault": faults[0] if faults else None,
+        "recent_faults": faults,
     }
+
+
+def _fault(past: PastFault) -> dict[str, Any]:
+    names = ("reason", "ranks", "exit_code", "signal", "error", "stack")
+    return {"generation": past.generation, "time": past.unix_time} | {
+        name: getattr(past.fault, name) for name in names
+    }
+
+
+def _slowdown(slowdowns: dict[Replica, float], instance: Instance) -> float | None:
+    """That of its slowest node."""
+    own = (
+        ratio
+        for each, ratio in slowdowns.items()
+        if each.ranks == instance.ranks and each.node in instance.nodes
+    )
+    return max((round(ratio, 2) for ratio in own), default=None)
 
 
 def _domain(supervisor: DomainSupervisor, now: float) -> dict[str, Any]:

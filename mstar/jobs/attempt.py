@@ -17,8 +17,10 @@ from mstar.jobs.records import DatabaseAway, Failure, JobRecord, Report
 from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
 from mstar.models import Output, Refused
 from mstar.protocol.hosts import SERVING_STATUSES
+from mstar.scheduler.errors import CLIENT_CLOSED
 from mstar.scheduler.intake import restore_job
 from mstar.scheduler.ticket import Job, Snapshot, Ticket
+from mstar.scheduler.trail import Outcome, Trail
 
 if TYPE_CHECKING:
     from mstar.jobs.store import JobStore
@@ -31,6 +33,7 @@ T = TypeVar("T")
 FRUITLESS_ATTEMPTS_TO_ISOLATE = 2
 MOST_FRUITLESS_ATTEMPTS = 5
 RESULT_DETAILS = ("action", "notice")  # of the output's metadata, which the job then shows
+ROUTE = "/v1/videos"
 TICK_S = 0.05
 RETRY_S = 0.5
 MOST_FILE_ERRORS = 5  # in a folder that otherwise works
@@ -57,6 +60,8 @@ class Attempt:
         self._may_save_at = 0.0
         self._has_warned = False
         self._found: dict[str, object] = {}
+        self._trail = Trail(route=ROUTE, job_id=job.id, restarts=job.report.restarts)
+        self._ending = Outcome(CLIENT_CLOSED, "cancelled")  # unless it gets to another
 
     @property
     def is_running(self) -> bool:
@@ -80,13 +85,14 @@ class Attempt:
         try:
             await self._finish(await self._outcome())
         except HandBack as hand_back:
-            is_blameless = hand_back.is_blameless
+            is_blameless, self._ending = hand_back.is_blameless, Outcome(503, "handed_back")
             await self._insist(
                 lambda store: store.table.hand_back(self.claim, self.report, is_blameless=is_blameless)
             )
             log.info("handed %s back at %d%%", self.job.id, self.report.progress)
         finally:
             self._saved = None
+            self._trail.end(self._ending)
             if self.ticket:
                 self.ticket.close()
 
@@ -94,7 +100,7 @@ class Attempt:
         try:
             output = await self._generate()
             self._found = {key: output.metadata[key] for key in RESULT_DETAILS if key in output.metadata}
-            return await self._write_result(output)
+            size = await self._write_result(output)
         except Refused as error:
             if self._store.is_durable and error.code in ("draining", "stopped"):
                 raise HandBack(is_blameless=not self._conductor.failure) from None
@@ -102,7 +108,10 @@ class Attempt:
                 log.warning("%s is left for a server that can hold it: %s", self.job.id, error.message)
                 self.is_too_large = True
                 raise HandBack(is_blameless=True) from None
+            self._ending = Outcome(error.status, error.code)
             return Failure(error.code or str(error.status), error.message)
+        self._ending = Outcome(200)
+        return size
 
     async def _generate(self) -> Output:
         if (lost := self.job.fruitless_attempts - 1) >= MOST_FRUITLESS_ATTEMPTS:
@@ -110,7 +119,7 @@ class Attempt:
             raise Refused(message, status=500, code="servers_lost")
         job = await self._restore_job()
         self._saved = await self._load_snapshot()
-        self.ticket = ticket = self._conductor.resume(job, self._saved, self._age_s)
+        self.ticket = ticket = self._conductor.resume(job, self._saved, self._age_s, self._trail)
         log.info("%s is request %d, in attempt %d", self.job.id, ticket.number, self.claim.attempt)
         if self._store.is_durable:
             await self._keep_snapshots(ticket)
@@ -142,6 +151,8 @@ class Attempt:
             log.error("the input of %s cannot be read: %s", self.job.id, error)
             message = "the job's input in results.folder is missing or damaged"
             raise Refused(message, status=500, code="input_lost") from None
+        self._trail.request_id = given.request_id or self._trail.request_id
+        self._trail.span = self._conductor.tracer.start("job", given.trace, is_http=False)
         try:
             return await asyncio.to_thread(
                 restore_job, model, given.request, given.settings, given.fingerprint

@@ -21,6 +21,8 @@ class JobInput(Struct, frozen=True):
     request: Request  # with its seed
     settings: dict[str, Any]  # from `Model.settings_of`
     fingerprint: str
+    request_id: str = ""  # of the request that created it
+    trace: dict[str, str] = {}  # that request's `traceparent` and `tracestate`
 
 
 class NewJob(NamedTuple):

@@ -135,7 +135,7 @@ class JobRunner:
         nodes = {
             node
             for node in conductor.model.optional_nodes
-            if conductor.scheduler.count_replicas(node) or not self._store.is_durable
+            if conductor.len(scheduler.serving_replicas(node)) or not self._store.is_durable
         }
         mesh = self._mesh
         self._too_large = {job: its for job, its in self._too_large.items() if its == mesh}
@@ -169,7 +169,7 @@ class JobRunner:
         ):
             return False
         node = next(node for node in conductor.model.nodes if node in conductor.model.needed_nodes())
-        if len(running) < (replicas := scheduler.count_replicas(node)):
+        if len(running) < (replicas := len(scheduler.serving_replicas(node))):
             return (
                 len(scheduler.queue) < replicas or time.monotonic() - self._nothing_waited_at > HEAD_START_S
             )

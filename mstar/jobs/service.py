@@ -21,6 +21,7 @@ from mstar.jobs.runner import JobRunner
 from mstar.models import Refused
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Job
+from mstar.scheduler.trail import Trail
 
 if TYPE_CHECKING:
     from mstar.jobs.store import JobStore
@@ -69,11 +70,12 @@ class JobService:
         if self._was_full:
             self._conductor.scheduler.queue.check_room()
 
-    async def create(self, job: Job) -> JobRecord:
+    async def create(self, job: Job, trail: Trail) -> JobRecord:
         conductor, queue = self._conductor, self._conductor.scheduler.queue
         model, prompt, seed = conductor.config.model, job.request.prompt[:1000], job.request.seed
         details = {"model": model, "prompt": prompt, "seed": seed, **job.model.describe(job.model_job)}
-        job_input = JobInput(job.request, dict(job.model.settings_of(job.model_job)), job.fingerprint)
+        settings = dict(job.model.settings_of(job.model_job))
+        job_input = JobInput(job.request, settings, job.fingerprint, trail.request_id, trail.span.context())
         jobs_here = sum(bool(each.ticket) and each.is_running for each in self._runner.attempts)
         room = queue.capacity - (len(queue) - jobs_here)
         nodes = frozenset(job.model.optional_nodes_of(job.model_job))
@@ -83,6 +85,7 @@ class JobService:
         if not created:
             raise queue.full_error()
         queue.backlog += 1
+        trail.job_id = created.id
         self._runner.wake()
         return created
 

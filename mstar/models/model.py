@@ -210,6 +210,10 @@ class Model(ABC, Generic[Job]):
         """The work in a job, in any unit. Only a much cheaper job overtakes an older one."""
         return 1.0
 
+    def kv_cache_use(self, replica: int) -> float | None:
+        """For `/metrics`: the share of that replica's KV cache that requests hold, if it has one."""
+        return None
+
     def canary(self) -> Request | None:
         """A cheap request that always succeeds on healthy devices, to tell a bad device from a bad request.
 

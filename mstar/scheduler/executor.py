@@ -32,6 +32,7 @@ class Executor:
         self._metrics = metrics
         self._results: dict[Call, asyncio.Future[Any]] = {}
         self._running: dict[int, Step] = {}
+        self._busy_since: dict[int, float] = {}  # by step: when it was sent, or its background work began
         self._deferred: dict[int, set[int]] = {}  # by step: the calls whose background work is still to end
         self._hold_timers: dict[int, asyncio.TimerHandle] = {}  # by session
         self._sessions_with_steps: set[int] = set()
@@ -78,12 +79,12 @@ class Executor:
         self._sessions_with_steps.discard(session)
         self.end_hold(session)
 
-    def drop_domain(self, domain: int) -> None:
+    def drop_domain(self, domain: int, reason: str) -> None:
         self.dispatcher.drop_domain(domain)
-        self._running = {
-            number: step for number, step in self._running.items() if step.replica.domain != domain
-        }
-        self._deferred = {step: calls for step, calls in self._deferred.items() if step in self._running}
+        self._metrics.paces.forget(domain)
+        for step in [each for each in self._running.values() if each.replica.domain == domain]:
+            self._metrics.record_lost_step(self.calls_in([step.id]), self._busy_for(step), reason)
+            self._forget(step)
         for call, result in self._results.items():
             if call.replica.domain == domain and not result.done():
                 result.set_exception(ReplicaLost())
@@ -91,7 +92,8 @@ class Executor:
     def finish_step(self, event: StepFinished) -> None:
         step, deferred = self._running[event.step], set()
         self.dispatcher.finish(step.id)
-        self._metrics.steps.labels(step.name).observe(event.seconds)
+        self._metrics.record_step(step, event.seconds)
+        self._busy_since[step.id] = self._clock.now()
         for index, (call, outcome) in enumerate(zip(step.calls, event.outcomes, strict=True)):
             call.binding.has_run, call.binding.holds_state = True, event.holds_state[index]
             if isinstance(outcome, Deferred):
@@ -103,6 +105,7 @@ class Executor:
 
     def finish_background(self, event: BackgroundFinished) -> None:
         step = self._running[event.step]
+        self._metrics.record_background(step.calls[event.call], self._busy_for(step))
         self._resolve(step.calls[event.call], event.outcome)
         self._keep_running(step, self._deferred.pop(step.id) - {event.call})
 
@@ -110,7 +113,14 @@ class Executor:
         if deferred:
             self._deferred[step.id] = deferred
         else:
-            del self._running[step.id]
+            self._forget(step)
+
+    def _forget(self, step: Step) -> None:
+        del self._running[step.id], self._busy_since[step.id]
+        self._deferred.pop(step.id, None)
+
+    def _busy_for(self, step: Step) -> float:
+        return self._clock.now() - self._busy_since[step.id]
 
     def _resolve(self, call: Call, outcome: Value | Refusal) -> bool:
         """Returns whether the flow was still waiting."""
@@ -136,12 +146,12 @@ class Executor:
 
     def _dispatch(self) -> None:
         for step in self.dispatcher.take_steps():
-            self._running[step.id] = step
+            self._running[step.id], self._busy_since[step.id] = step, self._clock.now()
             for call in step.calls:
                 self._sessions_with_steps.add(call.session)
                 if not call.ticket.has_started:
                     call.ticket.has_started = True
-                    self._metrics.queue_wait.observe(self._clock.now() - call.ticket.accepted_at)
+                    self._metrics.record_start(call.ticket)
             calls = [(call.session, call.args) for call in step.calls]
             is_canary = all(call.is_canary for call in step.calls)
             order = RunStep(step.id, step.replica.node, step.calls[0].method, calls, is_canary)

@@ -32,6 +32,7 @@ from mstar.scheduler.session import (
     StateLost,
 )
 from mstar.scheduler.ticket import Job, Snapshot, Ticket
+from mstar.scheduler.trail import Trail
 from mstar.storage.objects import ObjectFolder
 from mstar.supervisor.events import (
     BackgroundFinished,
@@ -76,7 +77,14 @@ class Scheduler:
         self.memory = MemoryLedger(cluster.memory_limit)
         self._out_of_memory: Counter[Replica] = Counter()
         self._context = SessionContext(
-            cluster, supervisor, self._router, self._executor, self._handles, self.memory, asyncio.Queue()
+            cluster,
+            supervisor,
+            self._router,
+            self._executor,
+            self._handles,
+            self.memory,
+            metrics,
+            asyncio.Queue(),
         )
         self._crashes = CrashTracker()
         self._canaries = Canaries(needed_nodes)
@@ -110,21 +118,27 @@ class Scheduler:
         if self._crashes.is_quarantined(job.fingerprint):
             raise self._crashes.quarantine_error(job.fingerprint, None)
 
-    def add(self, job: Job, *, stream: bool) -> Ticket:
-        return self._enqueue(self._new_ticket(job, stream, self._clock.now()), from_backlog=False)
+    def add(self, job: Job, *, stream: bool, trail: Trail | None = None) -> Ticket:
+        return self._enqueue(self._new_ticket(job, stream, self._clock.now(), trail), from_backlog=False)
 
-    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float) -> Ticket:
+    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float, trail: Trail | None = None) -> Ticket:
         """A job from the job store, which was accepted `age_s` ago."""
-        ticket = self._new_ticket(job, False, self._clock.now() - age_s)
-        ticket.snapshot = snapshot
+        ticket = self._new_ticket(job, False, self._clock.now() - age_s, trail)
+        ticket.snapshot, ticket.progress_elsewhere = snapshot, snapshot.progress if snapshot else 0
         return self._enqueue(ticket, from_backlog=True)
 
     def adopt_snapshot(self, packed: bytes, progress: float) -> Snapshot:
         """One whose tensors the caller has put in `objects`."""
         return Snapshot(packed, self._handles.adopt_written(packed), progress, 0, 0)
 
-    def count_replicas(self, node: str) -> int:
-        return len(self._router.serving_replicas(node))
+    def serving_replicas(self, node: str) -> list[Replica]:
+        return self._router.serving_replicas(node)
+
+    def slowdowns(self) -> dict[Replica, float]:
+        return self._metrics.paces.slowdowns(self._clock.now())
+
+    def work_left_s(self) -> float:
+        return self._metrics.forecast.seconds_for(list(self.queue), self.queue.backlog)
 
     def has_room_on(self, node: str) -> bool:
         """Whether one more request would get more work out of the ranks, and not only wait."""
@@ -184,12 +198,14 @@ class Scheduler:
         self._admit()
         return evidence
 
-    def _new_ticket(self, job: Job, stream: bool, accepted_at: float) -> Ticket:
+    def _new_ticket(self, job: Job, stream: bool, accepted_at: float, trail: Trail | None) -> Ticket:
         self.check_not_quarantined(job)
-        return Ticket(next(self._request_numbers), job, stream, accepted_at, self._cancellations)
+        number = next(self._request_numbers)
+        return Ticket(number, job, stream, accepted_at, self._cancellations, trail=trail or Trail())
 
     def _enqueue(self, ticket: Ticket, *, from_backlog: bool) -> Ticket:
         self.queue.add(ticket, from_backlog=from_backlog)
+        ticket.trail.number, ticket.trail.modality = ticket.number, ticket.request.modality
         if self._timeout_s:
             self._set_deadline(ticket, self._timeout_s, "--timeout")
         running = [each for each in self.queue if each in self._sessions]
@@ -235,7 +251,7 @@ class Scheduler:
         session.route = Route(probed_ranks=session.route.probed_ranks)
 
     def _drop(self, domain: Domain, reason: str) -> None:
-        self._executor.drop_domain(domain.index)
+        self._executor.drop_domain(domain.index, reason)
         self._handles.lose_ranks(domain.ranks, reason)
         for session in self._sessions.values():
             session.lose_domain(domain.index, reason)
@@ -302,8 +318,11 @@ class Scheduler:
         ticket.restarts_in_place += has_run
         if error := retry_decision(ticket, reason):
             self._finish(ticket, error)
-        else:
-            ticket.rewind()
+            return
+        lost = ticket.restart()
+        if has_run and ticket not in self._probes:
+            ticket.trail.restarts += 1
+            self._metrics.record_restart(lost)
 
     def _requeue_unstarted(self, tickets: list[Ticket]) -> None:
         for ticket in sorted(tickets, key=lambda ticket: -ticket.position):
@@ -333,10 +352,9 @@ class Scheduler:
     def _finish(self, ticket: Ticket, error: Refused | None) -> None:
         if ticket.is_cancelled:
             error = Unserved("the request was cancelled", CLIENT_CLOSED, "cancelled", retry=False)
-        seconds, status = self._clock.now() - ticket.accepted_at, error.status if error else 200
         if session := self._sessions.pop(ticket, None):
             if not error:
-                self._record_success(session, seconds)
+                self._record_success(session, self._clock.now() - ticket.accepted_at)
             session.close()
         if timer := self._timers.pop(ticket, None):
             timer.cancel()
@@ -347,8 +365,7 @@ class Scheduler:
             self._end_probe(ticket, probe)
             return
         self.queue.remove(ticket)
-        self._metrics.requests.labels(ticket.request.modality, status).observe(seconds)
-        log.info("request %d (%s): %d after %.2f s", ticket.number, ticket.request.modality, status, seconds)
+        self._metrics.record_end(ticket)
 
     def _record_success(self, session: MeshSession, seconds: float) -> None:
         job, replicas = session.ticket.job, session.replicas_used

@@ -22,6 +22,7 @@ from mstar.scheduler.errors import Unserved
 from mstar.scheduler.executor import Executor, ReplicaLost
 from mstar.scheduler.handles import Handles
 from mstar.scheduler.memory_ledger import MemoryLedger
+from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.routing import Binding, Replica, Route, Router
 from mstar.scheduler.snapshots import SnapshotWriter
 from mstar.scheduler.ticket import Ticket
@@ -64,6 +65,7 @@ class SessionContext:
     executor: Executor
     handles: Handles
     memory: MemoryLedger
+    metrics: RequestMetrics
     events: asyncio.Queue[SessionEvent]
 
 
@@ -119,6 +121,8 @@ class MeshSession:
         self._stop_waiting_for_memory()
 
     def lose_domain(self, domain: int, reason: str) -> None:
+        if domain in self._tied_to() or self._fetches[domain]:
+            self.ticket.trail.add_fault(reason)
         for binding in self._bindings.values():
             if binding.replica.domain == domain and not binding.lost_to:
                 binding.lost_to = reason
@@ -186,6 +190,8 @@ class MeshSession:
     def emit(self, output: Output) -> None:
         if not self._is_closed:
             self.ticket.emit(output)
+            if not self._is_canary:
+                self._context.metrics.record_output(self.ticket, output)
 
     def report_progress(self, fraction: float) -> None:
         if not self._is_closed:
@@ -231,7 +237,8 @@ class MeshSession:
         except (Exception, asyncio.CancelledError) as bug:  # the latter if it awaited a cancelled future
             if self._is_closed:
                 return
-            log.exception("the flow of request %d raised", self.ticket.number)
+            fields = {"request_id": self.ticket.trail.request_id}
+            log.exception("the flow of request %d raised", self.ticket.number, extra={"fields": fields})
             message = f"the model's flow raised {type(bug).__name__}: {bug}"
             error = Unserved(message, 500, "flow_failed", retry=False)
         self._context.events.put_nowait(FlowEnded(self, error))

@@ -35,7 +35,8 @@ class SnapshotWriter:
         """One may be under way. Waiting for the one before bounds what a fault can cost."""
         handles: list[Handle] = []
         packed = values.pack(value, handles=handles)
-        snapshot = Snapshot(packed, handles, progress, len(self.ticket.outputs), len(self.ticket.files))
+        ticket = self.ticket
+        snapshot = Snapshot(packed, handles, progress, len(ticket.outputs), len(ticket.files), ticket.work)
         self._latest = snapshot
         if unfinished := [write for write in map(self.handles.write_of, handles) if not write.done()]:
             self.ticket.withhold_unsaved_outputs(True)

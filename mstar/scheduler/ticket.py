@@ -9,6 +9,7 @@ from typing import Any
 from mstar.cluster.clock import wait_at_most
 from mstar.models import Model, Output, Refused, Request
 from mstar.protocol.values import Handle
+from mstar.scheduler.trail import Trail
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,20 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Steps, and the ranks' time for them. Requests in a batch share that."""
+
+    steps: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.steps + other.steps, self.seconds + other.seconds)
+
+    def __sub__(self, other: "Work") -> "Work":
+        return Work(self.steps - other.steps, self.seconds - other.seconds)
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """What a flow has saved, and how far its answer had got."""
 
@@ -31,6 +46,7 @@ class Snapshot:
     progress: float
     outputs: int
     files: int
+    work: Work = field(default_factory=Work)  # on this server
 
 
 @dataclass(eq=False)
@@ -48,6 +64,10 @@ class Ticket:
     restarts: int = 0  # sessions that it has lost after they had sent a step
     restarts_in_place: int = 0  # of those, the ones since it last got further
     progress: float = 0.0  # never falls
+    progress_elsewhere: float = 0.0  # of a job that another server began
+    work: Work = field(default_factory=Work)  # that no fault has undone
+    trail: Trail = field(default_factory=Trail)
+    has_had_text: bool = False
     snapshot: Snapshot | None = None
     outputs: list[Output] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
@@ -95,6 +115,13 @@ class Ticket:
         for file in self.files[files:]:
             file.unlink(missing_ok=True)
         self.outputs, self.files, self.withheld_from = self.outputs[:outputs], self.files[:files], None
+
+    def restart(self) -> Work:
+        """Go back to the snapshot. Returns the work that was done after it."""
+        self.rewind()
+        saved = self.snapshot.work if self.snapshot else Work()
+        lost, self.work = self.work - saved, saved
+        return lost
 
     def emit(self, output: Output) -> None:
         self.outputs.append(output)

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse
+from prometheus_client import CollectorRegistry
 
 from mstar import __version__
 from mstar.cluster.follower import Follower
@@ -18,8 +19,12 @@ from mstar.server import generate, health, jobs, media, status, text
 from mstar.server.budget import BodyBudget
 from mstar.server.errors import handle_errors
 from mstar.server.lanes import CHECKED_AT_ONCE, PARSED_AT_ONCE, Lanes
+from mstar.server.metrics import PresentState
 from mstar.server.middleware import RequestGuard
+from mstar.server.model_names import ModelNames
+from mstar.server.recorder import Recorder
 from mstar.server.settings import HttpSettings
+from mstar.tracing import Tracer
 
 EXPOSED_HEADERS = (
     "Content-Disposition",
@@ -34,13 +39,15 @@ EXPOSED_HEADERS = (
 
 def leader_app(
     conductor: Conductor, job_service: JobService, settings: HttpSettings, is_crowded: Callable[[], bool]
-) -> FastAPI:
+) -> Recorder:
     app = _app_with_probes(conductor, settings, is_crowded)
     app.state.conductor, app.state.jobs = conductor, job_service
     app.state.parsing, app.state.checking = Lanes("parsed", PARSED_AT_ONCE), Lanes("checked", CHECKED_AT_ONCE)
-    conductor.registry.register(status.PresentState(conductor))
-    for routes in (status, media, jobs, text, generate):
-        app.include_router(routes.router)
+    app.state.model_names = ModelNames(conductor.config.model, settings.model_names)
+    conductor.registry.register(PresentState(conductor))
+    routers = [each.router for each in (status, media, jobs, text, generate)]
+    for router in routers:
+        app.include_router(router)
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:
@@ -50,10 +57,10 @@ def leader_app(
         schema["security"] = [{"key": []}]
         return get_swagger_ui_html(openapi_url="", title="mstar", swagger_ui_parameters={"spec": schema})
 
-    return app
+    return Recorder(app, [health.router, *routers], conductor.registry, conductor.tracer)
 
 
-def follower_app(follower: Follower, settings: HttpSettings, is_crowded: Callable[[], bool]) -> FastAPI:
+def follower_app(follower: Follower, settings: HttpSettings, is_crowded: Callable[[], bool]) -> Recorder:
     app = _app_with_probes(follower, settings, is_crowded)
 
     @app.api_route("/{path:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
@@ -61,7 +68,7 @@ def follower_app(follower: Follower, settings: HttpSettings, is_crowded: Callabl
         message = f"this is a follower; the API is on host 0, the leader, at {follower.endpoint.leader}"
         raise Unserved(message, 503, "not_the_leader", retry=False)
 
-    return app
+    return Recorder(app, [health.router], CollectorRegistry(), Tracer())
 
 
 def _app_with_probes(process: HostProcess, settings: HttpSettings, is_crowded: Callable[[], bool]) -> FastAPI:

@@ -6,7 +6,7 @@ import re
 import socket
 import struct
 import time
-from typing import Any
+from typing import Any, cast
 
 import h11
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from mstar.models import Refused
 from mstar.server.connection_table import ConnectionTable, Phase
 from mstar.server.errors import error_response
+from mstar.server.recorder import Recorder
 from mstar.server.turnstile import Turnstile
 
 READ_BYTES = 2**16
@@ -55,9 +56,11 @@ class _Parser(h11.Connection):
 class Connection(H11Protocol, asyncio.BufferedProtocol):
     conn: _Parser
 
-    def __init__(self, table: "ConnectionTable[Connection]", turnstile: Turnstile, **uvicorns: Any) -> None:
+    def __init__(
+        self, table: "ConnectionTable[Connection]", turnstile: Turnstile, recorder: Recorder, **uvicorns: Any
+    ) -> None:
         super().__init__(**uvicorns)
-        self._table, self._turnstile = table, turnstile
+        self._table, self._turnstile, self._recorder = table, turnstile, recorder
         self._app: ASGIApp = self.app
         self.app, self.conn = self._serve, _Parser()
         self._unparsed = bytearray()
@@ -109,6 +112,9 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             body = bytes(error_response(Refused(f"the request is not valid HTTP: {self.conn.fault}")).body)
             head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
+            is_new = self.conn.our_state is h11.IDLE
+            request_id = self._recorder.record_malformed(None if is_new else cast(Scope, self.cycle.scope))
+            head += b"x-request-id: %s\r\n" % request_id.encode()
             self.transport.write(b"%scontent-length: %d\r\n\r\n%s" % (head, len(body), body))
         self.transport.close()
 

@@ -7,9 +7,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from mstar.models import Refused
 from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
+from mstar.scheduler.trail import Outcome
 
 RETRY_AFTER_S = 2
 MOST_MESSAGE_CHARS = 1500
@@ -43,12 +45,18 @@ def error_response(error: Refused) -> JSONResponse:
     return JSONResponse(error_body(error), error.status, headers)
 
 
+def refusal_response(scope: Scope, error: Refused) -> JSONResponse:
+    """As `error_response`, and the request's trail notes its code."""
+    scope["trail"].outcome = Outcome(error.status, error.code)
+    return error_response(error)
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Refused)
-    async def refused(_: Request, error: Refused) -> JSONResponse:
+    async def refused(http: Request, error: Refused) -> JSONResponse:
         # The frames hold the body, often in a cycle that would keep it long after its room is released.
         error.__traceback__ = error.__context__ = None
-        return error_response(error)
+        return refusal_response(http.scope, error)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> JSONResponse:

@@ -1,6 +1,5 @@
 """M*'s form route, which serves any model."""
 
-import uuid
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -11,6 +10,7 @@ from mstar.models import Output, Refused, Request
 from mstar.scheduler.ticket import Ticket
 from mstar.server.intake import TheIntake
 from mstar.server.parsing import documented_body
+from mstar.server.recorder import SAFE_ID
 from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
@@ -47,6 +47,8 @@ async def generate(http: fastapi.Request, intake: TheIntake) -> fastapi.Response
         raise Refused("streaming must be true or false", "streaming")
     if not isinstance(request_id, str | int) or len(str(request_id)) > MOST_ID_CHARS:
         raise Refused(f"request_id must be a string of at most {MOST_ID_CHARS} characters", "request_id")
+    if "x-request-id" not in http.headers and SAFE_ID.fullmatch(str(request_id)):
+        intake.trail.request_id = str(request_id)
     ticket = await intake.submit(
         _to_request(fields, files), stream=is_streamed, chosen_by="output_modalities"
     )
@@ -55,7 +57,7 @@ async def generate(http: fastapi.Request, intake: TheIntake) -> fastapi.Response
     outputs = defaultdict(list)
     for output in await wait_for_outputs(http, ticket):
         outputs[output.modality].append(_described(output, ticket))
-    body = {"request_id": request_id or uuid.uuid4().hex, "outputs": outputs}
+    body = {"request_id": request_id or intake.trail.request_id, "outputs": outputs}
     return TicketResponse(ticket, json_pieces(body), "application/json")
 
 

@@ -10,9 +10,11 @@ from msgspec import json
 from mstar.conductor.conductor import Conductor
 from mstar.models import Request
 from mstar.scheduler.ticket import Job, Ticket
+from mstar.scheduler.trail import Trail
 from mstar.server.body import Body
 from mstar.server.budget import SMALL_BYTES
 from mstar.server.lanes import Lanes
+from mstar.server.model_names import ModelNames
 from mstar.server.parsing import Parsed, parse_body
 from mstar.server.standard_fields import check_text_fields
 
@@ -26,6 +28,8 @@ class Intake:
         self._parsing: Lanes = http.app.state.parsing
         self._checking: Lanes = http.app.state.checking
         self._has_upload = False
+        self._model_names: ModelNames = http.app.state.model_names
+        self.trail: Trail = http.scope["trail"]
 
     async def read_json(self) -> dict[str, Any]:
         return (await self._read("application/json", (), ())).fields
@@ -46,7 +50,8 @@ class Intake:
             return await self._conductor.accept(request, chosen_by=chosen_by, check_room=False)
 
     async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
-        return self._conductor.scheduler.add(await self.accept(request, chosen_by=chosen_by), stream=stream)
+        job = await self.accept(request, chosen_by=chosen_by)
+        return self._conductor.scheduler.add(job, stream=stream, trail=self.trail)
 
     async def _read(self, content_type: str, file_fields: tuple[str, ...], nested: tuple[str, ...]) -> Parsed:
         if self._body.declared > SMALL_BYTES:
@@ -55,6 +60,7 @@ class Intake:
         async with self._parsing.turn(self._body.is_large):
             parsed = await asyncio.to_thread(parse_body, data, content_type, file_fields, nested)
         self._body.keep(parsed.size)
+        self._model_names.check(parsed.fields.get("model"))
         self._has_upload = bool(parsed.files) or (
             not self._body.is_large and b";base64," in json.encode(parsed.fields)
         )

@@ -1,16 +1,17 @@
 """Video jobs, as OpenAI's clients create, poll and fetch them."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import fastapi
 from msgspec import structs
 
 from mstar.conductor.conductor import Conductor
-from mstar.jobs.records import JobRecord
+from mstar.jobs.records import JOB_ID, JobRecord
 from mstar.jobs.service import JobService
 from mstar.models import Refused
 from mstar.server.download import Download
-from mstar.server.intake import Intake, TheConductor
+from mstar.server.intake import Intake
 from mstar.server.media import VIDEO_FIELDS, media_type_of, read_one_video
 from mstar.server.parsing import documented_body
 
@@ -18,6 +19,8 @@ router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
 
 async def _jobs(http: fastapi.Request) -> JobService:
+    if re.fullmatch(JOB_ID, job_id := http.path_params.get("video_id", "")):
+        http.scope["trail"].job_id = job_id
     jobs: JobService = http.app.state.jobs
     return jobs
 
@@ -26,16 +29,16 @@ TheJobs = Annotated[JobService, fastapi.Depends(_jobs)]
 
 
 @router.post("", openapi_extra=documented_body(**VIDEO_FIELDS))
-async def create_video(http: fastapi.Request, conductor: TheConductor, jobs: TheJobs) -> dict[str, Any]:
+async def create_video(http: fastapi.Request, jobs: TheJobs) -> dict[str, Any]:
     """JSON or a form. `seconds` may stand for `num_frames`, and `input_reference` is what it starts from."""
     intake = Intake(http, jobs.check_room)
     job = await intake.accept(await read_one_video(intake))
-    return _describe(await jobs.create(job), conductor)
+    return _describe(await jobs.create(job, intake.trail), http)
 
 
 @router.get("")
 async def list_videos(
-    conductor: TheConductor,
+    http: fastapi.Request,
     jobs: TheJobs,
     after: str | None = None,
     limit: Annotated[int, fastapi.Query(ge=0, le=100)] = 20,
@@ -45,7 +48,7 @@ async def list_videos(
     page = found[:limit]
     return {
         "object": "list",
-        "data": [_describe(job, conductor) for job in page],
+        "data": [_describe(job, http) for job in page],
         "first_id": page[0].id if page else None,
         "last_id": page[-1].id if page else None,
         "has_more": len(found) > limit,
@@ -53,9 +56,9 @@ async def list_videos(
 
 
 @router.get("/{video_id}")
-async def get_video(video_id: str, conductor: TheConductor, jobs: TheJobs) -> dict[str, Any]:
+async def get_video(video_id: str, http: fastapi.Request, jobs: TheJobs) -> dict[str, Any]:
     """200 for a failed job too: its `error` says why."""
-    return _describe(await jobs.get(video_id), conductor)
+    return _describe(await jobs.get(video_id), http)
 
 
 @router.get("/{video_id}/content")
@@ -82,7 +85,8 @@ async def delete_video(video_id: str, jobs: TheJobs) -> dict[str, Any]:
     return {"id": video_id, "object": "video.deleted", "deleted": True}
 
 
-def _describe(job: JobRecord, conductor: Conductor) -> dict[str, Any]:
+def _describe(job: JobRecord, http: fastapi.Request) -> dict[str, Any]:
+    conductor: Conductor = http.app.state.conductor
     return {
         "id": job.id,
         "object": "video",
@@ -94,4 +98,5 @@ def _describe(job: JobRecord, conductor: Conductor) -> dict[str, Any]:
         "expires_at": job.finished_at and int(job.finished_at + conductor.config.results.max_age_s),
         "error": job.failure and structs.asdict(job.failure),
         **job.details,
+        "model": http.app.state.model_names.first,
     }

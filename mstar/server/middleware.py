@@ -13,11 +13,16 @@ from mstar.models import Refused
 from mstar.scheduler.errors import Unserved
 from mstar.server.body import Body, too_large
 from mstar.server.budget import BodyBudget
-from mstar.server.errors import error_response
+from mstar.server.errors import refusal_response
 from mstar.server.health import PROBES
 
 MONITORED_ROUTES = frozenset({*PROBES, "/metrics"})
 OPEN_ROUTES = MONITORED_ROUTES | {"", "/", "/docs"}
+
+
+def path_within_root(path: str, root_path: str) -> str:
+    """A proxy may or may not have stripped it."""
+    return path.removeprefix(root_path) if f"{path}/".startswith(f"{root_path}/") else path
 
 
 class RequestGuard:
@@ -38,13 +43,12 @@ class RequestGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        # A proxy may or may not have stripped the prefix. With it, redirects lead back through the proxy.
-        prefix, path = scope.get("root_path", ""), scope["path"]
-        route = path.removeprefix(prefix) if f"{path}/".startswith(f"{prefix}/") else path
+        prefix = scope.get("root_path", "")  # with it in the path, redirects lead back through the proxy
+        route = path_within_root(scope["path"], prefix)
         headers = Headers(scope=scope)
         declared, limit = int(headers.get("content-length", 0)), self._limits().max_body_bytes
         if refusal := self._refusal(route, headers) or (too_large(limit) if declared > limit else None):
-            return await error_response(refusal)(scope, receive, send)
+            return await refusal_response(scope, refusal)(scope, receive, send)
         scope["path"], scope["body"] = prefix + route, Body(receive, declared, limit, self._budget)
         try:
             return await self._app(scope, receive, send)

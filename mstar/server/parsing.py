@@ -90,7 +90,6 @@ def _sort_parts(parts: list[Part], file_fields: tuple[str, ...]) -> tuple[dict[s
 def to_request(
     modality: str, fields: dict[str, Any], files: tuple[bytes, ...] = (), *, needs_prompt: bool = True
 ) -> Request:
-    """A server has one model, so whatever a client names as `model` is that one."""
     params = {name: value for name, value in fields.items() if name not in ("model", "prompt")}
     prompt = fields.get("prompt", None if needs_prompt else "")
     if not isinstance(prompt, str):

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
 
 from mstar.cluster.clock import REMINDER_S, TICK_S
 from mstar.cluster.follower import Follower
@@ -25,6 +24,7 @@ from mstar.server.budget import BodyBudget
 from mstar.server.connection import Connection
 from mstar.server.connection_table import MOST_CONNECTIONS, ConnectionTable, Phase, capacity_for
 from mstar.server.process import favour_the_event_loop, raise_descriptor_limit, return_freed_memory
+from mstar.server.recorder import Recorder
 from mstar.server.settings import HttpSettings
 from mstar.server.turnstile import Turnstile
 
@@ -39,15 +39,17 @@ FILE_THREADS = 8
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, table: ConnectionTable[Connection], settings: HttpSettings) -> None:
+    def __init__(
+        self, recorder: Recorder, table: ConnectionTable[Connection], settings: HttpSettings
+    ) -> None:
         self._table = table
-        self._budget: BodyBudget = app.state.budget
-        protocol: Any = partial(Connection, table, Turnstile())
+        self._budget: BodyBudget = recorder.app.state.budget
+        protocol: Any = partial(Connection, table, Turnstile(), recorder)
         # asyncio accepts this many at once, and the table can shed them only a few turns of the loop later.
         at_once = min(MOST_ACCEPTED_AT_ONCE, table.capacity // 16)
         super().__init__(
             uvicorn.Config(
-                app,
+                recorder,
                 http=protocol,
                 backlog=at_once,
                 timeout_keep_alive=settings.keep_alive_s,

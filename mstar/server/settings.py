@@ -11,3 +11,4 @@ class HttpSettings:
     root_path: str = ""  # with a slash before it and none after
     allowed_origins: tuple[str, ...] = ()
     keep_alive_s: int = KEEP_ALIVE_S
+    model_names: tuple[str, ...] = ()  # with none, a request may name any model

@@ -8,10 +8,9 @@ from typing import Any
 import fastapi
 from msgspec import json
 
-from mstar.conductor.conductor import Conductor
 from mstar.models import Output, Refused
 from mstar.server.errors import error_body
-from mstar.server.intake import Intake, TheConductor, TheIntake
+from mstar.server.intake import Intake, TheIntake
 from mstar.server.parsing import documented_body, to_request
 from mstar.server.responses import TicketResponse, closing_on_hang_up, json_pieces, wait_for_outputs
 
@@ -25,20 +24,16 @@ CHAT_BODY = documented_body(
 
 
 @router.post("/v1/chat/completions", openapi_extra=CHAT_BODY)
-async def complete_chat(
-    http: fastapi.Request, intake: TheIntake, conductor: TheConductor
-) -> fastapi.Response:
+async def complete_chat(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """The assistant's next message. With `stream`, as server-sent events."""
     fields = await intake.read_json()
     if "messages" not in fields:
         raise Refused("messages is required", "messages")
-    return await _complete(http, intake, conductor, fields, is_chat=True)
+    return await _complete(http, intake, fields, is_chat=True)
 
 
 @router.post("/v1/completions", openapi_extra=documented_body(prompt="The capital of France is", **FIELDS))
-async def complete_text(
-    http: fastapi.Request, intake: TheIntake, conductor: TheConductor
-) -> fastapi.Response:
+async def complete_text(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Continues one prompt, given as text or as token ids."""
     fields = await intake.read_json()
     if "messages" in fields:
@@ -49,7 +44,7 @@ async def complete_text(
             raise Refused("send one prompt in each request: those that run together are batched", "prompt")
         prompt = prompt[0]
     given = {"prompt": "", "prompt_token_ids": prompt} if isinstance(prompt, list) else {"prompt": prompt}
-    return await _complete(http, intake, conductor, {"raw": True, **fields, **given}, is_chat=False)
+    return await _complete(http, intake, {"raw": True, **fields, **given}, is_chat=False)
 
 
 class Completion:
@@ -121,11 +116,11 @@ class Completion:
 
 
 async def _complete(
-    http: fastapi.Request, intake: Intake, conductor: Conductor, fields: dict[str, Any], *, is_chat: bool
+    http: fastapi.Request, intake: Intake, fields: dict[str, Any], *, is_chat: bool
 ) -> fastapi.Response:
     is_streamed, with_usage, usage_throughout = _take_streaming(fields)
     ticket = await intake.submit(to_request("text", fields, needs_prompt=not is_chat), stream=is_streamed)
-    completion = Completion(conductor.config.model, ticket.request.seed, is_chat)
+    completion = Completion(http.app.state.model_names.first, ticket.request.seed, is_chat)
     if not is_streamed:
         body = completion.whole(await wait_for_outputs(http, ticket))
         return TicketResponse(ticket, json_pieces(body), "application/json")

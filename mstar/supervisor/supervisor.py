@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ from mstar.supervisor.transition import next_moves
 
 log = logging.getLogger("mstar.conductor")
 
+RECENT_FAULTS = 10
 FROM_OUTSIDE = (FaultKind.KILLED, FaultKind.PAUSED, FaultKind.LEADER_PAUSED)
 
 
@@ -42,7 +44,7 @@ class PastFault:
 class Supervisor:
     def __init__(self, cluster: Cluster, nodes: Sequence[str], needed_nodes: Set[str]) -> None:
         self.domains: list[DomainSupervisor] = []  # by their lowest rank. No rank is in two
-        self.last_fault: PastFault | None = None
+        self.recent_faults: deque[PastFault] = deque(maxlen=RECENT_FAULTS)  # the newest first
         self.has_served = False  # every rank has been warm at once
         self.is_draining = False  # then no domain that serves makes way for another
         self.has_stopped = False  # and every rank is being ended
@@ -147,8 +149,12 @@ class Supervisor:
             case StateChanged(state=State.SPENT) if spent := self.supervisor_of(event.domain.ranks[0]):
                 self._go_on_without(spent)
             case DomainFailed():
-                self.last_fault = PastFault(event.fault, self.generation, time.time())
+                self.recent_faults.appendleft(PastFault(event.fault, self.generation, time.time()))
         return event
+
+    @property
+    def last_fault(self) -> PastFault | None:
+        return next(iter(self.recent_faults), None)
 
     def start_step(self, ranks: Ranks, order: RunStep) -> None:
         """`StepFinished` follows, or else the domain's end."""

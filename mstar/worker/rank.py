@@ -238,7 +238,7 @@ def _device_of(setup: RankSetup) -> torch.device:
 def run_rank(setup: RankSetup) -> None:
     name_process(f"mstar-rank-{setup.rank}")
     pass_on_exec(setup.host.descriptors, passed=False)  # or a program that a node starts would hold them
-    configure_logging(setup.host.log_level, f"rank {setup.rank}")
+    configure_logging(setup.host.log_level, setup.rank, as_json=setup.host.logs_json)
     if setup.fork.threads and setup.fork.threads != torch.get_num_threads():  # the number of ranks was edited
         torch.set_num_threads(setup.fork.threads)
     avoid_cudnn_attention()

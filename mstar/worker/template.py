@@ -57,7 +57,7 @@ class Template:
         signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would have the ranks ignore
         processes.name_process("mstar-template")
         processes.pass_on_exec(self._setup.descriptors, passed=False)
-        configure_logging(self._setup.log_level)
+        configure_logging(self._setup.log_level, as_json=self._setup.logs_json)
         wake, waker = socket.socketpair()
         waker.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -117,6 +117,9 @@ class Llama(Model[TextJob]):
     def cost(self, job: TextJob) -> float:
         return job.capacity
 
+    def kv_cache_use(self, replica: int) -> float:
+        return 1 - self.budgets[replica].free / self.options.kv_cache_tokens
+
     def canary(self) -> Request:
         """One prefill and, if the KV budget allows, one decode. It overrides what a default could spoil."""
         params = {
