@@ -6,7 +6,7 @@ from msgspec import structs
 
 from mstar import __version__
 from mstar.conductor.conductor import Conductor
-from mstar.mesh import Ranks
+from mstar.mesh import Instance, Ranks
 from mstar.supervisor.domain import DomainSupervisor
 from mstar.supervisor.generation import Generation
 from mstar.supervisor.rank_state import RankState
@@ -30,6 +30,7 @@ def status(conductor: Conductor) -> dict[str, Any]:
             {
                 "nodes": each.nodes,
                 "ranks": each.ranks,
+                "left_out": _left_out(conductor, each),
                 **{f"{axis}_size": size for axis, size in each.shape.items()},
                 "domain": domain.index,
             }
@@ -61,6 +62,14 @@ def _domain(supervisor: DomainSupervisor, now: float) -> dict[str, Any]:
         "generation": supervisor.generation.number if supervisor.generation else 0,
         "faults_charged": supervisor.policy.charged(now),
     }
+
+
+def _left_out(conductor: Conductor, instance: Instance) -> list[int]:
+    """The ranks that the config gives this mesh, and that it has shrunk by."""
+    for whole in conductor.cluster.placement.layout.instances:
+        if whole.nodes == instance.nodes and whole.min_sp_size and {*instance.ranks} < {*whole.ranks}:
+            return sorted({*whole.ranks} - {*instance.ranks})
+    return []
 
 
 def _rank(conductor: Conductor, state: RankState) -> dict[str, Any]:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import HTMLResponse
 
 from mstar import __version__
 from mstar.cluster.follower import Follower
@@ -16,6 +14,7 @@ from mstar.jobs.service import JobService
 from mstar.scheduler.errors import Unserved
 from mstar.server import generate, health, jobs, media, status, text
 from mstar.server.budget import BodyBudget
+from mstar.server.docs import add_docs
 from mstar.server.errors import handle_errors
 from mstar.server.lanes import CHECKED_AT_ONCE, PARSED_AT_ONCE, Lanes
 from mstar.server.middleware import RequestGuard
@@ -41,15 +40,7 @@ def leader_app(
     conductor.registry.register(status.PresentState(conductor))
     for routes in (status, media, jobs, text, generate):
         app.include_router(routes.router)
-
-    @app.get("/docs", include_in_schema=False)
-    async def docs() -> HTMLResponse:
-        # The page carries its schema, since a browser would fetch /openapi.json without the key.
-        schema = app.openapi()
-        schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        schema["security"] = [{"key": []}]
-        return get_swagger_ui_html(openapi_url="", title="mstar", swagger_ui_parameters={"spec": schema})
-
+    add_docs(app)
     return app
 
 

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from importlib import resources
 from typing import get_args
 
 import fastapi
@@ -20,15 +19,13 @@ from mstar.protocol.hosts import Status
 from mstar.protocol.ranks import PHASES
 from mstar.server.intake import TheConductor
 from mstar.server.jobs import TheJobs
+from mstar.server.pages import Page
 from mstar.supervisor.states import State
 
 router = fastapi.APIRouter(tags=["status"])
 
 STARTED_AT = int(time.time())
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
-    "img-src blob: data:; media-src blob:; frame-ancestors 'none'"
-)
+PAGE = Page("page", "mesh.js", "outputs.js", "jobs.js", "prompt.js", "page.js")
 
 
 class PresentState(Collector):
@@ -80,7 +77,8 @@ class PresentState(Collector):
 async def get_status(conductor: TheConductor, jobs: TheJobs) -> fastapi.Response:
     """The health body, with every rank, group and failure domain, and the last fault."""
     return fastapi.Response(
-        json.encode(status(conductor) | {"job_store": jobs.store_state}), media_type="application/json"
+        json.encode(status(conductor) | {"job_store": jobs.store_state, "started_at": STARTED_AT}),
+        media_type="application/json",
     )
 
 
@@ -106,5 +104,4 @@ async def get_model(name: str, conductor: TheConductor) -> dict[str, object]:
 
 @router.get("/", include_in_schema=False)
 async def get_page() -> HTMLResponse:
-    page = resources.files("mstar.server").joinpath("page.html").read_bytes()
-    return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+    return PAGE.response()

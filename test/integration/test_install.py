@@ -60,7 +60,7 @@ def test_the_wheel_carries_the_configs_the_page_and_the_types(wheel):
         names = set(archive.namelist())
     configs = {f"mstar/configs/{path.name}" for path in (ROOT / "configs").glob("*.yaml")}
     assert "mstar/configs/cosmos3_tiny_tp2_sp2.yaml" in configs
-    assert configs | {"mstar/server/page.html", "mstar/py.typed"} <= names
+    assert configs | {"mstar/server/web/page.html", "mstar/py.typed"} <= names
     assert all(name.startswith(("mstar/", "mstar-")) for name in names)
 
 
