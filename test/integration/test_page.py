@@ -1,17 +1,21 @@
-"""The mesh page, in a real browser."""
+"""The status page and `/docs`, in a real browser."""
 
+import json
 import os
+import re
 import shutil
 import signal
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from test.support.probe import ask, deployment
+from test.support.probe import RANKS, ask, deployment, held
 from test.support.server import Server
 
 MARKUP = "<img src=x onerror=\"document.title='taken'\">"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+TIME = r"\d+:\d\d:\d\d"
+LARGEST_SEED = 2**63 - 1
 
 
 @pytest.fixture(scope="module")
@@ -26,57 +30,234 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    with browser.new_page(viewport={"width": 1100, "height": 900}) as page:
+    with browser.new_page(viewport={"width": 1100, "height": 900}, locale="en-GB") as page:
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
         yield page
         assert errors == []
 
 
-def test_the_page_follows_the_server_behind_a_key_and_keeps_text_as_text(page, tmp_path):
-    loaded = tmp_path / "loaded"
-    config = deployment(model_kwargs={"on_load": {"do": "wait", "rank": 2, "until": str(loaded)}})
-    with Server(config, tmp_path, api_key="clé", healthy=False) as server:
-        fetched = []
+@pytest.fixture(scope="module")
+def cosmos(browser, tmp_path_factory):
+    with Server("cosmos3_tiny_tp2_sp2", tmp_path_factory.mktemp("cosmos")) as server:
+        yield server
+
+
+def generate(page, modality, prompt="a red fox in the snow", **fields):
+    page.select_option("#modality", modality)
+    page.fill("#prompt", prompt)
+    for name, value in fields.items():
+        page.fill("#extra" if name == "extra" else f"[name={name}]", str(value))
+    page.click("#go")
+
+
+def answer_status(page, reply):
+    """From now on `/status` gives the page what the dict `reply` holds at the time."""
+    page.route("**/status", lambda route: route.fulfill(**reply))
+
+
+def test_the_page_follows_a_server_behind_a_key_and_a_prefix_from_its_start_to_its_end(page, tmp_path):
+    loaded, dead = tmp_path / "loaded", tmp_path / "dead"
+    misdeeds = {
+        "on_load": {"do": "wait", "rank": 2, "until": str(loaded)},
+        "on_warm_up": {"do": "raise", "rank": 1, "only_if": str(dead)},
+    }
+    core = {"node_names": ["core"], "ranks": RANKS, "tp_size": 2, "sp_size": 2, "min_sp_size": 1}
+    config = deployment(node_groups=[core], model_kwargs=misdeeds, max_restarts=1)
+    with Server(config, tmp_path, "--root-path", "/llm", api_key="clé", healthy=False) as server:
+        fetched, home = [], server.url.removesuffix("/llm") + "/llm"
         page.on("request", lambda request: fetched.append(request.url))
-        page.goto(server.url)
+        page.goto(home)
         expect(page.locator("#state")).to_have_text("starting")
         expect(page.locator("#details")).to_be_hidden()
         page.fill("#key", "wrong")
         page.click("text=Unlock")
-        expect(page.locator("#reason")).to_have_text("That key was refused.")
+        expect(page.get_by_role("alert")).to_contain_text("That key was refused.")
         page.fill("#key", "clé")
         page.click("text=Unlock")
-        expect(page.locator(".mesh").first.locator(".rank.loading")).to_have_count(4)
+        expect(page.locator(".rank.loading")).to_have_count(4)
 
         loaded.touch()
-        expect(page.locator(".mesh").first.locator(".rank.ready")).to_have_count(4)
+        expect(page.locator(".rank.ready")).to_have_count(4)
         expect(page.locator(".track")).to_have_count(4)
-
         assert ask(server, misdeed={"do": "raise", "rank": 1, "message": MARKUP}).status_code == 500
-        expect(page.locator("#fault")).to_have_text(f"rank 1 raised RuntimeError in core.add: {MARKUP}")
+        expect(page.locator(".cause")).to_have_text(f"rank 1 raised RuntimeError in core.add: {MARKUP}")
         server.wait_healthy(1)
-        page.select_option("#modality", "text")
-        page.fill("#prompt", MARKUP)
-        page.click("#go")
+
+        page.click("text=More fields")
+        misdeed, _, release = held(tmp_path, "text", at=2)
+        generate(page, "text", MARKUP, extra=json.dumps({"steps": 3, "emit_each": True, "misdeed": misdeed}))
+        expect(page.locator("#answer pre")).to_have_text("01")
+        release.touch()
         expect(page.locator("#answer pre")).to_contain_text("<img src=x")
-        assert (page.title(), page.locator("img").count()) == ("mstar", 0)
-        assert all(url.startswith(server.url) for url in fetched)
+
+        endless = json.dumps({"steps": 10_000, "step_seconds": 0.05})
+        generate(page, "text", extra=endless)
+        server.wait_for(lambda: server.status()["requests"]["running"], "the text to start")
+        page.click("#stop")
+        expect(page.locator("#progress-text")).to_contain_text("Stopped")
+        server.wait_for(lambda: not server.status()["requests"]["running"], "the text to be cancelled")
+
+        misdeed, _, release = held(tmp_path, "video", at=2)
+        generate(page, "video", MARKUP, extra=json.dumps({"steps": 4, "misdeed": misdeed}))
+        expect(page.locator("#progress-text")).to_contain_text("50%")
+        expect(page.locator(".job")).to_contain_text(MARKUP)
+        page.click("#stop")
+        expect(page.locator("#progress-text")).to_contain_text("Stopped")
+        assert server.http.get("/v1/videos").json()["data"] == []
+        release.touch()
+        assert page.locator("img").count() == 0
+
+        dead.touch()
+        server.rank(1).kill()
+        expect(page.locator(".shape")).to_have_text("TP 2 × SP 1shrunk from SP 2, without ranks 0, 1")  # noqa: RUF001
+        expect(page.locator(".instance .rank.ready")).to_have_count(2)
+
+        page.click("#prompt")
+        generation = server.health()["generation"]
+        server.rank(3).kill()
+        expect(page.locator(".cause").first).to_contain_text("rank 3 was killed by SIGKILL")
+        server.wait_for(lambda: server.health()["generation"] > generation, "a restart")
+        server.wait_for_health("degraded")
+        server.rank(3).kill()
+        assert server.wait_exit() == 1
     expect(page.locator("#state")).to_have_text("unreachable")
+    expect(page.locator("#stale")).to_contain_text(re.compile(f"At {TIME} its state was"))
+    expect(page.locator(".cause").first).to_contain_text("rank 3 was killed by SIGKILL")
+    expect(page.locator("#prompt")).to_be_focused()
+    assert all(url.startswith(home) for url in fetched)
 
 
-def test_the_default_server_shows_an_image_and_plays_a_video(page, tmp_path):
-    with Server("cosmos3_tiny_tp2_sp2", tmp_path) as server:
-        os.kill(server.pids()[2], signal.SIGKILL)
-        server.wait_healthy(1)
-        page.goto(server.url)
-        expect(page.locator("#fault")).to_have_text("rank 2 was killed by SIGKILL while idle")
-        page.fill("#prompt", "a red fox in the snow")
-        page.select_option("#modality", "video")
-        page.click("#go")
-        expect(page.locator("#answer video")).to_have_js_property("videoWidth", 128)
-        expect(page.locator("#answer video")).not_to_have_js_property("currentTime", 0)
-        page.select_option("#modality", "image")
-        page.click("#go")
-        expect(page.locator("#answer img")).to_have_js_property("naturalWidth", 128)
-        page.screenshot(path=tmp_path / "page.png", full_page=True)
+def test_the_default_server_shows_every_image_with_its_seed_and_plays_videos(page, cosmos):
+    os.kill(cosmos.pids()[2], signal.SIGKILL)
+    cosmos.wait_healthy(1)
+    page.goto(cosmos.url)
+    expect(page.locator(".cause")).to_have_text("rank 2 was killed by SIGKILL while idle")
+    seeds = [re.compile(f"^seed {seed} ") for seed in (LARGEST_SEED - 2, LARGEST_SEED - 1)]
+    generate(page, "video", size="64x48", num_inference_steps=2, n=2, seed=LARGEST_SEED - 2)
+    expect(page.locator("#answer figcaption")).to_have_text(seeds)
+    expect(page.locator("#answer video").last).to_have_js_property("videoWidth", 64)
+    expect(page.locator("#answer video").last).not_to_have_js_property("currentTime", 0)
+    generate(page, "image")
+    expect(page.locator("#answer img")).to_have_count(2)
+    expect(page.locator("#answer figcaption")).to_have_text(seeds)
+    expect(page.locator("#answer img").last).to_have_js_property("naturalWidth", 64)
+    page.locator(".job button").first.click()
+    expect(page.locator("#played video")).to_have_js_property("videoWidth", 64)
+
+    generate(page, "image", size="65x48")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("16.*HTTP 400"))
+    expect(page.locator("[name=size]")).to_have_attribute("aria-invalid", "true")
+    expect(page.locator("#answer")).to_be_empty()
+
+
+def test_a_lost_poll_takes_nothing_away_and_another_run_leaves_nothing_behind(page, cosmos):
+    status = cosmos.status()
+    reply = {"json": status}
+    answer_status(page, reply)
+    page.goto(cosmos.url)
+    generate(page, "image", size="32x32", num_inference_steps=1)
+    expect(page.locator("#answer img")).to_be_visible()
+    rank = page.get_by_role("button", name="rank 2,")
+    rank.press("Enter")
+    reply["status"] = 502
+    expect(page.locator("#stale")).to_contain_text(re.compile(f"as of {TIME}"))
+    reply.update(status=200, json=status | {"requests": {"running": 0, "queued": 77}})
+    expect(page.locator("#summary")).to_contain_text("77")
+    expect(page.locator("#stale")).to_be_empty()
+    expect(rank).to_be_focused()
+    expect(page.locator(".rank-details")).to_contain_text(f"pid{status['ranks'][2]['pid']}")
+    expect(page.locator("#answer img")).to_be_visible()
+
+    reply["json"] = status | {
+        "started_at": status["started_at"] + 9,
+        "model": "other",
+        "modalities": ["text"],
+    }
+    expect(page.locator("#modality option")).to_have_text(["text"])
+    expect(page.locator("#answer")).to_be_empty()
+    expect(page.locator("#jobs-card")).to_be_hidden()
+    reply["status"] = 401
+    expect(page.locator("#lock")).to_be_visible()
+    assert not re.search("other|generation", page.inner_text("body"))
+
+
+def test_a_default_of_the_page_that_a_model_does_not_know_is_dropped(page, cosmos):
+    answer_status(page, {"json": cosmos.status() | {"modalities": ["text"]}})
+    sent = []
+
+    def refuse(route):
+        sent.append(route.request.post_data_json["model_kwargs"])
+        error = {"message": "no such field", "param": next(iter(sent[-1]))}
+        route.fulfill(status=400, json={"error": error}, headers={"X-Request-Id": "req-7"})
+
+    page.route("**/generate", refuse)
+    page.goto(cosmos.url)
+    generate(page, "text", max_tokens=5)
+    expect(page.get_by_role("alert")).to_have_text(re.compile("no such field.*request req-7"))
+    assert sent[0] == {"temperature": 0.2, "top_p": 0.9, "max_tokens": 5}
+    assert sent[-1] == {"max_tokens": 5}
+
+
+@pytest.mark.parametrize(("tp", "cfg"), [(4, 2), (8, 1)])
+def test_wide_replicas_are_told_apart_and_fit_a_phone(page, cosmos, tp, cfg):
+    status = cosmos.status()
+    halves = [list(range(8)), list(range(8, 16))]
+    shape = {"nodes": ["dit"], "tp_size": tp, "sp_size": 1, "cfg_size": cfg}
+    fault = {"generation": 0, "reason": "x" * 200, "stack": "y" * 200}
+    status |= {
+        "ranks": [status["ranks"][0] | {"rank": n, "domain": n // 8, "at_fault": n == 15} for n in range(16)],
+        "domains": [status["domains"][0] | {"domain": n, "ranks": halves[n]} for n in (0, 1)],
+        "instances": [shape | {"domain": n, "ranks": halves[n], "slowdown": (1.2, 2.5)[n]} for n in (0, 1)],
+        "recent_faults": [fault | {"time": time} for time in (3, 2, 1)],
+    }
+    answer_status(page, {"json": status})
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(cosmos.url)
+    expect(page.locator(".domain h4")).to_have_text(["dit replica 1 of 2", "dit replica 2 of 2"])
+    expect(page.locator(".shape .tag")).to_have_text(re.compile("2.5. slower"))
+    assert page.locator(".mesh").count() == 2 * cfg
+    assert page.locator(".cause").count() == 3
+    box = page.locator(".rank.fault").bounding_box()
+    assert box["width"] >= 24
+    assert box["x"] + box["width"] < 360
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_docs_load_nothing_and_send_an_example(page, cosmos):
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(f"{cosmos.url}/docs")
+    route = page.locator(".route", has_text="/v1/images/generations")
+    route.locator("summary").click()
+    route.locator("textarea").fill('{"size": "32x32"}')
+    route.get_by_text("Send").click()
+    shape = page.locator("main > section:first-child pre").text_content()
+    expect(route.locator(".reply pre")).to_have_text(shape)
+    assert fetched == [f"{cosmos.url}/docs", f"{cosmos.url}/v1/images/generations"]
+
+
+def test_the_documented_replies_have_the_fields_of_the_real_ones(cosmos):
+    def fields_of(value):
+        if isinstance(value, list):
+            return fields_of(value[0])
+        return {name: fields_of(each) for name, each in value.items()} if isinstance(value, dict) else None
+
+    schema = cosmos.http.get("/openapi.json")
+    assert "422" not in schema.text
+    small = {"size": "32x32", "num_inference_steps": 1}
+    job = cosmos.http.post("/v1/videos", json={"prompt": "a fox", **small}).json()["id"]
+    compared = 0
+    for path, operations in schema.json()["paths"].items():
+        for method, operation in operations.items():
+            example = operation["responses"]["200"]["content"].get("application/json", {}).get("example")
+            if example and method != "delete" and not path.endswith(("completions", "/generate")):
+                body = None
+                if method == "post":
+                    fields = operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
+                    body = {name: each["examples"][0] for name, each in fields.items()} | small
+                reply = cosmos.http.request(method, path.format(name="cosmos3_tiny", video_id=job), json=body)
+                assert fields_of(reply.json()) == fields_of(example), path
+                compared += 1
+    assert compared >= 10

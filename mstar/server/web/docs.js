@@ -28,6 +28,7 @@ async function showReply(reply, place) {
     text = (text + piece).replace(/([A-Za-z0-9+/]{40})[A-Za-z0-9+/=]{200,}(?=")/g, "$1…");  // base64
     shown.textContent = text.length > MOST_REPLY_CHARS ? `${text.slice(0, MOST_REPLY_CHARS)}…` : text;
   }
+  if (type === "application/json" && text.length <= MOST_REPLY_CHARS) shown.textContent = toJson(parseJson(text), 2);
 }
 
 document.onsubmit = async event => {

@@ -51,40 +51,38 @@ function instanceView(instance, status) {
   const half = (ranks, at) => el("div", cfg > 1 && el("small.half", `CFG half ${at}`), grid(ranks, tp, name));
   return el("div.instance", { "data-key": `${name} ${instance.ranks}` },
     el("h4", name, twins.length > 1 && el("span.dim", ` replica ${twins.indexOf(instance) + 1} of ${twins.length}`)),
-    el("p.shape", el("small", instance.ranks.length > 1 ? shape : "one rank"),
+    el("p.shape", el("small", shape),
       leftOut?.length > 0 && el("span.tag.warn", `shrunk from SP ${sp + leftOut.length / tp / cfg}, without ${nameRanks(leftOut)}`),
       slowdown >= SLOWDOWN_WORTH_SHOWING && el("span.tag.warn", `${slowdown.toFixed(1)}× slower than its fastest twin`)),
     el("div.halves", halves.map(half)));
 }
 
-function frame(key, tone, heading, reason, ranks, ...meshes) {
-  const isChosen = cell => cell.dataset.key === chosenCell;
-  const body = el("div.instances", ...meshes);
-  const chosen = [...body.querySelectorAll(".rank")].some(isChosen) && ranks[chosenCell.split(":").pop()];
-  return el(`div.domain.${tone}`, { "data-key": key },
-    el("div.row", heading), reason && el("p.why", reason), body, chosen && rankDetails(chosen));
+const looseRanks = ranks => grid(ranks, Math.min(ranks.length, 4), "");
+
+/** The meshes, and below them the details of the chosen rank if it is one of theirs. */
+function withDetails(meshes, status) {
+  const body = el("div.instances", meshes);
+  const hasChosen = body.querySelector('[aria-expanded="true"]');
+  return [body, hasChosen && rankDetails(status.ranks[chosenCell.split(":").pop()])];
 }
 
 function domainView(domain, status) {
   const instances = status.instances.filter(each => each.domain === domain.domain);
   const tone = DOMAIN_TONES[domain.state] ?? "warn";
-  const heading = [
-    el("h3", `Domain ${domain.domain}`),
-    el(`span.tag.${tone}`, spaced(domain.state)),
-    el("small", dotted(!instances.length && "outside the mesh", `generation ${domain.generation}`,
-      domain.faults_charged && `${counted(domain.faults_charged, "fault")} charged`)),
-  ];
   const meshes = instances.length ? instances.map(each => instanceView(each, status))
                                   : looseRanks(domain.ranks.map(rank => status.ranks[rank]));
-  return frame(domain.domain, tone, heading, domain.reason, status.ranks, meshes);
+  return el(`div.domain.${tone}`, { "data-key": domain.domain },
+    el("div.row", el("h3", `Domain ${domain.domain}`), el(`span.tag.${tone}`, spaced(domain.state))),
+    withDetails(meshes, status),
+    domain.reason && el("p.why", domain.reason),
+    el("footer", el("small", dotted(!instances.length && "outside the mesh", `generation ${domain.generation}`,
+      domain.faults_charged && `${counted(domain.faults_charged, "fault")} charged`))));
 }
-
-const looseRanks = ranks => grid(ranks, Math.min(ranks.length, 4), "");
 
 function showDomains(status) {
   const outside = status.ranks.filter(rank => rank.domain === null);
   update($("domains"), status.domains.map(domain => domainView(domain, status)),
-    outside.length > 0 && frame("outside", "outside", el("h3", "Outside the mesh"), null, status.ranks, looseRanks(outside)));
+    outside.length > 0 && el("div.domain.outside", el("h3", "Outside the mesh"), withDetails(looseRanks(outside), status)));
 }
 
 function showTimeline({ ranks }) {

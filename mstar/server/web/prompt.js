@@ -144,13 +144,10 @@ function showFailure(error) {
 }
 
 function forgetAnswer() {
-  running?.abort();
-  running = null;
   clearOutputs($("answer"));
   update($("try-error"));
   update($("progress-text"));
   for (const input of $("try").elements) input.ariaInvalid = null;
-  showRunning(false);
 }
 
 function showRunning(isRunning) {
@@ -164,25 +161,25 @@ $("try").onsubmit = async event => {
   event.preventDefault();
   if (running) return;
   forgetAnswer();
-  const mine = running = new AbortController(), startedAt = performance.now();
+  running = new AbortController();
+  const { signal } = running, startedAt = performance.now();
   let outcome = "Generating", detail = "";
-  const tell = () => running === mine &&
+  const tell = () =>
     update($("progress-text"), dotted(outcome, detail, `${((performance.now() - startedAt) / 1000).toFixed(1)} s`));
   const ticking = setInterval(tell, 100);
   $("progress").removeAttribute("value");
   showRunning(true);
   try {
-    await generate(mine.signal, (text, share) => {
+    await generate(signal, (text, share) => {
       detail = text;
       if (share) $("progress").value = share;
     });
     outcome = "Done";
   } catch (error) {
-    outcome = mine.signal.aborted && !(error instanceof ApiError) ? "Stopped" : "Failed";
-    if (outcome === "Failed" && running === mine) showFailure(error);
+    outcome = signal.aborted && !(error instanceof ApiError) ? "Stopped" : "Failed";
+    if (outcome === "Failed") showFailure(error);
   }
   clearInterval(ticking);
-  if (running !== mine) return;
   tell();
   running = null;
   showRunning(false);
