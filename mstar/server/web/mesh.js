@@ -80,8 +80,9 @@ function domainView(domain, status) {
 }
 
 function showDomains(status) {
+  const domains = [...status.domains].sort((one, other) => one.domain - other.domain);
   const outside = status.ranks.filter(rank => rank.domain === null);
-  update($("domains"), status.domains.map(domain => domainView(domain, status)),
+  update($("domains"), domains.map(domain => domainView(domain, status)),
     outside.length > 0 && el("div.domain.outside", el("h3", "Outside the mesh"), withDetails(looseRanks(outside), status)));
 }
 
@@ -90,7 +91,7 @@ function showTimeline({ ranks }) {
   const longest = Math.max(0.001, ...ranks.map(endOf));
   const bar = span => el(`i.${span.phase}`,
     { style: `left: ${100 * span.start_s / longest}%; width: ${100 * span.seconds / longest}%` });
-  update($("timeline"), ranks.map(rank => el("details",
+  update($("timeline"), ranks.filter(rank => rank.timeline.length).map(rank => el("details", { "data-key": rank.rank },
     el("summary", el("span", `rank ${rank.rank}`), el("span.track", rank.timeline.map(bar)), el("small", inSeconds(endOf(rank)))),
     facts(Object.fromEntries(rank.timeline.map(span => [spaced(span.phase), inSeconds(span.seconds)]))))));
   const passed = new Set(ranks.flatMap(rank => rank.timeline.map(span => span.phase)));
