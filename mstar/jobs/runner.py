@@ -135,7 +135,7 @@ class JobRunner:
         nodes = {
             node
             for node in conductor.model.optional_nodes
-            if conductor.len(scheduler.serving_replicas(node)) or not self._store.is_durable
+            if conductor.scheduler.serving_replicas(node) or not self._store.is_durable
         }
         mesh = self._mesh
         self._too_large = {job: its for job, its in self._too_large.items() if its == mesh}

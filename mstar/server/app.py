@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import HTMLResponse
 from prometheus_client import CollectorRegistry
 
 from mstar import __version__
@@ -17,6 +15,7 @@ from mstar.jobs.service import JobService
 from mstar.scheduler.errors import Unserved
 from mstar.server import generate, health, jobs, media, status, text
 from mstar.server.budget import BodyBudget
+from mstar.server.docs import add_docs
 from mstar.server.errors import handle_errors
 from mstar.server.lanes import CHECKED_AT_ONCE, PARSED_AT_ONCE, Lanes
 from mstar.server.metrics import PresentState
@@ -48,15 +47,7 @@ def leader_app(
     routers = [each.router for each in (status, media, jobs, text, generate)]
     for router in routers:
         app.include_router(router)
-
-    @app.get("/docs", include_in_schema=False)
-    async def docs() -> HTMLResponse:
-        # The page carries its schema, since a browser would fetch /openapi.json without the key.
-        schema = app.openapi()
-        schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        schema["security"] = [{"key": []}]
-        return get_swagger_ui_html(openapi_url="", title="mstar", swagger_ui_parameters={"spec": schema})
-
+    add_docs(app)
     return Recorder(app, [health.router, *routers], conductor.registry, conductor.tracer)
 
 

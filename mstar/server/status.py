@@ -1,7 +1,6 @@
 """The status routes: `/status`, `/metrics`, the model list and the mesh page."""
 
 import time
-from importlib import resources
 
 import fastapi
 from fastapi.responses import HTMLResponse
@@ -11,20 +10,22 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from mstar.conductor.status import status
 from mstar.server.intake import TheConductor
 from mstar.server.jobs import TheJobs
+from mstar.server.pages import Page
 
 router = fastapi.APIRouter(tags=["status"])
 
 STARTED_AT = int(time.time())
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
-    "img-src blob: data:; media-src blob:; frame-ancestors 'none'"
-)
+PAGE = Page("page", "mesh.js", "outputs.js", "jobs.js", "prompt.js", "page.js")
 
 
 @router.get("/status")
 async def get_status(http: fastapi.Request, conductor: TheConductor, jobs: TheJobs) -> fastapi.Response:
     """The health body, with every rank, group and failure domain, and the recent faults."""
-    ours = {"job_store": jobs.store_state, "served_model_names": http.app.state.model_names.served}
+    ours = {
+        "job_store": jobs.store_state,
+        "started_at": STARTED_AT,
+        "served_model_names": http.app.state.model_names.served,
+    }
     return fastapi.Response(json.encode(status(conductor) | ours), media_type="application/json")
 
 
@@ -50,5 +51,4 @@ async def get_model(name: str, http: fastapi.Request) -> dict[str, object]:
 
 @router.get("/", include_in_schema=False)
 async def get_page() -> HTMLResponse:
-    page = resources.files("mstar.server").joinpath("page.html").read_bytes()
-    return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
+    return PAGE.response()

@@ -6,9 +6,11 @@ while that file is absent, and creates it. "wait" and "hold_gil" last until the 
 
 import ctypes
 import errno
+import logging
 import os
 import signal
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,6 +41,11 @@ def misbehave(misdeed, rank, index=0, advance=lambda: None):
         case "bad_index":  # on a GPU, a device-side assert, after which the process cannot use the device
             index = torch.tensor([9], device=torch.accelerator.current_accelerator(check_available=True))
             index[index]
+        case "chatter":
+            print("printed", flush=True)
+            os.write(2, b'{"half a line of C++ \xff')
+            logging.getLogger("torch").warning("logged by\ntorch")
+            warnings.warn("warned", stacklevel=1)
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         case "segfault":

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 MSTAR = [sys.executable, "-m", "mstar"]
@@ -34,7 +35,7 @@ def is_gone(process):
 
 
 def environment(extra=None):
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("LWS_")}
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("LWS_", "OTEL_"))}
     for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "MSTAR_DIST_TIMEOUT_S"):
         clean.pop(name, None)
     # The dependencies may be on the inherited path, as where they cannot be installed.
@@ -81,7 +82,7 @@ class Server:
 
     def __enter__(self):
         try:
-            self.url = self.wait_for_log(r"listening at (\S+)")[1]
+            self.url = self.wait_for_log(r'listening at ([^\s"]+)')[1]
             self.http = httpx.Client(base_url=self.url, headers=self._headers, timeout=120, trust_env=False)
             if self._wants_healthy:
                 self.wait_healthy()
@@ -102,6 +103,13 @@ class Server:
 
     def status(self):
         return self.http.get("/status").json()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have `labels`, or None if there is none."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [each for family in families for each in family.samples if each.name == name]
+        values = [each.value for each in samples if labels.items() <= each.labels.items()]
+        return sum(values) if values else None
 
     def pids(self):
         return [rank["pid"] for rank in self.status()["ranks"]]
