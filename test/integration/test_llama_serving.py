@@ -105,6 +105,19 @@ def test_concurrent_requests_share_decode_steps_and_a_full_queue_is_a_429(
     assert steps(server, "decode") - before == 11
 
 
+def test_tokens_the_first_tokens_time_and_the_kv_cache_are_measured(server, complete):
+    def totals():
+        names = ("prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count")
+        return [server.metric(f"mstar_{name}") for name in names]
+
+    before, usage = totals(), complete("count these", 7).usage
+    assert [now - then for now, then in zip(totals(), before, strict=True)] == [usage.prompt_tokens, 7, 1]
+    assert server.metric("mstar_kv_cache_usage_ratio", replica="0") == 0
+    with complete("stream", ENDLESS, stream=True) as stream:
+        next(stream)
+        assert server.metric("mstar_kv_cache_usage_ratio") == pytest.approx(ENDLESS / BUDGET, abs=0.001)
+
+
 def test_a_request_joins_and_leaves_a_running_stream(complete, expected):
     with complete("stream", ENDLESS, stream=True) as stream:
         text, whole = next(stream).choices[0].text, expected("stream", 30).rstrip("\ufffd")
