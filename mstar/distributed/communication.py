@@ -2,11 +2,13 @@
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from mstar.config import DeploymentConfig
 from mstar.distributed.backends.torch_distributed import world_barrier
 from mstar.distributed.backends.transport import Transport
 from mstar.distributed.comm_group import CommGroup
+from mstar.distributed.device_mesh import DeviceMeshes
 from mstar.distributed.devices import resolve_device_type, select_device
 from mstar.distributed.startup.group_startup import GroupStartup, ProgressCallback
 from mstar.distributed.startup.watchdog import Watchdog
@@ -42,6 +44,7 @@ class WorkerParallelGroups:
         self.device: torch.device | None = None
         self.transports: dict[Ranks, Transport] = {}
         self._owns_default_group = False
+        self._meshes = DeviceMeshes(rank, config.dist_timeout_s)
         self._watchdog: Watchdog | None = None  # the last start's, if that was on an accelerator
         self._instance_groups = [
             (instance, {axis: self._comm_group(instance.group_along(axis, rank)) for axis in AXES})
@@ -58,6 +61,21 @@ class WorkerParallelGroups:
             if node in instance.nodes and graph_walk in (instance.graph_walks or [graph_walk]):
                 return groups["tp"], groups["sp"]
         raise KeyError(f"rank {self.global_rank} does not run {node} in the graph walk {graph_walk}")
+
+    def device_mesh(self, node: str) -> DeviceMesh:
+        """This rank's instance of `node` as a torch `DeviceMesh`, with the dimensions "cfg", "sp" and "tp".
+
+        A rank's coordinates are its `CommGroup.rank`s. The call waits for no other rank, and neither does
+        slicing or flattening the mesh. It lasts until `destroy`.
+        """
+        found = next((each for each in self._instance_groups if node in each[0].nodes), None)
+        if found is None:
+            own = ", ".join(self.node_to_tp_group)
+            raise KeyError(f"rank {self.global_rank} does not run {node}, only {own or 'nothing'}")
+        is_running = all(transport.backend.is_running for transport in self.transports.values())
+        if self.device is None or not is_running or (self.world_parallel_groups and not dist.is_initialized()):
+            raise RuntimeError("the groups are not running: call init_dist first")
+        return self._meshes.of(*found, self.device.type)
 
     def init_dist(
         self,
@@ -108,6 +126,7 @@ class WorkerParallelGroups:
         """Destroy what `init_dist` made, and leave an adopted default group running."""
         if self._is_stuck:  # shutting a communicator down would wait for the call that is blocked in it
             return
+        self._meshes.close()
         for transport in self.transports.values():
             groups = dict.fromkeys([transport.device_group, transport.cpu_group])
             transport.close()

@@ -1,30 +1,45 @@
 """The only file that touches torch's private names."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
-from torch.distributed import ProcessGroup, Store, distributed_c10d
+from torch.distributed import ProcessGroup, Store, Work, distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend
 
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
 from mstar.distributed.errors import GroupStartupError
 from mstar.mesh import Ranks
 
+T = TypeVar("T")
 
-def _moved(what: str) -> GroupStartupError:
+# What `ProcessGroup`'s methods are called now, and what earlier releases call in their place.
+_EARLIER_SPELLINGS = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+# Not `pg_names`: up to torch 2.13 its length names members-only groups, so an entry would set ranks apart.
+_GROUP_TABLES = ("pg_group_ranks", "pg_map", "pg_backend_config")
+
+
+def _moved(what: str, owner: str = "distributed_c10d") -> GroupStartupError:
     return GroupStartupError(
-        f"torch {torch.__version__} has moved or changed the private name distributed_c10d.{what}, which "
-        f"mstar needs to name groups. Use torch 2.9 to {NEWEST_TESTED_TORCH}, or a newer mstar."
+        f"torch {torch.__version__} has moved or changed the private name {owner}.{what}, which "
+        f"mstar needs for its groups. Use torch 2.9 to {NEWEST_TESTED_TORCH}, or a newer mstar."
     )
 
 
-def _private(path: str) -> Any:
-    found: Any = distributed_c10d
+def _private(path: str, owner: Any = distributed_c10d) -> Any:
+    found = owner
     for name in path.split("."):
         if not hasattr(found, name):
-            raise _moved(path)
+            raise _moved(path, owner.__name__.rpartition(".")[2])
         found = getattr(found, name)
     return found
 
@@ -55,6 +70,51 @@ def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta)
     # Collectives that take a global rank, such as broadcast(src=...), look it up here.
     group_ranks[group] = {member: group_rank for group_rank, member in enumerate(ranks)}
     return group
+
+
+def register_group(group: ProcessGroup, ranks: Sequence[int], backend: str) -> None:
+    """Have torch find a group that it did not make, with `ranks` in the order of their group ranks."""
+    for name, earlier in _EARLIER_SPELLINGS.items():
+        if not hasattr(ProcessGroup, earlier):
+            _private(name, ProcessGroup)
+    finished_work([])  # so that a moved name fails here, and not in the middle of a collective
+    tables = [_private(f"_world.{table}") for table in _GROUP_TABLES]
+    entries = {rank: at for at, rank in enumerate(ranks)}, (backend, default_store()), backend
+    if group not in tables[0]:
+        _private("_register_process_group")(group.group_name, group)
+        for table, entry in zip(tables, entries, strict=True):
+            table[group] = entry
+
+
+def unregister_group(group: ProcessGroup) -> None:
+    """Undo `register_group`, unless the end of the default group has done so."""
+    if group in _private("_world.pg_group_ranks"):
+        for table in _GROUP_TABLES:
+            del _private(f"_world.{table}")[group]
+        _private("_unregister_process_group")(group.group_name)
+
+
+def with_all_spellings(group_class: type[T]) -> type[T]:
+    """Give a subclass of `ProcessGroup` its methods under their earlier names too."""
+    for name, earlier in _EARLIER_SPELLINGS.items():
+        setattr(group_class, earlier, getattr(group_class, name))
+    return group_class
+
+
+def finished_work(result: Sequence[torch.Tensor]) -> Work:
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(list(result))
+    work: Work = _private("_distributed_c10d._create_work_from_future", torch._C)(future)
+    return work
+
+
+def replace_mesh_reshaping(
+    mesh_class: type[DeviceMesh], flatten: Callable[..., DeviceMesh], unflatten: Callable[..., DeviceMesh]
+) -> None:
+    """Replace the two methods of a `DeviceMesh` that make groups. torch 2.9 has only the first."""
+    _private("_flatten", DeviceMesh)
+    for name, method in ("_flatten", flatten), ("_unflatten", unflatten):
+        setattr(mesh_class, name, method)
 
 
 def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str:

@@ -14,6 +14,7 @@ from mstar.protocol.values import ResultFile
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed.device_mesh import DeviceMesh
 
     from mstar.distributed import CommGroup
 
@@ -72,6 +73,10 @@ def _group_of_one() -> Any:
     return importlib.import_module("mstar.distributed").CommGroup([0], 0)  # by name: it imports torch
 
 
+def _no_device_mesh() -> "DeviceMesh":
+    raise RuntimeError("this NodeContext has no mesh: make it with device_mesh=lambda: view.device_mesh(node)")
+
+
 @dataclass(frozen=True)
 class NodeContext:
     """Everything a node is given. There are no global groups."""
@@ -86,6 +91,8 @@ class NodeContext:
     """Reports progress during a long load, which resets the `startup_timeout_s` timer."""
     cfg: "CommGroup" = field(default_factory=_group_of_one)
     """This rank, and with `cfg_size: 2` the one that has the same shards in the other half."""
+    device_mesh: Callable[[], "DeviceMesh"] = _no_device_mesh
+    """Gives `cfg`, `sp` and `tp` as a torch `DeviceMesh`, for DTensor. Its ranks are in torch's numbers."""
 
     @property
     def is_first(self) -> bool:

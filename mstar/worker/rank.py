@@ -157,6 +157,7 @@ class Rank:
                 self.view.node_to_sp_group[name].renumbered(self.domain.ranks),
                 self.advance,
                 self.view.node_to_cfg_group[name].renumbered(self.domain.ranks),
+                lambda: self.view.device_mesh(name),
             )
 
         # A rank that only tries its device must not count as a load that needs no weights.
