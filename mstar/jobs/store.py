@@ -25,9 +25,9 @@ class JobStore:
         self.folder = folder
 
     @classmethod
-    def open(cls, root: Path, url: str | None) -> "JobStore":
+    def open(cls, root: Path, url: str | None, *, is_temporary: bool = False) -> "JobStore":
         """Each database has a folder of its own under `root`, so none takes another's files for orphans."""
-        database = Database(url or root / "jobs.sqlite3")
+        database = Database(url or root / "jobs.sqlite3", is_temporary=is_temporary)
         table, folder = JobTable(database), root
 
         def prepare(store_id: str, has_folder: bool) -> None:
@@ -59,6 +59,11 @@ class JobStore:
 
     def read_input(self, job_id: str) -> JobInput:
         return json.decode(self.folder.input_of(job_id).read_bytes(), type=JobInput)
+
+    def input_bytes(self, job_id: str) -> int:
+        with contextlib.suppress(OSError):  # `read_input` reports it
+            return self.folder.input_of(job_id).stat().st_size
+        return 0
 
     def write_result(self, claim: Claim, data: bytes | Path) -> None:
         with writing_whole(self.folder.result_of(claim)) as file:

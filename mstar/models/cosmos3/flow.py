@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import importlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,6 +16,7 @@ from mstar.mesh import Layout
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3.architecture import (
     SIZE_MULTIPLE,
+    SMALL_FILES,
     Architecture,
     PipelineConfig,
     Shapes,
@@ -23,6 +24,7 @@ from mstar.models.cosmos3.architecture import (
     read_sound,
     read_transformer,
     read_vae,
+    weight_sets,
 )
 from mstar.models.cosmos3.footprint import sound_decoder_bytes, transformer_bytes
 from mstar.models.cosmos3.generate import Generator
@@ -37,7 +39,7 @@ from mstar.models.cosmos3.settings import default_settings
 from mstar.models.cosmos3.workload import Cosmos3Workload
 from mstar.models.diffusion.wan.footprint import decoder_bytes, encoder_bytes
 from mstar.models.heads import check_meshes
-from mstar.models.model import Model, Refused, Request, Session
+from mstar.models.model import Model, Refused, Request, Session, WeightSet
 
 # A robot waits for its actions. Counted this much cheaper, they overtake any video that costs as much.
 URGENCY = 10
@@ -55,6 +57,7 @@ class Cosmos3(Model[Job]):
     joint_modalities = frozenset({"video", "audio", "action"})
     default_domain: ClassVar[str | None] = None
     default_checkpoint: ClassVar[str | None] = "nvidia/Cosmos3-Nano"
+    small_files = SMALL_FILES
 
     def __init__(self, config: DeploymentConfig) -> None:
         super().__init__(config)
@@ -75,6 +78,11 @@ class Cosmos3(Model[Job]):
         if self._options.enable_guardrail is False:
             notices.append("The guardrail is off: prompts and frames are not checked.")
         return notices
+
+    def weight_sets(self, folder: Path) -> Mapping[str, Sequence[WeightSet]]:
+        sets = weight_sets(folder, None if self._options.enable_sound is False else self._sound_node)
+        # A subclass's own node may read other files.
+        return {node: each for node, each in sets.items() if self.nodes.get(node) == Cosmos3.nodes[node]}
 
     def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
         if self._options.compile and "dit" in nodes:
