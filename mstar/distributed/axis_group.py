@@ -38,10 +38,10 @@ class AxisGroup(dist.ProcessGroup):
     errors. torch calls these methods by name, with options that are `None` only in a direct call.
     """
 
-    def __init__(self, comm: CommGroup) -> None:
+    def __init__(self, comm: CommGroup, name: str) -> None:
         super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg, arg-type]
         self.comm = comm
-        self._name = "-".join(map(str, ["mstar-axis", *comm.group_members]))
+        self._name = name
 
     def __repr__(self) -> str:
         return f"AxisGroup({self.comm.group_members}, rank={self.comm.rank})"
@@ -114,9 +114,7 @@ class AxisGroup(dist.ProcessGroup):
     ) -> Work:
         return self.reduce_scatter(outputs, [x.reshape(-1).tensor_split(self.size()) for x in inputs], opts)
 
-    def alltoall(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
-    ) -> Work:
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:
         return self._exchange(dict(enumerate(inputs)), dict(enumerate(outputs)))
 
     def all_to_all_single(
@@ -137,9 +135,7 @@ class AxisGroup(dist.ProcessGroup):
     ) -> Work:
         return self._exchange(dict(enumerate(inputs[0] if inputs else [])), {_root(opts): outputs[0]})
 
-    def gather(
-        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
-    ) -> Work:
+    def gather(self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None) -> Work:
         return self._exchange({_root(opts): inputs[0]}, dict(enumerate(outputs[0] if outputs else [])))
 
     def reduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:

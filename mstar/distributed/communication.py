@@ -44,7 +44,7 @@ class WorkerParallelGroups:
         self.device: torch.device | None = None
         self.transports: dict[Ranks, Transport] = {}
         self._owns_default_group = False
-        self._meshes = DeviceMeshes(rank, config.dist_timeout_s)
+        self._meshes = DeviceMeshes(config.dist_timeout_s)
         self._watchdog: Watchdog | None = None  # the last start's, if that was on an accelerator
         self._instance_groups = [
             (instance, {axis: self._comm_group(instance.group_along(axis, rank)) for axis in AXES})
@@ -57,25 +57,19 @@ class WorkerParallelGroups:
 
     def groups_for(self, node: str, graph_walk: str) -> tuple[CommGroup, CommGroup]:
         """The TP and SP group of a node that several `node_groups` list, with different `graph_walks`."""
-        for instance, groups in self._instance_groups:
-            if node in instance.nodes and graph_walk in (instance.graph_walks or [graph_walk]):
-                return groups["tp"], groups["sp"]
-        raise KeyError(f"rank {self.global_rank} does not run {node} in the graph walk {graph_walk}")
+        _, groups = self._instance_of(node, graph_walk)
+        return groups["tp"], groups["sp"]
 
-    def device_mesh(self, node: str) -> DeviceMesh:
+    def device_mesh(self, node: str, graph_walk: str | None = None) -> DeviceMesh:
         """This rank's instance of `node` as a torch `DeviceMesh`, with the dimensions "cfg", "sp" and "tp".
 
         A rank's coordinates are its `CommGroup.rank`s. The call waits for no other rank, and neither does
         slicing or flattening the mesh. It lasts until `destroy`.
         """
-        found = next((each for each in self._instance_groups if node in each[0].nodes), None)
-        if found is None:
-            own = ", ".join(self.node_to_tp_group)
-            raise KeyError(f"rank {self.global_rank} does not run {node}, only {own or 'nothing'}")
-        is_running = all(transport.backend.is_running for transport in self.transports.values())
-        if self.device is None or not is_running or (self.world_parallel_groups and not dist.is_initialized()):
+        instance, groups = self._instance_of(node, graph_walk)
+        if self.device is None or not all(each.backend.is_running for each in self.transports.values()):
             raise RuntimeError("the groups are not running: call init_dist first")
-        return self._meshes.of(*found, self.device.type)
+        return self._meshes.of(instance, groups, self.device.type)
 
     def init_dist(
         self,
@@ -140,6 +134,14 @@ class WorkerParallelGroups:
     @property
     def _is_stuck(self) -> bool:
         return self._watchdog is not None and self._watchdog.has_stuck_thread
+
+    def _instance_of(self, node: str, graph_walk: str | None) -> tuple[Instance, dict[Axis, CommGroup]]:
+        for instance, groups in self._instance_groups:
+            walks = instance.graph_walks
+            if node in instance.nodes and (graph_walk is None or not walks or graph_walk in walks):
+                return instance, groups
+        where = "" if graph_walk is None else f" in the graph walk {graph_walk}"
+        raise KeyError(f"rank {self.global_rank} does not run {node}{where}")
 
     def _groups_by_node(self, axis: Axis) -> dict[str, CommGroup]:
         """Each node's group along `axis`. A node in several instances gets that of the first."""

@@ -1,6 +1,6 @@
 """The only file that touches torch's private names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -74,16 +74,11 @@ def new_named_gloo_group(ranks: Ranks, rank: int, name: str, timeout: timedelta)
 
 def register_group(group: ProcessGroup, ranks: Sequence[int], backend: str) -> None:
     """Have torch find a group that it did not make, with `ranks` in the order of their group ranks."""
-    for name, earlier in _EARLIER_SPELLINGS.items():
-        if not hasattr(ProcessGroup, earlier):
-            _private(name, ProcessGroup)
-    finished_work([])  # so that a moved name fails here, and not in the middle of a collective
     tables = [_private(f"_world.{table}") for table in _GROUP_TABLES]
     entries = {rank: at for at, rank in enumerate(ranks)}, (backend, default_store()), backend
-    if group not in tables[0]:
-        _private("_register_process_group")(group.group_name, group)
-        for table, entry in zip(tables, entries, strict=True):
-            table[group] = entry
+    _private("_register_process_group")(group.group_name, group)
+    for table, entry in zip(tables, entries, strict=True):
+        table[group] = entry
 
 
 def unregister_group(group: ProcessGroup) -> None:
@@ -108,13 +103,29 @@ def finished_work(result: Sequence[torch.Tensor]) -> Work:
     return work
 
 
-def replace_mesh_reshaping(
-    mesh_class: type[DeviceMesh], flatten: Callable[..., DeviceMesh], unflatten: Callable[..., DeviceMesh]
-) -> None:
-    """Replace the two methods of a `DeviceMesh` that make groups. torch 2.9 has only the first."""
+def with_private_reshaping(mesh_class: type[T]) -> type[T]:
+    """Put a `DeviceMesh` subclass's `flatten` and `unflatten` in place of torch's, which make groups."""
+    for name in "flatten", "unflatten":
+        setattr(mesh_class, f"_{name}", getattr(mesh_class, name))
+    return mesh_class
+
+
+def set_mesh_apart(mesh: DeviceMesh, serial: int) -> None:
+    """Make it equal only to meshes with this `serial`, to DTensor and to the compiler's guards alike."""
+    if not hasattr(mesh, "_thread_id"):
+        raise _moved("_thread_id", "DeviceMesh")
+    mesh._thread_id = -serial  # torch sets it only in its tests, for ranks that are threads
+
+
+def check_mesh_names() -> None:
+    """So that a moved name fails before anything is registered, and not in the middle of a collective."""
+    for name, earlier in _EARLIER_SPELLINGS.items():
+        if not hasattr(ProcessGroup, earlier):
+            _private(name, ProcessGroup)
+    for name in "_register_process_group", "_unregister_process_group":
+        _private(name)
     _private("_flatten", DeviceMesh)
-    for name, method in ("_flatten", flatten), ("_unflatten", unflatten):
-        setattr(mesh_class, name, method)
+    finished_work([])
 
 
 def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str:

@@ -74,7 +74,9 @@ def _group_of_one() -> Any:
 
 
 def _no_device_mesh() -> "DeviceMesh":
-    raise RuntimeError("this NodeContext has no mesh: make it with device_mesh=lambda: view.device_mesh(node)")
+    raise RuntimeError(
+        "this NodeContext has no mesh: make it with device_mesh=lambda: view.device_mesh(node)"
+    )
 
 
 @dataclass(frozen=True)

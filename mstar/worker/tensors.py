@@ -35,8 +35,11 @@ class TensorCodec:
             raise TypeError(
                 f"a step cannot return a {type(tensor).__name__}: use plain values, tensors or files"
             )
+        if hasattr(tensor, "full_tensor"):  # importing DTensor would slow down every start
+            raise TypeError("a step cannot return a DTensor: call its full_tensor() on every rank")
         if tensor.nbytes <= LARGEST_INLINE_BYTES:
-            return safetensors.torch.save({"value": tensor.detach().cpu().contiguous()})
+            # A copy, since the result of one of DTensor's collectives is a wrapper with no memory of its own.
+            return safetensors.torch.save({"value": tensor.detach().to("cpu", copy=True).contiguous()})
         # A copy on CPU too, since the node may go on to change the tensor. Pinned memory fills faster.
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=not tensor.is_cpu)
         handle = Handle(new_name(self._rank), str(tensor.dtype).removeprefix("torch."), list(tensor.shape))

@@ -78,7 +78,9 @@ def use_dtensor(rank, url, config):
         for op, expected in reductions.items():
             partial = DTensor.from_local(terms[rank], grid, [Partial(op)] * 3)
             assert torch.equal(partial.full_tensor(), expected)
-            assert torch.equal(partial.redistribute(grid, [Shard(0), Shard(1), Shard(0)]).full_tensor(), expected)
+            assert torch.equal(
+                partial.redistribute(grid, [Shard(0), Shard(1), Shard(0)]).full_tensor(), expected
+            )
 
 
 @pytest.mark.parametrize("name", MESHES)
@@ -140,7 +142,7 @@ def take_turns(rank, url):
         if rank == 3:
             assert_shards_are_the_comm_groups(view, "vae")
         else:
-            with pytest.raises(KeyError, match=f"rank {rank} does not run vae, only dit"):
+            with pytest.raises(KeyError, match=f"rank {rank} does not run vae"):
                 view.device_mesh("vae")
         assert counters == (len(distributed_c10d._world.pg_names), distributed_c10d._world.group_count)
         assert members_of(dist.new_group([0, 1, 2, 3], use_local_synchronization=True)) == (0, 1, 2, 3)
@@ -157,16 +159,16 @@ def reshape(rank, url):
             for names in itertools.combinations(NAMES, size):
                 part = grid[names]
                 assert torch.equal(distribute_tensor(WHOLE, part, [Shard(0)] * size).full_tensor(), WHOLE)
-                with pytest.raises(NotImplementedError, match="unflattening a dimension needs new process"):
+                with pytest.raises(NotImplementedError, match="unflattening a dimension would make new"):
                     part._unflatten(0, (1, part.size(0)), ("a", "b"))
                 if {"sp", "tp"} <= set(names):
-                    with pytest.raises(NotImplementedError, match="flattening sp and tp needs new process"):
+                    with pytest.raises(NotImplementedError, match="flattening sp and tp would make new"):
                         part._flatten()
                     continue
                 flat = part._flatten("flat")
                 assert (flat.mesh_dim_names, flat.mesh.tolist()) == (("flat",), part.mesh.flatten().tolist())
                 assert torch.equal(distribute_tensor(WHOLE, flat, [Shard(0)]).full_tensor(), WHOLE)
-        with pytest.raises(NotImplementedError, match="backend_override needs new process"):
+        with pytest.raises(NotImplementedError, match="backend_override would make new"):
             grid["tp"]._flatten("other", "gloo")
         assert distributed_c10d._world.group_count == count
 
@@ -201,10 +203,10 @@ def start_again(rank, url):
         for _ in range(2):  # DTensor's caches now hold an equal mesh
             with running(mesh(2, 1), rank, "") as view:
                 with running(mesh(2, 1), rank, "") as other:
-                    view.device_mesh("dit")
-                    with pytest.raises(RuntimeError, match="destroy that view first"):
-                        other.device_mesh("dit")
+                    assert_shards_are_the_comm_groups(other)
                 assert_shards_are_the_comm_groups(view)
+        own = DeviceMesh.from_group(dist.group.WORLD, "cpu", mesh_dim_names=("tp",))  # and so is this
+        assert torch.equal((distribute_tensor(WHOLE, own, [Shard(1)]) * 2).full_tensor(), WHOLE * 2)
         assert len(distributed_c10d._world.pg_map) == groups
 
 
@@ -238,7 +240,9 @@ def miss_a_name(rank):
     for owner, name in names:
         with running(mesh(1, 1), rank, "") as view, pytest.MonkeyPatch.context() as patch:
             patch.delattr(owner, name)
-            with pytest.raises(GroupStartupError, match=rf"has moved or changed the private name \S+\.{name}"):
+            with pytest.raises(
+                GroupStartupError, match=rf"has moved or changed the private name \S+\.{name}"
+            ):
                 view.device_mesh("dit")
 
 
