@@ -2,13 +2,17 @@
 
 import base64
 import io
+import re
+import shlex
 import site
 import subprocess
 import sys
 import venv
 import zipfile
+from importlib.metadata import distribution
 
 import pytest
+from packaging.requirements import Requirement
 from PIL import Image
 
 from test.support.server import ROOT, Server, environment
@@ -77,3 +81,56 @@ def test_the_installed_server_becomes_healthy_and_answers(scripts, tmp_path, mon
         assert reply.status_code == 200, reply.text
         with Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"]))) as image:
             assert (image.format, image.size) == ("PNG", (64, 48))
+
+
+EMBEDDER = """
+import importlib.util, multiprocessing, os, sys
+import torch
+from torch.distributed.tensor import Shard, distribute_tensor
+from mstar.config import DeploymentConfig, NodeGroup
+from mstar.distributed import GlobalParallelConfig
+
+assert not importlib.util.find_spec("numpy")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+def main(rank):
+    mesh = NodeGroup(node_names=["dit"], ranks=[1, 0], tp_size=2)
+    config = DeploymentConfig(model="mine", node_groups=[mesh], dist_timeout_s=60)
+    view = GlobalParallelConfig(config).per_worker_config[f"worker-{rank}"]
+    view.init_dist(f"file://{os.getcwd()}/store", "cpu")
+    sharded = distribute_tensor(torch.arange(3), view.device_mesh("dit")["tp"], [Shard(0)])
+    assert sharded.full_tensor().tolist() == [0, 1, 2]
+    view.barrier_all()
+    view.destroy()
+
+other = multiprocessing.get_context("fork").Process(target=main, args=[1], daemon=True)
+other.start()
+main(0)
+other.join(60)
+sys.exit(other.exitcode != 0)
+"""
+
+
+def with_dependencies(requirements, extras=()):
+    """The installed distributions that pip would take for `requirements`, by name."""
+    found = {}
+    for each in map(Requirement, requirements):
+        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in ["", *extras]):
+            installed = distribution(each.name)
+            found |= {installed.name: installed, **with_dependencies(installed.requires or [], each.extras)}
+    return found
+
+
+def test_the_light_install_of_the_docs_runs_a_mesh(wheel, tmp_path):
+    docs = (ROOT / "docs/embedding.md").read_text()
+    named = re.search(r"^pip install (.*)\npip install --no-deps ", docs, re.MULTILINE)[1]
+    needed = with_dependencies(shlex.split(named))
+    assert f"{len(needed.keys() - with_dependencies(['torch']))} packages beyond torch" in docs
+
+    packages = tmp_path / "packages"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(packages)
+    tops = {file.parts[0]: each for each in needed.values() for file in each.files}
+    for top in tops.keys() - {"..", "__pycache__"}:
+        (packages / top).symlink_to(tops[top].locate_file(top))
+    run(sys.executable, "-S", "-c", EMBEDDER, cwd=packages)  # -S: with no other package

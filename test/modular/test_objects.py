@@ -9,6 +9,8 @@ import pytest
 import torch
 import zmq
 from msgspec import structs
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DeviceMesh, DTensor
 
 from mstar.protocol import values
 from mstar.protocol.ranks import Stored
@@ -47,6 +49,14 @@ def test_a_large_tensor_goes_by_handle_as_it_was_when_the_step_ended(objects, dt
     assert reports.get(timeout=30).refusal is None
     found = codec.unpack(values.pack(values.unpack(packed)))  # as it passes through a flow
     assert torch.equal(found["large"], expected) and found["small"].tolist() == [0, 1, 2]
+
+
+def test_a_step_may_return_what_dtensor_gathered_but_no_dtensor(folder):
+    codec = TensorCodec(0, folder, print)
+    assert codec.unpack(codec.pack(AsyncCollectiveTensor(torch.arange(3)))).tolist() == [0, 1, 2]
+    sharded = DTensor.from_local(torch.ones(3), DeviceMesh("cpu", [0], _init_backend=False, _rank=0))
+    with pytest.raises(TypeError, match=r"call its full_tensor\(\)"):
+        codec.pack(sharded)
 
 
 def test_a_full_disk_is_reported_as_a_507(objects, monkeypatch):

@@ -112,6 +112,9 @@ def call_torchs_collectives(rank, url):
         assert column.tolist() == [3, 3]
         dist.gather(own + 5, parts if rank == 1 else None, dst=1, group=group)
         assert rank != 1 or torch.cat(parts).tolist() == [7, 5, 6]
+        rows = torch.arange(9).view(3, 3)  # how DTensor moves a shard to another dimension on accelerators
+        column = torch.ops._dtensor.shard_dim_alltoall(rows[at : at + 1], 0, 1, group.group_name)
+        assert torch.equal(column, rows[:, at : at + 1])
         dist.barrier(group)
         with pytest.raises(NotImplementedError, match="no send or recv"):
             dist.send(own, members[at - 1], group)
@@ -175,6 +178,22 @@ def reshape(rank, url):
 
 def test_slicing_and_flattening_make_no_group(pool, url):
     pool.run(4, reshape, url)
+
+
+def walk(rank, url):
+    entries = [
+        {"node_names": ["dit"], "ranks": [0, 1], "tp_size": 2, "graph_walks": ["prefill"]},
+        {"node_names": ["dit"], "ranks": [1, 0], "sp_size": 2, "graph_walks": ["decode"]},
+    ]
+    with running(deployment(entries), rank, url) as view:
+        assert view.device_mesh("dit") is view.device_mesh("dit", "prefill")
+        assert view.device_mesh("dit", "decode").mesh.tolist() == [[[1], [0]]]
+        for grid in view.device_mesh("dit"), view.device_mesh("dit", "decode"):  # one transport, two orders
+            assert torch.equal(distribute_tensor(WHOLE, grid, [Shard(0)] * 3).full_tensor(), WHOLE)
+
+
+def test_each_graph_walk_has_its_mesh(pool, url):
+    pool.run(2, walk, url)
 
 
 def be_alone(rank):
