@@ -27,7 +27,7 @@ class Completer(Model[Job]):
         for entry in self.config.node_groups:
             if entry.sp_size > 1 or entry.cfg_size > 1:
                 raise ConfigError("node_groups: a TP plan makes no use of sp_size or cfg_size")
-            if heads % entry.tp_size:  # transformers would load the model, and fail in its first step
+            if heads % entry.tp_size:  # the plan would cut through a head
                 raise ConfigError(f"tp_size: {entry.tp_size} does not divide the {heads} key-value heads")
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.context_length = shape["max_position_embeddings"]

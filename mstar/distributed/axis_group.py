@@ -39,7 +39,7 @@ class AxisGroup(dist.ProcessGroup):
     """
 
     def __init__(self, comm: CommGroup, name: str) -> None:
-        super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg, arg-type]
+        super().__init__(comm.rank, comm.world_size)  # type: ignore[call-arg]
         self.comm = comm
         self._name = name
 
