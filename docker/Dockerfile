@@ -32,7 +32,7 @@ RUN python3 -m venv /opt/venv \
 COPY pyproject.toml README.md ./
 COPY configs configs
 COPY mstar mstar
-RUN pip install --no-cache-dir --constraint constraints.txt ".[postgres]" ${GUARDRAIL:+"$GUARDRAIL"}
+RUN pip install --no-cache-dir --constraint constraints.txt ".[postgres,otel]" ${GUARDRAIL:+"$GUARDRAIL"}
 
 # All that is written goes to /cache, /results, /tmp and /dev/shm, so the rest can be mounted read-only.
 ENV XDG_CACHE_HOME=/cache \

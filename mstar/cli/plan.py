@@ -17,6 +17,13 @@ from mstar.sizes import name_bytes
 
 log = logging.getLogger("mstar")
 
+STEP_KINDS = {
+    "twin": "a twin is a gloo group with the members of a device group, for traffic between their CPUs",
+    "stand_in": "a stand-in is a group of one, made in place of others' twin: torch names groups by count",
+    "device": "a device group carries the model's tensors. Every rank takes part in making it",
+    "mixed": "a mixed group has both back ends, gloo and the device's. Every rank takes part in making it",
+}
+
 
 def plan(
     config: options.ConfigArgument = None,
@@ -167,6 +174,10 @@ def _lines(config: DeploymentConfig, report: dict[str, Any], *, with_steps: bool
         hosts = f"  on host{'s' * (len(domain['hosts']) > 1)} {', '.join(map(str, domain['hosts']))}"
         where = tuples([domain["ranks"]]) + (hosts if len(report["hosts"]) > 1 else "")
         yield f"  domain {domain['domain']}  {where}  {', '.join(domain['nodes'])}"
+    if with_steps and (kinds := {step["kind"] for rank in report["ranks"] for step in rank["steps"]}):
+        yield ""
+        yield "each rank makes its groups in the order below:"
+        yield from (f"  {meaning}" for kind, meaning in STEP_KINDS.items() if kind in kinds)
     for rank in report["ranks"]:
         yield ""
         host = f" on host {rank['host']}" if "host" in rank else ""
