@@ -150,7 +150,7 @@ def test_a_rolling_update_leaves_a_server_that_has_every_job(manifest):
     assert spec["replicas"] > strategy["maxUnavailable"]
     assert volume["persistentVolumeClaim"]["claimName"] == manifest.claim["metadata"]["name"]
     assert manifest.claim["spec"]["accessModes"] == ["ReadWriteMany"]
-    assert "[postgres]" in DOCKERFILE
+    assert "[postgres,otel]" in DOCKERFILE
 
 
 def test_the_grace_period_fits_the_drain(manifest):
