@@ -3,11 +3,14 @@
 import contextlib
 import json
 
+import typer
+
 from mstar.cli import options
 from mstar.cli.check_report import report_text
 
 
 def check(
+    context: typer.Context,
     config: options.ConfigArgument = None,
     config_option: options.ConfigOption = None,
     as_json: options.AsJson = False,
@@ -19,13 +22,14 @@ def check(
     host_index: options.HostIndex = None,
     leader: options.LeaderAddress = None,
     leader_port: options.LeaderPort = 29500,
+    slurm: options.Slurm = False,
     overrides: options.Overrides = None,
     log_level: options.LogLevel = "warning",
 ) -> None:
     """Describe the devices, start the groups with no model, verify and time each, and exit."""
     import asyncio
 
-    from mstar.cli.hosts import find_endpoint
+    from mstar.cli.hosts import apply_slurm, find_endpoint
     from mstar.cluster.errors import Fatal
     from mstar.cluster.follower import Follower
     from mstar.cluster.local import LocalHost
@@ -36,6 +40,7 @@ def check(
     deployment = options.read_config(
         source, overrides, options.builtin_placement_faults, device=device, group_strategy=group_strategy
     )
+    hosts, host_index, leader = apply_slurm(context, slurm, hosts, host_index, leader)
     endpoint = find_endpoint(hosts, host_index, leader, leader_port)
     options.choose_devices(gpus)
     with contextlib.closing(

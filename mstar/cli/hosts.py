@@ -1,10 +1,16 @@
 """The flags and variables that tell a host where the others are."""
 
+import logging
 import os
 import re
 
+import typer
+
+from mstar.cli import slurm
 from mstar.cluster.channel import ControlEndpoint
 from mstar.config import ConfigError
+
+log = logging.getLogger("mstar")
 
 TOKEN = "MSTAR_CLUSTER_TOKEN"
 # Each launcher's variables for a process's number on its host and for their count, and how to start just one.
@@ -30,6 +36,34 @@ def _number_in(variable: str) -> int:
     """Slurm writes 8(x2) for eight tasks on each of two hosts."""
     found = re.match(r"[0-9]{1,9}", os.environ.get(variable, ""))
     return int(found[0]) if found else 0
+
+
+def apply_slurm(
+    context: typer.Context, use_slurm: bool, count: int, index: int | None, leader: str | None
+) -> tuple[int, int | None, str | None]:
+    """--nnodes, --node-rank and --master-addr: the step's with --slurm, and otherwise as they were given."""
+    if not use_slurm:
+        if count == 1 and (nodes := slurm.nodes_in_step()) > 1:
+            log.warning(
+                "this Slurm step has %d nodes, but without --slurm this %s stands alone: "
+                "all its ranks are on this host, and it does not reach the others",
+                nodes,
+                "server" if context.info_name == "serve" else context.info_name,
+            )
+        return count, index, leader
+    step = slurm.read_step()
+    for parameter, flag, variable, given, found in (
+        ("hosts", "--nnodes", "LWS_GROUP_SIZE", count, step.nodes),
+        ("host_index", "--node-rank", "LWS_WORKER_INDEX", index, step.node_id),
+    ):
+        source = context.get_parameter_source(parameter)
+        if source and source.name != "DEFAULT" and given != found:
+            what = f"{variable}={given}" if source.name == "ENVIRONMENT" else f"{flag} {given}"
+            raise ConfigError(f"{what} conflicts with --slurm, whose step gives {flag} {found}: drop one")
+    if step.nodes > 1 and TOKEN not in os.environ:
+        raise ConfigError(f"--slurm: a step of {step.nodes} nodes needs {TOKEN}: export a secret before srun")
+    # --master-addr is no conflict: a node's name in Slurm may not resolve, or may be on the slow network.
+    return step.nodes, step.node_id, leader or step.first_node
 
 
 def find_endpoint(count: int, index: int | None, leader: str | None, port: int) -> ControlEndpoint | None:

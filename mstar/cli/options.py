@@ -46,6 +46,9 @@ LeaderAddress = Annotated[
     str | None, typer.Option("--master-addr", envvar="LWS_LEADER_ADDRESS", help="Where host 0 is.")
 ]
 LeaderPort = Annotated[int, typer.Option("--master-port", min=1, max=65535, help="Host 0's control port.")]
+Slurm = Annotated[
+    bool, typer.Option("--slurm", help="Take --nnodes, --node-rank and --master-addr from srun's step.")
+]
 
 
 def start_logging(level: str) -> None:

@@ -42,6 +42,7 @@ Unused = Annotated[str | None, typer.Option(hidden=True)]
 
 
 def serve(
+    context: typer.Context,
     config: options.ConfigArgument = None,
     config_option: options.ConfigOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -60,6 +61,7 @@ def serve(
     host_index: options.HostIndex = None,
     leader: options.LeaderAddress = None,
     leader_port: options.LeaderPort = 29500,
+    slurm: options.Slurm = False,
     watch_config: Annotated[
         bool, typer.Option("--watch-config", help="Apply edits of the deployment file while serving.")
     ] = False,
@@ -76,7 +78,7 @@ def serve(
     rust_frontend: Annotated[bool, typer.Option("--rust-frontend", hidden=True)] = False,
 ) -> None:
     """Serve a deployment. With no CONFIG, a tiny random Cosmos3 on four CPU processes."""
-    from mstar.cli.hosts import find_endpoint, launcher_advice
+    from mstar.cli.hosts import apply_slurm, find_endpoint, launcher_advice
     from mstar.cluster.local import LocalHost
 
     for number in (signal.SIGINT, signal.SIGTERM):  # until there is something to drain
@@ -95,6 +97,7 @@ def serve(
     }
     if given := [flag for flag, value in unused.items() if value is not None]:
         log.warning("these M* flags have no effect here: %s", ", ".join(given))
+    hosts, host_index, leader = apply_slurm(context, slurm, hosts, host_index, leader)
     if advice := launcher_advice():  # no error, since each copy may have a port and devices of its own
         log.warning("%s", advice)
     api_key = os.environ.get("MSTAR_API_KEY") if api_key is None else api_key
