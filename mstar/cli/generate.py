@@ -1,6 +1,5 @@
 """`mstar generate`: a small client that saves one image, video, sound or chunk of actions."""
 
-import base64
 import contextlib
 import json
 import os
@@ -9,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from mstar.addresses import with_port
 from mstar.cli import client
-from mstar.cli.client import Failure
+from mstar.logs import printable
 
 # By suffix: what makes it, and the `output_format` to ask for.
 OUTPUTS = {
@@ -75,13 +75,14 @@ def generate(
         str | None, typer.Option(envvar="MSTAR_URL", help="In place of --host and --port.")
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="MSTAR_API_KEY", help="The server's key.")] = None,
-    wait: Annotated[float, typer.Option(help="Seconds to wait for a server that is starting or full.")] = 600,
+    wait: Annotated[
+        float, typer.Option(help="Seconds to wait for a server that is starting, full or away.")
+    ] = 600,
 ) -> None:
     """Ask a running server for an image, a video, sound or actions, and save that."""
-    import httpx
+    from mstar.client import MStarClient, MStarError
 
-    url = (url or f"http://{f'[{host}]' if ':' in host else host}:{port}").rstrip("/").removesuffix("/v1")
-    url = url if "://" in url else f"http://{url}"
+    url = url or with_port(host, port)
     if output.suffix.lower() not in OUTPUTS or output.is_dir():
         raise typer.BadParameter(f"name a file that ends in {', '.join(OUTPUTS)}", param_hint="--output")
     if save_actions and not os.access(save_actions.parent, os.W_OK):
@@ -98,8 +99,8 @@ def generate(
         "guidance_scale": guidance,
         "negative_prompt": negative_prompt,
         "seed": seed,
-        "image": _data_uri(image) if image else None,
-        "video": _data_uri(video) if video else None,
+        "image": image,
+        "video": video,
         "condition_video_keep": keep,
         "condition_frame_indexes_vision": condition_frames,
         "generate_sound": sound or None,
@@ -113,14 +114,18 @@ def generate(
     partial = output.with_name(f".{output.name}.partial")
     try:
         partial.touch()  # an unwritable folder shows now, and not after minutes of work
-        with client.connect(url, api_key) as http, client.showing_progress() as show:
-            said = make(http, body, partial, wait, show)
+        with client.showing_progress() as show:
+            progress = client.Progress(show)
+            with MStarClient(
+                url, None, api_key, retry_for=max(0, wait), on_retry=progress.on_retry
+            ) as server:
+                said = make(server, str(body.pop("prompt")), body, partial, progress)
         partial.replace(output)
         _save_actions(said, save_actions)
-    except (Failure, httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-        failure = client.explain(error, url, output)
-        typer.echo(f"error: {failure}", err=True)
-        raise typer.Exit(failure.exit_code) from None
+    except (MStarError, OSError, TypeError, ValueError) as error:
+        message, exit_code = client.explain(error, output)
+        typer.echo(f"error: {printable(message)}", err=True)
+        raise typer.Exit(exit_code) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -142,11 +147,6 @@ def _save_actions(said: dict[str, Any], file: Path | None) -> None:
     elif "action" in said or file:
         why = "--save-actions would keep its actions" if not file else f"it made no actions to save in {file}"
         typer.echo(f"notice: {why}", err=True)
-
-
-def _data_uri(file: Path) -> str:
-    """The server tells the format from the bytes."""
-    return f"data:application/octet-stream;base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def _field(assignment: str) -> tuple[str, object]:

@@ -1,4 +1,4 @@
-"""Existing clients against one real server: the openai package, M*'s form route and `mstar generate`."""
+"""Clients against one real server: the openai package, M*'s form route, and our own two."""
 
 import base64
 import io
@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from mstar import MStarClient, MStarError
 from test.support.cosmos3 import assert_same_pixels, checkpoint, encoded, frames_of, photo, reference
 from test.support.ranks import held_port
 from test.support.server import MSTAR, Server, environment, run_mstar
@@ -138,6 +139,27 @@ def test_m_stars_form_route_answers_once_with_an_image(server):
     [image] = server.http.post("/generate", data=form).json()["outputs"]["image"]
     theirs = expected("a fox", seed=image["metadata"]["seed"])
     assert_same_pixels(frames_of(base64.b64decode(image["data"])), theirs)
+
+
+def test_the_python_client_gets_images_and_videos(server, tmp_path):
+    (first := tmp_path / "first.png").write_bytes(encoded(photo()))
+    clip = {"seed": 4, "output_format": "npy", "num_frames": 5}
+    with MStarClient(server.url, api_key=KEY) as ours:
+        assert ours.health()
+        png = ours.generate_image("a fox", seed=3)
+        assert_same_pixels(frames_of(png), expected("a fox", seed=3))
+        assert ours.generate(text="a fox", seed=3).images == [png]
+        video = ours.generate_video("a fox", image=first, **clip)
+        assert_same_pixels(frames_of(video), expected("a fox", seed=4, num_frames=5, image=photo()))
+        [chunk] = ours.stream(text="a fox", images=first, output_modalities=("video",), **clip)
+        assert chunk.data == video
+        with pytest.raises(MStarError) as caught:
+            ours.generate_image("a fox", guidance=3)
+    assert (caught.value.status, caught.value.code, caught.value.param) == (
+        400,
+        "unknown_parameter",
+        "guidance",
+    )
 
 
 def test_the_command_saves_an_image_and_a_video(server, client, tmp_path):

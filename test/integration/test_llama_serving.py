@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from mstar import MStarClient
 from test.support import llama
 from test.support.server import ROOT, Server
 
@@ -169,3 +170,15 @@ def test_the_machinery_does_not_know_this_family():
         assert files
         for file in files:
             assert not re.search(r"(?i)llama|qwen|\bLLM\b", ast.unparse(ast.parse(file.read_text()))), file
+
+
+def test_the_python_client_chats_streams_and_cancels(server):
+    with MStarClient(server.url) as client:
+        text = client.chat("hello", max_tokens=6).text
+        assert text and text == client.chat([{"role": "user", "content": "hello"}], max_tokens=6).text
+        assert text == "".join(chunk.text for chunk in client.chat("hello", stream=True, max_tokens=6))
+        endless = client.stream(text="hello", max_tokens=ENDLESS)
+        next(endless)
+        wait_for_requests(server, 1)
+        endless.close()
+        wait_for_requests(server, 0)

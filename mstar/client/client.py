@@ -1,0 +1,242 @@
+"""`MStarClient`."""
+
+import base64
+import contextlib
+import io
+import math
+import uuid
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, Self, overload
+
+import httpx
+
+from mstar.addresses import is_this_machine
+from mstar.client import videos
+from mstar.client.bodies import Uploads, form_parts, json_body
+from mstar.client.call import CONNECT_S, Call, Patience, TryAgain, read_json
+from mstar.client.errors import MStarError
+from mstar.client.results import Chunk, FilePath, GenerateResult, ImageChunk, read_chunk
+from mstar.client.retries import Effect
+from mstar.client.streams import stream_chunks
+from mstar.client.videos import Job, OnProgress
+
+Chunks = Generator[Chunk, None, None]
+Names = str | Sequence[str] | None
+
+
+class MStarClient:
+    """A client for one server, which threads may share.
+
+    `timeout` is the seconds that a call may take with all its tries, or None for no limit. A stream or a job
+    may take longer, as long as it gets further within each `timeout`. `retry_for` stops the retries sooner.
+    `on_retry` gets each error that will be tried again, and may raise to give up.
+    """
+
+    def __init__(
+        self,
+        base_url: str = "http://127.0.0.1:8000",
+        timeout: float | None = 600,
+        api_key: str | None = None,
+        *,
+        retry_for: float | None = None,
+        on_retry: Callable[[MStarError], object] | None = None,
+    ) -> None:
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout}")
+        if retry_for is not None and not retry_for >= 0:
+            raise ValueError(f"retry_for must be 0 or more seconds, not {retry_for}")
+        if not (api_key := (api_key or "").strip()).isprintable():
+            raise ValueError("the API key has a control character")
+        url = _server_url(base_url)
+        self.base_url = str(url)
+        self._patience = Patience(timeout or math.inf, math.inf if retry_for is None else retry_for, on_retry)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)  # the server has the queue
+        self._http = httpx.Client(
+            base_url=url,
+            headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
+            limits=limits,
+            # With a transport it ignores http_proxy. A proxy would see the key, and has its own loopback.
+            transport=httpx.HTTPTransport(limits=limits) if is_this_machine(url.host) else None,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def health(self) -> bool:
+        """Whether the server takes requests now. It asks once."""
+        wait_s = min(self._patience.timeout_s, CONNECT_S)
+        try:
+            with self._call().reply(Effect.READS, "GET", "/health", wait_s) as reply:
+                reply.read()
+        except (MStarError, TryAgain):
+            return False
+        return True
+
+    @overload
+    def generate(self, text: str | None = None, *, stream: Literal[True], **fields: Any) -> Chunks: ...
+    @overload
+    def generate(
+        self, text: str | None = None, *, stream: Literal[False] = False, **fields: Any
+    ) -> GenerateResult: ...
+    @overload
+    def generate(
+        self, text: str | None = None, *, stream: bool, **fields: Any
+    ) -> GenerateResult | Chunks: ...
+
+    def generate(
+        self,
+        text: str | None = None,
+        *,
+        images: Uploads = None,
+        video: Uploads = None,
+        audio: Uploads = None,
+        output_modalities: Names = None,
+        input_modalities: Names = None,
+        stream: bool = False,
+        request_id: str | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        **fields: Any,
+    ) -> GenerateResult | Chunks:
+        """Any model's outputs: by default text, or an image from a model that writes none.
+
+        `fields` are the model's own. One whose name is taken here goes in `model_kwargs`.
+        """
+        call = self._call(request_id)
+        texts = {
+            "text": text,
+            "input_modalities": _joined(input_modalities),
+            "streaming": "true" if stream else "false",
+            "request_id": request_id,
+        }
+        uploads = {"image": images, "video": video, "audio": audio}
+        parts = form_parts(texts, uploads, (model_kwargs or {}) | fields)
+
+        def ask_for(modalities: str) -> Iterator[Chunk]:
+            body = {"files": [("output_modalities", (None, modalities.encode())), *parts]}
+            if stream:
+                return stream_chunks(call, body)
+            return iter(call.request(Effect.GENERATES, "POST", "/generate", _read_outputs, **body))
+
+        def chunks() -> Chunks:
+            try:
+                yield from ask_for(_joined(output_modalities) or "text")
+            except MStarError as error:
+                if output_modalities or error.param != "output_modalities":
+                    raise
+                yield from ask_for("image")
+
+        return chunks() if stream else GenerateResult(list(chunks()), call.request_id)
+
+    def stream(self, text: str | None = None, **fields: Any) -> Chunks:
+        """`generate`, a chunk at a time. Closing it cancels the work."""
+        return self.generate(text, stream=True, **fields)
+
+    @overload
+    def chat(self, prompt: str | Sequence[Any], *, stream: Literal[True], **fields: Any) -> Chunks: ...
+    @overload
+    def chat(
+        self, prompt: str | Sequence[Any], *, stream: Literal[False] = False, **fields: Any
+    ) -> GenerateResult: ...
+
+    def chat(
+        self, prompt: str | Sequence[Any], *, stream: bool = False, **fields: Any
+    ) -> GenerateResult | Chunks:
+        """The reply to a user's message, or to a list of messages in OpenAI's form."""
+        said: dict[str, Any] = {"text": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
+        return self.generate(stream=stream, **{"output_modalities": "text", **fields, **said})
+
+    def generate_image(self, prompt: str, **fields: Any) -> bytes:
+        """A PNG file, or what `output_format` names."""
+        return self.generate_images(prompt, **{"n": 1, **fields})[0].data
+
+    def generate_images(
+        self, prompt: str, *, request_id: str | None = None, **fields: Any
+    ) -> list[ImageChunk]:
+        """`n` images, each with its seed in `metadata`."""
+        route, body = "/v1/images/generations", json_body(prompt, fields)
+        return self._call(request_id).request(Effect.GENERATES, "POST", route, _read_images, **body)
+
+    def generate_video(
+        self, prompt: str, *, on_progress: OnProgress = None, request_id: str | None = None, **fields: Any
+    ) -> bytes:
+        """Runs a job, and gives its mp4. `on_progress` gets the job at each change. Ctrl-C cancels it."""
+        file = io.BytesIO()
+        videos.run(self._call(request_id), json_body(prompt, fields), file, on_progress)
+        return file.getvalue()
+
+    def save_video(
+        self,
+        prompt: str,
+        path: FilePath,
+        *,
+        on_progress: OnProgress = None,
+        request_id: str | None = None,
+        **fields: Any,
+    ) -> Job:
+        """`generate_video` into a file. It gives the job, which has the seed and any actions."""
+        with _whole_file(path) as file:
+            return videos.run(self._call(request_id), json_body(prompt, fields), file, on_progress)
+
+    def create_video(self, prompt: str, *, request_id: str | None = None, **fields: Any) -> Job:
+        return videos.create(self._call(request_id), json_body(prompt, fields))
+
+    def wait_for_video(self, job_id: str, *, on_progress: OnProgress = None) -> Job:
+        """The completed job. It is left on the server, whatever happens."""
+        return videos.wait(self._call(), job_id, on_progress)
+
+    def download_video(self, job_id: str, path: FilePath) -> None:
+        with _whole_file(path) as file:
+            videos.download(self._call(), job_id, file)
+
+    def delete_video(self, job_id: str) -> None:
+        """Cancels the job, or removes its result. One that is already gone is no error."""
+        videos.delete(self._call(), job_id)
+
+    def _call(self, request_id: str | None = None) -> Call:
+        return Call(self._http, self._patience, request_id)
+
+
+def _server_url(given: str) -> httpx.URL:
+    """An address without a scheme will do, and so will the base URL of an OpenAI client."""
+    try:
+        url = httpx.URL((given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1"))
+    except httpx.InvalidURL as error:
+        raise ValueError(f"cannot use the URL {given}: {error}") from None
+    if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
+        raise ValueError(f"cannot use the URL {given}: give one such as http://127.0.0.1:8000")
+    return url
+
+
+def _joined(names: Names) -> str | None:
+    return names if names is None or isinstance(names, str) else ",".join(names)
+
+
+def _read_outputs(reply: httpx.Response) -> list[Chunk]:
+    outputs = read_json(reply)["outputs"]
+    return [read_chunk(modality, output) for modality in outputs for output in outputs[modality]]
+
+
+def _read_images(reply: httpx.Response) -> list[ImageChunk]:
+    pictures = read_json(reply)["data"]
+    return [ImageChunk("image", base64.b64decode(each.pop("b64_json")), each) for each in pictures]
+
+
+@contextlib.contextmanager
+def _whole_file(path: FilePath) -> Iterator[BinaryIO]:
+    """An unwritable path shows before the work, and an old file stays until the new one is whole."""
+    if (target := Path(path)).is_dir():
+        raise IsADirectoryError(f"{target} is a folder")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
