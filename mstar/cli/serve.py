@@ -135,7 +135,9 @@ def serve(
     with (
         _listen(host, port) as listener,
         contextlib.closing(
-            LocalHost.start(model.config, host_index or 0, hosts, share_devices=share_devices)
+            LocalHost.start(
+                model.config, host_index or 0, hosts, share_devices=share_devices, ignore_sigterm=slurm
+            )
         ) as local,
     ):
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:

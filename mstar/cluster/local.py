@@ -101,6 +101,7 @@ class LocalHost:
         *,
         with_model: bool = True,
         share_devices: bool = False,
+        ignore_sigterm: bool = False,
     ) -> Self:
         """Start the template, which goes on to find the devices and the checkpoint. Call `close` later."""
         ranks = list(Layout.of(config).ranks_by_host(host_count)[index])
@@ -118,6 +119,7 @@ class LocalHost:
             weights.descriptors if weights else None,
             folder.file_record.fileno(),
             _working_folder(),
+            ignore_sigterm,
         )
         launcher = Launcher.start(setup)
         launcher.send(Prepare())

@@ -22,6 +22,7 @@ class HostSetup(Struct, frozen=True):
     weight_store: tuple[int, int] | None = None  # its descriptors, which the template and the ranks inherit
     file_record: int | None = None  # likewise
     working_folder: str | None = None  # the server's, when it started
+    ignore_sigterm: bool = False  # Slurm sends it to every process of a step, and a drain needs the ranks
 
     @property
     def descriptors(self) -> list[int]:

@@ -55,6 +55,8 @@ class Template:
         signal.signal(processes.SERVER_DIED, lambda *_: self._leave(parent))
         processes.signal_on_parent_death(processes.SERVER_DIED, parent)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would have the ranks ignore
+        if self._setup.ignore_sigterm:  # the ranks inherit this, and are always ended with SIGKILL
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         processes.name_process("mstar-template")
         processes.pass_on_exec(self._setup.descriptors, passed=False)
         configure_logging(self._setup.log_level)

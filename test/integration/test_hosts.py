@@ -88,6 +88,25 @@ def test_two_hosts_serve_recover_and_drain_together(start, tmp_path):
     assert (leader.wait_exit(), follower.wait_exit()) == (0, 0)
 
 
+def test_a_slurm_step_drains_though_every_process_is_signalled(tmp_path):
+    config, given = deployment(), ("--slurm", "--master-port", free_port())
+
+    def node(index):
+        step = {"SLURM_STEP_NODELIST": "127.0.0.[1-2]", "SLURM_NODEID": str(index)}
+        return Server(config, tmp_path, *given, env=TOKEN | step, healthy=False)
+
+    with node(0) as leader, node(1) as follower:
+        leader.wait_healthy()
+        running, release = hold_request(leader, tmp_path, rank=2)
+        for process in (*leader.descendants(), *follower.descendants(), leader.process, follower.process):
+            process.terminate()
+        leader.wait_for_health("draining")
+        release()
+        assert_right(running.result())
+        assert (leader.wait_exit(), follower.wait_exit()) == (0, 0)
+        assert "SIGTERM" not in leader.log + follower.log
+
+
 def test_a_follower_outlives_its_leader_and_joins_the_next(start, tmp_path):
     config = deployment(heartbeat_timeout_s=2)
     address = "::1" if has_ipv6() else "127.0.0.1"
