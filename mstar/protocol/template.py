@@ -23,6 +23,7 @@ class HostSetup(Struct, frozen=True):
     file_record: int | None = None  # likewise
     working_folder: str | None = None  # the server's, when it started
     logs_json: bool = False
+    ignore_sigterm: bool = False  # Slurm sends it to every process of a step, and a drain needs the ranks
 
     @property
     def descriptors(self) -> list[int]:
