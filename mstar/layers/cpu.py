@@ -51,12 +51,10 @@ def prefers_column_major(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.float32
 
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # asked once: the call would break a compiled graph
-
-
 def fast_conv3d(x: Tensor) -> contextlib.AbstractContextManager[object]:
     """A context that sends 3-D convolutions to oneDNN, if it is faster for inputs like `x`."""
-    if x.is_cpu and x.dtype == torch.float32 and _HAS_ONEDNN:
+    is_eager = not torch.compiler.is_dynamo_compiling()  # a compiler picks its own kernels
+    if is_eager and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         return _OneDnnConv3d()
     return contextlib.nullcontext()
 

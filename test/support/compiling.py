@@ -12,8 +12,8 @@ class CountingBackend:
         self.graphs, self.runs = [], 0
 
     def __call__(self, graph, inputs):
-        self.graphs.append(graph)
         compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        self.graphs.append(graph)  # only now: torch abandons a first try to fix the floats in it
 
         def run(*args):
             self.runs += 1

@@ -12,6 +12,7 @@ from typing import Any
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from mstar.models.diffusion.uploads import container_of
@@ -66,13 +67,14 @@ def _decode(
             f"{needed} frames would have to be decoded from a keyframe, which is more than the "
             f"{max_frames} of limits.max_input_frames"
         )
-    done = 0
+    done, converter = 0, VideoReformatter()  # unlike a frame's own, its threads end with it
     for frame in (frame for packet in [*packets[start:], None] for frame in codec.decode(packet)):
         _check_size(frame.width, frame.height, max_pixels)  # a stream can change it half-way
         if frame.pts is None or frame.pts >= first:
             if frame.is_corrupt:
                 break
-            yield Image.fromarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+            pixels = converter.reformat(frame, format="rgb24").to_ndarray()
+            yield Image.fromarray(np.rot90(pixels, round(frame.rotation / 90)))
             if (done := done + 1) == count:
                 return
     raise BadClip(f"the file is broken: only {done} of the {count} frames that are needed can be decoded")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -58,11 +58,16 @@ def _write_mp4(path: Path, frames: Frames, fps: float, sound: Sound | None) -> N
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.color_range = ColorRange.MPEG
         waiting = deque(_encode_sound(container, sound) if sound else ())
+        # A frame's own reformat() leaves a pool of threads behind, on which a later fork hangs.
+        converter = VideoReformatter()
         for index, pixels in enumerate(frames):
             while waiting and waiting[0].pts * waiting[0].time_base <= index / rate:
                 container.mux(waiting.popleft())  # beside its frames, for a player that is still downloading
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            frame = converter.reformat(
+                av.VideoFrame.from_ndarray(pixels, "rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
             )
             container.mux(stream.encode(frame))
         container.mux([*stream.encode(), *waiting])

@@ -1,16 +1,21 @@
 """Clips as people have them, and as they should not be."""
 
+import gc
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
+import psutil
 import pytest
 
 from mstar.config import Limits
 from mstar.models import Refused
 from mstar.models.diffusion import clip
 from mstar.models.diffusion.clip_check import check_clip, reading_of
+from mstar.models.diffusion.media import write_media
 from test.support.clips import LOSSLESS, encode, moving
+from test.support.server import wait_until
 
 FRAMES = moving(24, 96, 64)
 X265 = {"x265-params": "log-level=none:keyint=8:open-gop=1:pools=none:crf=10"}
@@ -109,3 +114,19 @@ def test_the_check_gives_the_size_or_a_refusal_and_keeps_to_its_time():
         check_clip(data, reading_of(25, False, limits), 60)
     with pytest.raises(Refused, match=r"longer than the 0.001 s of limits.max_decode_s"):
         check_clip(data, reading_of(5, False, limits), 0.001)
+
+
+def test_writing_and_reading_a_clip_leaves_no_threads_for_a_fork_to_hang_on(tmp_path):
+    def threads():
+        return {each.id for each in psutil.Process().threads()}
+
+    def write_and_read():
+        before = threads()
+        write_media(tmp_path / "clip", np.asarray(FRAMES), "mp4", 24, 100)
+        data = (tmp_path / "clip").read_bytes()
+        assert len(list(clip.read_frames(data, 5, from_end=False, max_pixels=10**6, max_frames=99))) == 5
+        gc.collect()
+        wait_until(lambda: threads() <= before, "the end of FFmpeg's threads")
+
+    with ThreadPoolExecutor(1) as fresh_thread:
+        fresh_thread.submit(write_and_read).result()
