@@ -71,11 +71,11 @@ def _app_with_probes(process: HostProcess, settings: HttpSettings, is_crowded: C
         version=__version__,
         docs_url=None,
         redoc_url=None,
-        root_path=settings.root_path,
         servers=[{"url": settings.root_path}] if settings.root_path else None,
     )
     app.state.process, app.state.budget = process, BodyBudget(limits)
-    app.add_middleware(RequestGuard, settings.api_key, limits, app.state.budget, is_crowded)
+    app.state.root_path = settings.root_path
+    app.add_middleware(RequestGuard, settings, limits, app.state.budget, is_crowded)
     if settings.allowed_origins:  # outside the guard, since a preflight carries no key
         app.add_middleware(
             CORSMiddleware,

@@ -112,7 +112,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             body = bytes(error_response(Refused(f"the request is not valid HTTP: {self.conn.fault}")).body)
             head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
-            is_new = self.conn.our_state is h11.IDLE
+            is_new = self.cycle is None or self.cycle.response_complete
             request_id = self._recorder.record_malformed(None if is_new else cast(Scope, self.cycle.scope))
             head += b"x-request-id: %s\r\n" % request_id.encode()
             self.transport.write(b"%scontent-length: %d\r\n\r\n%s" % (head, len(body), body))

@@ -15,6 +15,7 @@ from mstar.server.body import Body, too_large
 from mstar.server.budget import BodyBudget
 from mstar.server.errors import refusal_response
 from mstar.server.health import PROBES
+from mstar.server.settings import HttpSettings
 
 MONITORED_ROUTES = frozenset({*PROBES, "/metrics"})
 OPEN_ROUTES = MONITORED_ROUTES | {"", "/", "/docs"}
@@ -31,19 +32,19 @@ class RequestGuard:
     def __init__(
         self,
         app: ASGIApp,
-        api_key: str | None,
+        settings: HttpSettings,
         limits: Callable[[], Limits],
         budget: BodyBudget,
         is_crowded: Callable[[], bool],
     ) -> None:
-        self._app = app
+        self._app, self._root_path, api_key = app, settings.root_path, settings.api_key
         self._key_digest = None if api_key is None else hashlib.sha256(os.fsencode(api_key)).digest()
         self._limits, self._budget, self._is_crowded = limits, budget, is_crowded
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        prefix = scope.get("root_path", "")  # with it in the path, redirects lead back through the proxy
+        prefix = scope["root_path"] = self._root_path  # in the path too, for redirects through the proxy
         route = path_within_root(scope["path"], prefix)
         headers = Headers(scope=scope)
         declared, limit = int(headers.get("content-length", 0)), self._limits().max_body_bytes

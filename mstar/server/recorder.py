@@ -80,7 +80,8 @@ class Recorder:
     def _begin(self, scope: Scope) -> Trail:
         headers, method = Headers(scope=scope), scope["method"] if scope["method"] in METHODS else "OTHER"
         trail = Trail(
-            route=self._route_of(path_within_root(scope["path"], self.app.root_path), method), method=method
+            route=self._route_of(path_within_root(scope["path"], self.app.state.root_path), method),
+            method=method,
         )
         if SAFE_ID.fullmatch(given := headers.get("x-request-id", "")):
             trail.request_id = given

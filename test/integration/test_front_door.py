@@ -27,7 +27,7 @@ def server(tmp_path_factory):
     folder, command = tmp_path_factory.mktemp("door"), wire.with_descriptors(1024)
     with Server(config, folder, *flags, api_key="key", command=command) as server:
         yield server
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log and "DeprecationWarning" not in server.log
 
 
 def upload(server, size, *more):

@@ -44,6 +44,35 @@ class Reached(Exception):
     pass
 
 
+_RESULT_LAYOUTS = {}
+
+
+def _layout(x):
+    return (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else repr(x)
+
+
+def _quickly(func, args, kwargs, tensors):
+    """Most meta kernels are Python, and slow. A new tensor's layout follows from the arguments' layouts."""
+    if not tensors or not all(each.is_meta for each in tensors) or func._schema.is_mutable:
+        return func(*args, **kwargs)
+    flat = (item for each in (*args, *kwargs.values()) for item in _items(each))
+    key = func, *kwargs, *map(_layout, flat)
+    if known := _RESULT_LAYOUTS.get(key):
+        return torch.empty_strided(*known[:2], dtype=known[2], device=META)
+    result = func(*args, **kwargs)
+    if isinstance(result, torch.Tensor) and result.is_meta:
+        storage = result.untyped_storage()
+        if storage.nbytes() == result.nbytes and all(
+            each.untyped_storage() is not storage for each in tensors
+        ):
+            _RESULT_LAYOUTS[key] = _layout(result)
+    return result
+
+
+def _items(argument):
+    return (*argument, "end") if isinstance(argument, list | tuple) else (argument,)
+
+
 class StrictMeta(TorchDispatchMode):
     """Refuses ops that mix devices, counts reads back to the host, and follows the device's memory.
 
@@ -70,7 +99,7 @@ class StrictMeta(TorchDispatchMode):
                 raise MisplacedTensor(
                     f"{func} got a CPU tensor of {list(stray[0].shape)} beside the device's"
                 )
-        result = func(*args, **kwargs)
+        result = _quickly(func, args, kwargs, tensors)
         self._follow(tensors, result)
         self.peak_bytes = max(self.peak_bytes, self.live_bytes + self._workspace(name, args, result))
         return result
