@@ -26,13 +26,21 @@ class OnDevice:
         self.rank, self.world_size, self.group_members = group.rank, group.world_size, group.group_members
         self.seen = set()
 
+    def _moved(self, collective, x):
+        self.seen.add((collective, x.dtype if x.numel() else "empty"))
+        storage = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+        return storage.to(self._device, copy=True).as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def exchange(self, sends, shapes, like):
+        sends = {peer: self._moved("exchange", x) for peer, x in sends.items()}
+        received = self._group.exchange(sends, shapes, like.to(self._device))
+        assert all(x.device == self._device for x in received.values())
+        return {peer: x.cpu() for peer, x in received.items()}
+
     def __getattr__(self, collective):
         def call(x, *args):
-            storage = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
-            moved = storage.to(self._device, copy=True).as_strided(x.shape, x.stride(), x.storage_offset())
-            result = getattr(self._group, collective)(moved, *args)
+            result = getattr(self._group, collective)(self._moved(collective, x), *args)
             assert result.device == self._device
-            self.seen.add((collective, x.dtype if x.numel() else "empty"))
             if any(isinstance(sizes, list) and 0 in sizes and any(sizes) for sizes in args):
                 self.seen.add((collective, "uneven"))
             return result.cpu()
