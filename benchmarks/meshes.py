@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -101,7 +102,7 @@ def _sent_mb(server: Server, prompt: str) -> float:
 
 
 def _products(folder: Path) -> Callable[[], float]:
-    """Times the products of REQUEST's denoising, attention's too, on all cores and with nothing between."""
+    """Times the products of REQUEST's denoising, attention's too, on all cores and the faster BLAS."""
     config = Architecture.read(folder).transformer
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     width, projected = heads * config.head_dim, (heads + 2 * config.num_key_value_heads) * config.head_dim
@@ -116,15 +117,16 @@ def _products(folder: Path) -> Callable[[], float]:
         scores = torch.randn(heads, TOKENS, config.head_dim), torch.randn(heads, config.head_dim, keys)
         values = torch.randn(heads, TOKENS, keys), torch.randn(heads, keys, config.head_dim)
         passes += pairs + [scores, values] * config.num_hidden_layers
-    work = [(a, b, a @ b) for a, b in passes]
+    tensors = [(a, b, a @ b) for a, b in passes]
+    arrays = [[x.numpy() for x in each] for each in tensors]
 
-    def seconds() -> float:
+    def seconds(matmul: Callable[..., object], work: list[Any]) -> float:
         began = time.perf_counter()
         for a, b, result in work * REQUEST["num_inference_steps"]:
-            torch.matmul(a, b, out=result)
+            matmul(a, b, out=result)
         return time.perf_counter() - began
 
-    return seconds
+    return lambda: min(seconds(np.matmul, arrays), seconds(torch.matmul, tensors))
 
 
 if __name__ == "__main__":

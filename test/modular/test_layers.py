@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from mstar.config import DeploymentConfig
 from mstar.distributed import CommGroup, GlobalParallelConfig
 from mstar.layers.attention import Heads
+from mstar.layers.cpu import MANY_TOKENS, fast_conv3d
 from mstar.layers.linear import FEW_TOKENS, Linear, RowLinear, product
 from mstar.layers.mlp import MLP
 from mstar.layers.norm import RMSNorm
@@ -201,7 +202,7 @@ def test_a_rotation_multiplies_by_a_complex_phase(threads):
     )
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 4, max(FEW_TOKENS), max(FEW_TOKENS) + 1])
+@pytest.mark.parametrize("tokens", [0, 1, 4, max(FEW_TOKENS), max(FEW_TOKENS) + 1, MANY_TOKENS])
 def test_a_product_is_the_same_whichever_blas_makes_it(tokens, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     x, weight, bias = (
@@ -281,3 +282,12 @@ def test_a_subclass_need_not_call_the_constructor():
             self.weight, self.bias = 2 * torch.eye(3), None
 
     assert Doubling()(torch.ones(1, 3)).tolist() == [[2, 2, 2]]
+
+
+@pytest.mark.parametrize("options", [{}, {"dim": -1}, {"p": 1}, {"eps": 2.0}])
+def test_the_fast_norm_is_torchs(options):
+    x = noise(1, 5, 2, 3, 4)
+    x[..., 0] = 0
+    with fast_conv3d(x):
+        ours = F.normalize(x, **options)
+    torch.testing.assert_close(ours, F.normalize(x, **options))
