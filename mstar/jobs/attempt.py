@@ -12,10 +12,10 @@ from msgspec import DecodeError
 
 from mstar.conductor.conductor import Conductor
 from mstar.jobs.access import StoreAccess
-from mstar.jobs.folder import is_out_of_room
 from mstar.jobs.records import DatabaseAway, Failure, JobRecord, Report
 from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
 from mstar.models import Output, Refused
+from mstar.models.model import is_out_of_room
 from mstar.protocol.hosts import SERVING_STATUSES
 from mstar.scheduler.errors import CLIENT_CLOSED
 from mstar.scheduler.intake import restore_job

@@ -1,7 +1,6 @@
 """The store's files. Only the attempt that a name carries ever writes it, so no two servers collide."""
 
 import contextlib
-import errno
 import os
 import re
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from mstar.jobs.records import JOB_ID, Claim, JobRecord
+from mstar.models.model import is_out_of_room
 
 ROOT = "mstar-jobs"  # all that we write in `results.folder` is under this
 NAME = re.compile(rf"({JOB_ID})\.([0-9]{{1,9}})\.(input|snapshot|result)(\.partial)?")
@@ -70,10 +70,6 @@ class JobFolder:
 
     def files(self) -> list[JobFile]:
         return [*_files_in(self._work), *_files_in(self._results)]
-
-
-def is_out_of_room(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_orphan(file: JobFile, job: JobRecord | None) -> bool:

@@ -15,10 +15,10 @@ from prometheus_client import Gauge
 from mstar.conductor.conductor import Conductor
 from mstar.config import ConfigError
 from mstar.jobs.access import QUERY_TIMEOUT_S, StoreAccess
-from mstar.jobs.folder import is_out_of_room
 from mstar.jobs.records import JOB_ID, DatabaseAway, JobInput, JobRecord, NewJob
 from mstar.jobs.runner import JobRunner
 from mstar.models import Refused
+from mstar.models.model import is_out_of_room
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Job
 from mstar.scheduler.trail import Trail

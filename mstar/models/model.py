@@ -32,9 +32,13 @@ class Refused(Exception):
         self.code = code
 
 
+def is_out_of_room(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def status_of_failure(error: Exception) -> int:
     """The HTTP status for an error in making or storing a result: 507 for a full disk, else 500."""
-    return 507 if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else 500
+    return 507 if is_out_of_room(error) else 500
 
 
 @dataclass(frozen=True)
