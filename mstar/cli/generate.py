@@ -88,6 +88,7 @@ def generate(
     if save_actions and not os.access(save_actions.parent, os.W_OK):
         raise typer.BadParameter(f"cannot write in {save_actions.parent}", param_hint="--save-actions")
     make, output_format = OUTPUTS[output.suffix.lower()]
+    implied_mode = "forward_dynamics" if actions else "policy" if save_actions or domain else None
     given = {
         "prompt": prompt,
         "output_format": output_format,
@@ -104,7 +105,7 @@ def generate(
         "condition_video_keep": keep,
         "condition_frame_indexes_vision": condition_frames,
         "generate_sound": sound or None,
-        "action_mode": action_mode or ("forward_dynamics" if actions else None),
+        "action_mode": action_mode or implied_mode,
         "domain_name": domain,
         "action_chunk_size": chunk,
         "action": _read_actions(actions) if actions else None,

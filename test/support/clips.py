@@ -17,14 +17,14 @@ def moving(count, width=70, height=50):
 
 
 def encode(frames, container="mp4", codec="libx264", pix_fmt="yuv420p", options=None, **extras):
-    """`extras` are `times` in ms, `rotation`, `has_sound` and `muxer`, which has the container's options."""
+    """`extras` are `times` in ms, `rotation`, `is_mirrored`, `has_sound` and the `muxer`'s options."""
     file = io.BytesIO() if "path" not in extras else str(extras["path"])
     with av.open(file, "w", format=container, options=extras.get("muxer", {})) as out:
         stream = out.add_stream(codec, rate=10, options=options or {})
         (stream.width, stream.height), stream.pix_fmt = frames[0].size, pix_fmt
         stream.codec_context.time_base = Fraction(1, 1000)
         if "rotation" in extras:
-            stream.set_display_rotation(extras["rotation"])
+            stream.set_display_rotation(extras["rotation"], hflip=extras.get("is_mirrored", False))
         if extras.get("has_sound"):
             track = out.add_stream("libopus" if container == "webm" else "aac", rate=48000, layout="mono")
             noise = np.random.default_rng(0).integers(-999, 999, (1, 4800 * len(frames)), dtype=np.int16)

@@ -190,7 +190,7 @@ class Cosmos3(Model[Job]):
 
     def describe(self, job: Job) -> Mapping[str, Any]:
         settings = job.settings
-        seconds = settings.seconds or round(settings.num_frames / settings.fps, 3)
+        seconds = settings.seconds or round(settings.output_frames / settings.fps, 3)
         described = {
             "size": settings.size,
             "seconds": f"{seconds:g}",

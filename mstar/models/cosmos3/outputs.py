@@ -7,7 +7,6 @@ from typing import Any
 
 from mstar.models.cosmos3.actions import DOMAINS
 from mstar.models.cosmos3.job import Job
-from mstar.models.diffusion.wan.config import frames_in
 from mstar.models.model import Output
 
 
@@ -19,7 +18,7 @@ def outputs_of(
     if job.modality and frames:
         metadata = shared | {"output_format": settings.output_format, "size": settings.size}
         if job.modality == "video":
-            metadata |= {"num_frames": frames_in(settings.latent_frames), "fps": settings.fps}
+            metadata |= {"num_frames": settings.output_frames, "fps": settings.fps}
         if actions:
             rows = struct.iter_unpack(f"<{_width_of(job, actions)}f", actions)
             data = [list(row[: settings.raw_action_dim]) for row in rows]

@@ -232,7 +232,10 @@ def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
             raise Refused(f"{name}: should be a JSON object, but is {bounded_json.excerpt(extras)}", name)
         if misplaced := sorted(extras.keys() & {"prompt", "seed", "n", "model"}):
             raise Refused(f"{name}: send {misplaced[0]} beside it, and not in it", name)
-        merged |= {key: value for key, value in extras.items() if value is not None}
+        given = {key: value for key, value in extras.items() if value is not None}
+        if given.keys() & (sound_fields := {"generate_sound", *SOUND_ALIASES}):
+            merged = {key: value for key, value in merged.items() if key not in sound_fields}
+        merged |= given
     return merged
 
 

@@ -9,7 +9,7 @@ from mstar.config import ConfigError, DeploymentConfig, Limits
 from mstar.models.cosmos3.actions import Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params, is_set
-from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, latent_frames_in
+from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, frames_in, latent_frames_in
 from mstar.models.model import Refused
 
 FORMATS = {"image": ("png", "jpeg", "webp"), "video": ("mp4", "npy")}
@@ -88,6 +88,11 @@ class Settings:
     @property
     def latent_frames(self) -> int:
         return latent_frames_in(self.num_frames)
+
+    @property
+    def output_frames(self) -> int:
+        """Fewer than `num_frames` for a chunk of actions that does not fill its last latent frame."""
+        return frames_in(self.latent_frames)
 
 
 KINDS = {

@@ -5,19 +5,22 @@ Run as a program, it decodes the clip on its standard input and prints what `cli
 
 import io
 import json
+import struct
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 from PIL import Image
 
 from mstar.models.diffusion.uploads import container_of
 
 THREADS = 4  # each holds frames of its own
+KEYFRAMES_TRIED = 3  # before the clip's first
 SLACK_S = 0.25  # by which a file's stated length may exceed its packets'
 
 
@@ -31,6 +34,8 @@ def read_frames(
     """Its first or last `count` frames, as they were recorded, whatever their times. Raises `BadClip`."""
     if not (kind := container_of(data)):
         raise BadClip("it is not an mp4, mov or webm file")
+    if kind == "matroska" and (size := _stated_size(data)) > len(data):
+        raise BadClip(f"the file is cut short: it has {len(data)} of its {size} bytes")
     # An mp4 may say that its data is in another file.
     closed = {"protocol_whitelist": "none", "enable_drefs": "0"}
     try:
@@ -60,24 +65,67 @@ def _decode(
     times = sorted(each.pts for each in packets if not each.is_discard)
     if len(times) < count:
         raise BadClip(f"it is too short: it has {len(times)} frames, and this request needs {count}")
-    first, last = (times[-count], times[-1]) if from_end else (times[0], times[count - 1])
-    start = max((at for at, each in enumerate(packets) if each.is_keyframe and each.pts <= first), default=0)
-    if (needed := sum(each.pts <= last for each in packets[start:])) > max_frames:
-        raise BadClip(
-            f"{needed} frames would have to be decoded from a keyframe, which is more than the "
-            f"{max_frames} of limits.max_input_frames"
-        )
-    done, converter = 0, VideoReformatter()  # unlike a frame's own, its threads end with it
-    for frame in (frame for packet in [*packets[start:], None] for frame in codec.decode(packet)):
-        _check_size(frame.width, frame.height, max_pixels)  # a stream can change it half-way
-        if frame.pts is None or frame.pts >= first:
-            if frame.is_corrupt:
-                break
-            pixels = converter.reformat(frame, format="rgb24").to_ndarray()
-            yield Image.fromarray(np.rot90(pixels, round(frame.rotation / 90)))
-            if (done := done + 1) == count:
-                return
+    wanted = deque(times[-count:] if from_end else times[:count])
+    converter = VideoReformatter()  # unlike a frame's own, its threads end with it
+    for start in _starts(packets, wanted[0]):
+        if (needed := sum(each.pts <= wanted[-1] for each in packets[start:])) > max_frames:
+            raise BadClip(
+                f"{needed} frames would have to be decoded from a keyframe, which is more than the "
+                f"{max_frames} of limits.max_input_frames"
+            )
+        try:
+            for frame in _frames(codec, packets, start):
+                _check_size(frame.width, frame.height, max_pixels)  # a stream can change it half-way
+                if frame.pts is not None and frame.pts < wanted[0]:
+                    continue
+                if frame.is_corrupt or (start and frame.pts != wanted[0]):
+                    break
+                yield _upright(converter.reformat(frame, format="rgb24").to_ndarray(), frame)
+                wanted.popleft()
+                if not wanted:
+                    return
+        except av.InvalidDataError:
+            if not start:
+                raise
+        codec.flush_buffers()
+    done = count - len(wanted)
     raise BadClip(f"the file is broken: only {done} of the {count} frames that are needed can be decoded")
+
+
+def _starts(packets: list[Any], time: int) -> list[int]:
+    """Where to try decoding from. In an open GOP or with intra refresh, a keyframe is no clean start."""
+    keyframes = [at for at, each in enumerate(packets) if at and each.is_keyframe and each.pts <= time]
+    return [*keyframes[::-1][:KEYFRAMES_TRIED], 0]
+
+
+def _frames(codec: Any, packets: list[Any], start: int) -> Iterator[Any]:
+    for packet in packets[start:]:
+        if not start or packet.pts >= packets[start].pts:  # the others refer to frames before the start
+            yield from codec.decode(packet)
+    yield from codec.decode(None)
+
+
+def _upright(pixels: NDArray[Any], frame: Any) -> Image.Image:
+    """As a player shows it. The display matrix takes (x, y) to (ax + cy, bx + dy), so it can mirror too."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = struct.unpack_from("5i", matrix)
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return Image.fromarray(pixels)
+
+
+def _stated_size(matroska: bytes) -> int:
+    """Where its segment ends, or 0 if it does not say, as when it was recorded live."""
+    end = 0
+    for _ in "header", "segment":  # each is a 4-byte id, a size, and that many bytes
+        at = end + 4
+        width = 9 - int.from_bytes(matroska[at : at + 1]).bit_length()
+        unknown = 2 ** (7 * width) - 1
+        if (size := int.from_bytes(matroska[at : at + width]) & unknown) == unknown:
+            return 0
+        end = at + width + size
+    return end
 
 
 def _packets(container: InputContainer, stream: Any) -> list[Any]:

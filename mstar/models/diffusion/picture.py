@@ -71,6 +71,7 @@ def open_picture(data: bytes, max_pixels: int) -> Image.Image:
         ) from None
     except UnidentifiedImageError:
         found = f" but {kind}, whatever its name says; convert it" if (kind := _other_format(data)) else ""
+        found = found or ", nor a clip in mp4, mov or webm"
         raise Refused(f"image: it is not a PNG, JPEG or WebP file{found}", "image") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise Refused(f"image: the file is broken: {error}", "image") from None

@@ -8,6 +8,7 @@ import av
 import numpy as np
 import psutil
 import pytest
+from PIL import ImageOps
 
 from mstar.config import Limits
 from mstar.models import Refused
@@ -21,6 +22,9 @@ FRAMES = moving(24, 96, 64)
 X265 = {"x265-params": "log-level=none:keyint=8:open-gop=1:pools=none:crf=10"}
 KINDS = {
     "h264, with B-frames and sound": {"options": {"g": "8", "bf": "3", "crf": "10"}, "has_sound": True},
+    "h264, open GOP": {"options": {"x264-params": "keyint=7:open-gop=1:scenecut=0:b-adapt=0", "crf": "10"}},
+    "h264, intra refresh": {"options": {"x264-params": "keyint=7:intra-refresh=1:scenecut=0", "crf": "10"}},
+    "webm as it is recorded live": {"container": "webm", "codec": "libvpx-vp9", "muxer": {"live": "1"}},
     "hevc in mov, open GOP": {"container": "mov", "codec": "libx265", "options": X265},
     "hevc, 10-bit": {"codec": "libx265", "pix_fmt": "yuv420p10le", "options": X265},
     "vp9 in webm, with sound": {
@@ -59,6 +63,12 @@ def test_a_phones_clip_is_turned_upright(degrees):
     )
 
 
+@pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+def test_a_front_cameras_clip_is_mirrored(degrees):
+    shown = [ImageOps.mirror(each.rotate(degrees, expand=True)) for each in FRAMES[:5]]
+    assert_close(read(encode(FRAMES, rotation=degrees, is_mirrored=True)), shown)
+
+
 def test_odd_sizes_keep_their_pixels():
     frames = moving(5, 33, 17)
     assert np.array_equal(read(encode(frames, **LOSSLESS)), frames)
@@ -95,6 +105,7 @@ def test_a_bad_clip_is_named(tmp_path, subtests):
         (whole[: len(whole) // 2], {}, "broken"),
         (streamable[: len(streamable) // 2], {}, "cut short"),
         (webm[: len(webm) // 2], {}, "cut short"),
+        (webm[:-200], {}, "cut short"),
         (whole[:at] + bytes(2000) + whole[at + 2000 :], {}, "broken"),
         (encode(FRAMES[:3]), {}, "too short: it has 3 frames, and this request needs 5"),
         (sound_only(), {}, "no video track"),

@@ -133,6 +133,18 @@ def test_idle_values_of_the_modes_change_nothing(model):
     assert accept(model, **idle) == accept(model)
 
 
+def test_extras_win_under_any_name_for_sound(model):
+    assert not accept(
+        model, enable_sound=True, extra_params={"generate_sound": False}
+    ).settings.generate_sound
+    assert not accept(model, generate_sound=True, extra_params={"sound_gen": False}).settings.generate_sound
+
+
+def test_a_chunk_that_fills_no_latent_frame_gives_a_shorter_video(model):
+    job = accept(model, PICTURE, action_mode="policy", domain_name="av", action_chunk_size=6, fps=10)
+    assert model.describe(job)["seconds"] == "0.5"
+
+
 def test_extras_and_references_come_as_objects_or_as_a_forms_text(model):
     fields = ROLL_OUT | {"action": ACTIONS.tolist(), "use_system_prompt": False}
     reference = {"image_url": cosmos3.data_uri(PICTURE[0])}
