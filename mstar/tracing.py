@@ -48,7 +48,7 @@ class Span:
 class Tracer:
     """One whose spans record nothing."""
 
-    def start(self, name: str, parent: Mapping[str, str], *, is_http: bool) -> Span:
+    def start(self, name: str, parent: Mapping[str, str], *, is_http: bool, age_s: float = 0) -> Span:
         """`parent` has any of `CONTEXT_HEADERS`. If they are malformed, a new trace begins."""
         return Span()
 
@@ -117,13 +117,14 @@ class _SdkTracer(Tracer):
     def __init__(self, tracer: "trace.Tracer") -> None:
         self._tracer = tracer
 
-    def start(self, name: str, parent: Mapping[str, str], *, is_http: bool) -> Span:
+    def start(self, name: str, parent: Mapping[str, str], *, is_http: bool, age_s: float = 0) -> Span:
         from opentelemetry.trace import SpanKind
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         context = TraceContextTextMapPropagator().extract(parent)
         kind = SpanKind.SERVER if is_http else SpanKind.CONSUMER
-        return _SdkSpan(self._tracer, self._tracer.start_span(name, context, kind))
+        began = time.time_ns() - int(age_s * 1e9)
+        return _SdkSpan(self._tracer, self._tracer.start_span(name, context, kind, start_time=began))
 
 
 class _SdkSpan(Span):

@@ -16,10 +16,10 @@ groups:
         annotations: {summary: "{{ $labels.instance }} has no replica of a node that it needs. /health says why."}
 
       - alert: MstarRequestsFailing
-        # The probes answer 503 by design, and would drown the requests.
+        # Only the routes that ask for work. Probes answer 503 by design, and polls would drown the rest.
         expr: |
-          sum without (route, status) (rate(mstar_http_requests_total{route=~"/v1/.*|/generate", route!~".*[{].*", status=~"5.."}[10m]))
-            / sum without (route, status) (rate(mstar_http_requests_total{route=~"/v1/.*|/generate", route!~".*[{].*"}[10m])) > 0.05
+          sum without (route, status) (rate(mstar_http_requests_total{route=~"/generate|/v1/videos|/v1/.*(completions|generations|sync)", status=~"5.."}[10m]))
+            / sum without (route, status) (rate(mstar_http_requests_total{route=~"/generate|/v1/videos|/v1/.*(completions|generations|sync)"}[10m])) > 0.05
         for: 5m
         labels: {severity: page}
         annotations: {summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests."}
@@ -35,8 +35,8 @@ groups:
 
       - alert: MstarSheddingLoad
         expr: |
-          sum without (route, status) (rate(mstar_http_requests_total{route=~"/v1/.*|/generate", route!~".*[{].*", status="429"}[10m]))
-            / sum without (route, status) (rate(mstar_http_requests_total{route=~"/v1/.*|/generate", route!~".*[{].*"}[10m])) > 0.05
+          sum without (route, status) (rate(mstar_http_requests_total{route=~"/generate|/v1/videos|/v1/.*(completions|generations|sync)", status="429"}[10m]))
+            / sum without (route, status) (rate(mstar_http_requests_total{route=~"/generate|/v1/videos|/v1/.*(completions|generations|sync)"}[10m])) > 0.05
         for: 10m
         labels: {severity: page}
         annotations: {summary: "{{ $labels.instance }} turns away {{ $value | humanizePercentage }} of its requests."}

@@ -52,6 +52,7 @@ class MStarClient:
         self.base_url = str(url)
         self._patience = Patience(timeout or math.inf, math.inf if retry_for is None else retry_for, on_retry)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)  # the server has the queue
+        self._default_modality = "text"  # until the model refuses it
         self._http = httpx.Client(
             base_url=url,
             headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else {},
@@ -125,12 +126,14 @@ class MStarClient:
             return iter(call.request(Effect.GENERATES, "POST", "/generate", _read_outputs, **body))
 
         def chunks() -> Chunks:
+            tried = self._default_modality
             try:
-                yield from ask_for(_joined(output_modalities) or "text")
+                yield from ask_for(_joined(output_modalities) or tried)
             except MStarError as error:
                 if output_modalities or error.param != "output_modalities":
                     raise
-                yield from ask_for("image")
+                self._default_modality = "image" if tried == "text" else "text"
+                yield from ask_for(self._default_modality)
 
         return chunks() if stream else GenerateResult(list(chunks()), call.request_id)
 

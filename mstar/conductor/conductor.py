@@ -65,9 +65,9 @@ class Conductor(Leader):
         self._restarts = Counter("mstar_restarts", "Generations started after the first.", registry=registry)
         needed = model.needed_nodes()
         self.supervisor = Supervisor(self.cluster, list(model.nodes), needed)
-        self.scheduler = Scheduler(
-            needed, self.cluster, self.supervisor, RequestMetrics(registry, self.clock), request_timeout_s
-        )
+        self.metrics = RequestMetrics(registry, self.clock)
+        self.metrics.expect(sorted(model.modalities))
+        self.scheduler = Scheduler(needed, self.cluster, self.supervisor, self.metrics, request_timeout_s)
 
     def current_health(self) -> Health:
         return self.supervisor.health()

@@ -34,6 +34,7 @@ FRUITLESS_ATTEMPTS_TO_ISOLATE = 2
 MOST_FRUITLESS_ATTEMPTS = 5
 RESULT_DETAILS = ("action", "notice")  # of the output's metadata, which the job then shows
 ROUTE = "/v1/videos"
+HANDED_BACK = Outcome(503, "handed_back")
 TICK_S = 0.05
 RETRY_S = 0.5
 MOST_FILE_ERRORS = 5  # in a folder that otherwise works
@@ -53,14 +54,14 @@ class Attempt:
         self.claim = job.claim
         self.ticket: Ticket | None = None
         self.is_too_large = False  # for the ranks that serve here
-        self._age_s = age_s
         self._conductor = conductor
         self._store = store
         self._saved: Snapshot | None = None
         self._may_save_at = 0.0
         self._has_warned = False
         self._found: dict[str, object] = {}
-        self._trail = Trail(route=ROUTE, job_id=job.id, restarts=job.report.restarts)
+        accepted_at = time.monotonic() - age_s
+        self._trail = Trail(route=ROUTE, job_id=job.id, restarts=job.report.restarts, began=accepted_at)
         self._ending = Outcome(CLIENT_CLOSED, "cancelled")  # unless it gets to another
 
     @property
@@ -85,7 +86,7 @@ class Attempt:
         try:
             await self._finish(await self._outcome())
         except HandBack as hand_back:
-            is_blameless, self._ending = hand_back.is_blameless, Outcome(503, "handed_back")
+            is_blameless, self._ending = hand_back.is_blameless, HANDED_BACK
             await self._insist(
                 lambda store: store.table.hand_back(self.claim, self.report, is_blameless=is_blameless)
             )
@@ -93,6 +94,9 @@ class Attempt:
         finally:
             self._saved = None
             self._trail.end(self._ending)
+            if self._ending != HANDED_BACK:
+                modality = self._trail.modality or "video"
+                self._conductor.metrics.record_outcome(modality, self._ending, self._trail.seconds)
             if self.ticket:
                 self.ticket.close()
 
@@ -119,7 +123,7 @@ class Attempt:
             raise Refused(message, status=500, code="servers_lost")
         job = await self._restore_job()
         self._saved = await self._load_snapshot()
-        self.ticket = ticket = self._conductor.resume(job, self._saved, self._age_s, self._trail)
+        self.ticket = ticket = self._conductor.resume(job, self._saved, self._trail.seconds, self._trail)
         log.info("%s is request %d, in attempt %d", self.job.id, ticket.number, self.claim.attempt)
         if self._store.is_durable:
             await self._keep_snapshots(ticket)
@@ -152,7 +156,9 @@ class Attempt:
             message = "the job's input in results.folder is missing or damaged"
             raise Refused(message, status=500, code="input_lost") from None
         self._trail.request_id = given.request_id or self._trail.request_id
-        self._trail.span = self._conductor.tracer.start("job", given.trace, is_http=False)
+        self._trail.span = self._conductor.tracer.start(
+            "job", given.trace, is_http=False, age_s=self._trail.seconds
+        )
         try:
             return await asyncio.to_thread(
                 restore_job, model, given.request, given.settings, given.fingerprint

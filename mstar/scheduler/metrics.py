@@ -1,5 +1,8 @@
 """What the scheduler counts and times, for `/metrics` and each request's trail."""
 
+import itertools
+from collections.abc import Iterable
+
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from mstar.cluster.clock import Clock
@@ -11,6 +14,7 @@ from mstar.scheduler.ticket import Ticket, Work
 from mstar.scheduler.trail import Outcome, StepPlace
 
 SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600, 1800)
+WATCHED_STATUSES = (200, 500, 503, 504, 507)
 FIRST_TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
@@ -80,9 +84,18 @@ class RequestMetrics:
         error, seconds = ticket.error, self._clock.now() - ticket.accepted_at
         ticket.trail.leave_queue(seconds)
         ticket.trail.outcome = outcome = Outcome(error.status, error.code) if error else Outcome(200)
-        self._requests.labels(ticket.request.modality, outcome.status).observe(seconds)
+        if not ticket.trail.is_attempt:  # a job can still fail at storing its result
+            self.record_outcome(ticket.request.modality, outcome, seconds)
         if not error:
             self.forecast.learn_from(ticket)
+
+    def record_outcome(self, modality: str, outcome: Outcome, seconds: float) -> None:
+        self._requests.labels(modality, outcome.status).observe(seconds)
+
+    def expect(self, modalities: Iterable[str]) -> None:
+        """Prometheus sees no increase in the first sample of a series, so these start at 0."""
+        for labels in itertools.product(modalities, WATCHED_STATUSES):
+            self._requests.labels(*labels)
 
     def _count_redone(self, work: Work) -> None:
         self._redone_steps.inc(work.steps)

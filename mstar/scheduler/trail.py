@@ -42,12 +42,21 @@ class Trail:
     faults: list[str] = field(default_factory=list)
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    _began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=time.monotonic)
     _node_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _replicas: dict[str, int] = field(default_factory=dict)  # the latest of each node
     _step_spans: int = 0
     _merged: dict[StepPlace, tuple[float, float, int]] = field(default_factory=dict)  # begin, end and count
     has_ended: bool = False
+
+    @property
+    def is_attempt(self) -> bool:
+        """At a job, as against the request that created it."""
+        return bool(self.job_id) and not self.method
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
 
     def leave_queue(self, waited_s: float) -> None:
         if self.queue_seconds is None and not self.has_ended:
@@ -99,7 +108,7 @@ class Trail:
             "modality": self.modality,
             "status": outcome.status,
             "code": outcome.code,
-            "seconds": round(time.monotonic() - self._began, 3),
+            "seconds": round(self.seconds, 3),
             "queue_seconds": self.queue_seconds and round(self.queue_seconds, 3),
             "node_seconds": {node: round(seconds, 3) for node, seconds in self._node_seconds.items()},
             "replica": self._replica,

@@ -18,7 +18,9 @@ from mstar.tracing import CONTEXT_HEADERS, Tracer
 SAFE_ID = re.compile(r"""(?:(?!["'\\<>])[!-~]){1,200}""")
 OTHER_ROUTE = "other"
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-POLLED_ROUTES = MONITORED_ROUTES | {"/status", "/v1/videos", "/v1/videos/{video_id}"}
+JOBS_ROUTE = "/v1/videos"
+LISTING_ROUTE = "/v1/videos?list"  # counted apart, or its polls would hide the refusals of new jobs
+POLLED_ROUTES = MONITORED_ROUTES | {"/status", LISTING_ROUTE, "/v1/videos/{video_id}"}
 # These exist from the start, since Prometheus sees no increase in the first sample of a series.
 WATCHED_STATUSES = (200, 429, 500, 503, 504, 507)
 
@@ -94,7 +96,8 @@ class Recorder:
         """The router cannot tell, since the guard refuses requests before they get there."""
         matching = [route for route in self._routes if route.path_regex.match(path)]
         best = [route for route in matching if _takes(route, method)] or matching
-        return best[0].path_format if best else OTHER_ROUTE
+        template = best[0].path_format if best else OTHER_ROUTE
+        return LISTING_ROUTE if template == JOBS_ROUTE and method in ("GET", "HEAD") else template
 
     def _end(self, trail: Trail, sent_status: int | None) -> None:
         """A stream that fails or is left after its 200 counts as what it came to."""

@@ -107,6 +107,7 @@ def test_a_job_carries_the_ids_of_the_request_that_made_it(server, collector):
     created, ran = endings(server, name, 2)
     assert created["job_id"] == ran["job_id"] == job["id"]
     assert (ran["status"], ran["trace_id"], list(ran["node_seconds"])) == (200, name, ["core"])
+    assert ran["seconds"] >= ran["queue_seconds"] + ran["node_seconds"]["core"] - 0.01
 
     spans = spans_of(server, collector, name, "job")
     by_name = {each.name: each for each in spans}
@@ -143,6 +144,13 @@ def test_every_refusal_is_counted_under_its_route_and_has_an_id(server, tmp_path
         raw.sendall(b"not http\r\n\r\n")
         assert b"\r\nx-request-id: " in raw.recv(4096)
     assert count("other", 400) == 1
+
+
+def test_listing_jobs_is_counted_apart_from_creating_them(server):
+    created = server.metric("mstar_http_requests_total", route="/v1/videos")
+    server.http.get("/v1/videos")
+    assert server.metric("mstar_http_requests_total", route="/v1/videos?list") == 1
+    assert server.metric("mstar_http_requests_total", route="/v1/videos") == created
 
 
 def test_a_client_that_leaves_is_no_success(server, tmp_path):

@@ -215,7 +215,7 @@ def test_wide_replicas_are_told_apart_and_fit_a_phone(page, cosmos, tp, cfg):
     answer_status(page, {"json": status})
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(cosmos.url)
-    expect(page.locator(".domain h4")).to_have_text(["dit replica 1 of 2", "dit replica 2 of 2"])
+    expect(page.locator(".domain h4")).to_have_text(["dit replica 0", "dit replica 1"])
     expect(page.locator(".shape .tag")).to_have_text(re.compile("2.5. slower"))
     assert page.locator(".mesh").count() == 2 * cfg
     assert page.locator(".cause").count() == 3

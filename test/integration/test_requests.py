@@ -269,7 +269,12 @@ def test_results_stay_within_their_size_and_a_full_disk_fails_one_job(server, re
     assert [server.http.get(job).status_code for job in jobs] == [404, 200, 200]
     assert sum(file.stat().st_size for file in results.rglob("video_*")) == 200
 
+    def counted():
+        return [server.metric("mstar_request_seconds_count", status=each) for each in ("200", "507")]
+
+    succeeded, failed = counted()
     assert finished(server, start_job(server, file_bytes=251))["error"]["code"] == "result_too_large"
+    server.wait_for(lambda: counted() == [succeeded, failed + 1], "the job to count as failed")
     assert "No space left" in finished(server, start_job(server, disk_is_full=True))["error"]["message"]
     assert len(server.http.get(f"{jobs[2]}/content").content) == 100
     assert server.health()["generation"] == generation

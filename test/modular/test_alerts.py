@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
+from mstar.server.recorder import LISTING_ROUTE
 from test.support.server import ROOT
 
 pytestmark = pytest.mark.skipif(
@@ -18,6 +19,7 @@ FOLDER = ROOT / "docker/monitoring"
 CHAT = 'mstar_http_requests_total{route="/v1/chat/completions", status="%d"}'
 PROBE = 'mstar_http_requests_total{route="/health", status="%d"}'
 POLL = 'mstar_http_requests_total{route="/v1/videos/{video_id}", status="200"}'
+REPLIES = 'mstar_http_requests_total{route="%s", status="%d"}'
 WORK = 'mstar_request_seconds_count{modality="video", status="%d"}'
 DOMAIN = 'mstar_domain_state{domain="1", state="%s"}'
 # A sample a minute, and the alerts that fire after half an hour.
@@ -49,6 +51,11 @@ CASES = {
     ),
     "jobs that fail": ({WORK % 200: "0+1x30", WORK % 500: "0+1x30"}, ["MstarWorkFailing"]),
     "a full queue": ({CHAT % 200: "0+1x30", CHAT % 429: "0+5x30"}, ["MstarSheddingLoad"]),
+    "refused jobs beside an open page": (
+        {REPLIES % ("/v1/videos", 429): "0+2x30", REPLIES % (LISTING_ROUTE, 200): "0+40x30"}
+        | {REPLIES % ("/v1/models", 200): "0+60x30"},
+        ["MstarSheddingLoad"],
+    ),
     "no database": ({"mstar_job_store_up": "1x25 0x4"}, ["MstarJobStoreAway"]),
     "a spent domain that is being tried again": (
         {DOMAIN % "spent": "1x25 0x4", DOMAIN % "serving": "0x30", 'mstar_state{state="degraded"}': "1x30"},

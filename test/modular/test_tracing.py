@@ -63,7 +63,7 @@ def test_a_collector_that_never_answers_does_not_hold_up_the_exit(monkeypatch, c
 
 
 def test_the_line_of_text(caplog):
-    trail = Trail("abc", "/generate", "POST", number=7, modality="video", _began=time.monotonic() - 60)
+    trail = Trail("abc", "/generate", "POST", number=7, modality="video", began=time.monotonic() - 60)
     trail.leave_queue(2.0)
     trail.add_step(StepPlace("dit", "denoise", 1, (2, 3)), 50.0)
     trail.add_step(StepPlace("vae_decoder", "decode", 0, (0,)), 8.0)

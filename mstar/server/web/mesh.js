@@ -45,15 +45,15 @@ function grid(ranks, columns, place) {
 function instanceView(instance, status) {
   const { tp_size: tp, sp_size: sp, cfg_size: cfg, left_out: leftOut, slowdown } = instance;
   const name = instance.nodes.join(", ");
-  const twins = status.instances.filter(each => each.nodes.join(", ") === name);
+  const peers = status.instances.filter(each => each.nodes.join(", ") === name);
   const halves = chunks(instance.ranks.map(rank => status.ranks[rank]), tp * sp);
   const shape = [`TP ${tp}`, `SP ${sp}`, cfg > 1 && `CFG ${cfg}`].filter(Boolean).join(" × ");
   const half = (ranks, at) => el("div", cfg > 1 && el("small.half", `CFG half ${at}`), grid(ranks, tp, name));
   return el("div.instance", { "data-key": `${name} ${instance.ranks}` },
-    el("h4", name, twins.length > 1 && el("span.dim", ` replica ${twins.indexOf(instance) + 1} of ${twins.length}`)),
+    el("h4", name, peers.length > 1 && el("span.dim", ` replica ${peers.indexOf(instance)}`)),
     el("p.shape", el("small", shape),
       leftOut?.length > 0 && el("span.tag.warn", `shrunk from SP ${sp + leftOut.length / tp / cfg}, without ${nameRanks(leftOut)}`),
-      slowdown >= SLOWDOWN_WORTH_SHOWING && el("span.tag.warn", `${slowdown.toFixed(1)}× slower than its fastest twin`)),
+      slowdown >= SLOWDOWN_WORTH_SHOWING && el("span.tag.warn", `${slowdown.toFixed(1)}× slower than its fastest peer`)),
     el("div.halves", halves.map(half)));
 }
 
