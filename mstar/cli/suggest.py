@@ -51,6 +51,8 @@ def suggest(
     print(f"{heading}:", *_comparison(candidates), sep="\n", file=sys.stderr)
     if not candidates[0].is_eligible:
         raise ConfigError(_why_none(chooser, candidates, devices))
+    if fewer := chooser.faster_on_fewer(candidates[0], devices // hosts):
+        print(f"--devices {fewer.mesh.size} would be faster, as {fewer.mesh}.", file=sys.stderr)
     if hosts > 1:
         print(f"Start it on each host with --nnodes {hosts}.", file=sys.stderr)
     print(f"# {' '.join(heading.split())}.")
@@ -105,9 +107,10 @@ def _why_none(chooser: "Chooser", candidates: Sequence["Candidate"], devices: in
     closest = min((each for each in candidates if not each.splits_tp_group), key=lambda each: each.peak)
     more = (count for count in (2, 4, 8, 16) if count > devices)
     enough = next((n for n in more if chooser.compare(n, min(n, USUAL_HOST))[0].is_eligible), None)
-    cures = [f"use {enough} devices"] if enough else []
+    where = "on one host" if (enough or 0) <= USUAL_HOST else f"on hosts of {USUAL_HOST}"
+    cures = [f"use {enough} devices {where}"] if enough else []
     cures += ["use fewer hosts"] * any(not each.shortage for each in candidates)
-    cures += ["use larger devices", "ask for less"]
+    cures += ["use larger devices", *["ask for less"] * closest.weights_fit]
     return (
         f"no mesh fits. At best, as {closest.mesh}, {closest.shortage}. Do one of these: {'; '.join(cures)}"
     )

@@ -138,13 +138,17 @@ class CommGroup:
 
         All members call, also those with nothing to send or get. All tensors have the dtype and the device
         of `like`. Only these bytes move, and no order of sends and receives can deadlock.
+        As with torch's `recv`, the caller must see to it that a shape is that of what is sent.
         """
         if strangers := sorted({*sends, *shapes}.difference(range(self.world_size))):
             raise ValueError(f"the peers are places in {self.group_members}, so one cannot be {strangers[0]}")
         if any((x.dtype, x.device) != (like.dtype, like.device) for x in sends.values()):
             raise ValueError(f"all tensors must be {like.dtype} on {like.device}, as `like` is")
+        sent, wanted = sends.get(self.rank, like.new_empty(0)).numel(), math.prod(shapes.get(self.rank, [0]))
+        if sent != wanted:
+            raise ValueError(f"this member sends itself {sent} values, but expects {wanted}")
         if self.world_size == 1:
-            return {peer: sends[peer].reshape(shape) for peer, shape in shapes.items()}
+            return {peer: sends.get(peer, like.new_empty(0)).reshape(shape) for peer, shape in shapes.items()}
         pieces, counts = [like.new_empty(0)] * self.world_size, [0] * self.world_size
         for peer, x in sends.items():
             pieces[self._group_ranks[peer]] = x.detach()

@@ -26,6 +26,7 @@ class Candidate:
     replicas: int
     fields: dict[str, Any]  # of the deployment file
     peak: int
+    weights_fit: bool
     shortage: str | None
     splits_tp_group: bool  # between hosts
     flops: int | None = None
@@ -47,17 +48,32 @@ class Chooser:
         self.shape: Hashable = planner.requests.planned_shape(flags)
         if not planner.requests.is_within_limits(self.shape):
             raise ConfigError(f"{self.shape} is past the server's limits; ask for less")
+        self._alone = workload.step(self.shape, Place(1, 1, 0))
 
     def compare(self, devices: int, per_host: int) -> list[Candidate]:
         """The best first. Every device is used, as a replica where one mesh cannot or need not use it."""
         sizes = [size for size in range(1, devices + 1) if devices % size == 0]
-        is_timed = self._workload.step(self.shape, Place(1, 1, 0)) is not None
         found: list[Candidate] = []
-        for size in reversed(sizes) if is_timed else sizes:
-            found += self._of_size(size, devices // size, per_host)
-            if any(each.is_eligible for each in found):
-                break
-        return sorted(found, key=lambda each: (not each.is_eligible, each.seconds or 0, each.peak))
+        for size in reversed(sizes) if self._alone else sizes:
+            if best := next((each for each in found if each.is_eligible), None):
+                found += self._faster_than(best, size, devices // size, per_host)
+            else:
+                found += self._of_size(size, devices // size, per_host)
+            found.sort(key=lambda each: (not each.is_eligible, each.seconds or 0, each.peak))
+        return found
+
+    def faster_on_fewer(self, best: Candidate, per_host: int) -> Candidate | None:
+        """A mesh that beats `best` by leaving some devices idle, as when their number is a prime."""
+        found = best
+        for size in reversed(range(1, min(best.mesh.size, per_host + 1))):
+            found = min([found, *self._faster_than(found, size, 1, per_host)], key=lambda x: x.seconds or 0)
+        return None if found is best else found
+
+    def _faster_than(self, best: Candidate, ranks: int, replicas: int, per_host: int) -> list[Candidate]:
+        if not (self._alone and best.seconds) or self._alone.flops / ranks / FLOPS >= best.seconds:
+            return []  # not even if it sent nothing
+        found = self._of_size(ranks, replicas, per_host)
+        return [each for each in found if each.is_eligible and (each.seconds or 0) < best.seconds]
 
     def _of_size(self, ranks: int, replicas: int, per_host: int) -> Iterator[Candidate]:
         for mesh in self._workload.meshes(ranks, self.shape):
@@ -80,6 +96,7 @@ class Chooser:
             replicas,
             fields,
             plan.ranks[rank].peak(self.shape),
+            plan.ranks[rank].at_rest < self._memory,
             None if plan.ranks[rank].fits(self.shape) else plan.describe_shortage(rank, self.shape),
             any(_spans_hosts(group, per_host) for each in instances for group in each.tp_groups),
             *map(max, zip(*work, strict=True)),

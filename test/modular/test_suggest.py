@@ -62,10 +62,21 @@ def test_the_comparison_ranks_the_meshes_and_says_why_one_is_out(suggest):
     assert [row.endswith("does not fit") for row in rows[3:]] == [True, True]
 
 
+def test_replicas_win_where_one_mesh_would_wait_for_the_network(suggest):
+    mesh, table = suggest("cosmos3", 32, "80GB")
+    assert mesh == (2, 8, 1) and "CFG 2 x SP 8, 2 replicas" in table
+
+
+def test_it_says_when_fewer_devices_would_be_faster(suggest):
+    assert "--devices 4 would be faster, as CFG 2 x TP 2." in suggest("cosmos3", 5, "24GB")[1]
+    assert "would be faster" not in suggest("cosmos3", 4, "24GB")[1]
+
+
 def test_tp_stays_inside_a_host_even_where_nothing_else_fits(mstar):
     code, text, errors = mstar("suggest", "cosmos3_super", "--devices", 2, "--nnodes", 2)
     assert (code, text) == (2, "")
     assert "TP would span hosts" in errors and "use fewer hosts" in errors
+    assert "use 4 devices on one host" in errors and "ask for less" not in errors
 
 
 def test_a_text_model_gets_the_smallest_mesh_that_fits(suggest, tmp_path):

@@ -32,7 +32,7 @@ from mstar.models.cosmos3.guardrail.preflight import prepare_checker
 from mstar.models.cosmos3.intake import Intake
 from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.memory import Cosmos3Memory
-from mstar.models.cosmos3.options import Options, check_installed
+from mstar.models.cosmos3.options import Options, check_installed, hint_for_unused
 from mstar.models.cosmos3.outputs import notice_of
 from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import default_settings
@@ -73,7 +73,7 @@ class Cosmos3(Model[Job]):
         self._decoding_turns = previous._decoding_turns
 
     def notices(self) -> list[str]:
-        unused = [f"model_kwargs.{key}" for key in self._options.unused]
+        unused = [f"model_kwargs.{key}{hint_for_unused(key)}" for key in self._options.unused]
         notices = [f"Accepted for M*'s files, with no effect here: {', '.join(unused)}."] if unused else []
         if self._options.enable_guardrail is False:
             notices.append("The guardrail is off: prompts and frames are not checked.")

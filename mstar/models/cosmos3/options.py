@@ -53,6 +53,12 @@ class Options:
         return (own or NVIDIA_CHECKER) if on else None
 
 
+def hint_for_unused(key: str) -> str:
+    if key == "step_cache":
+        return " (it belongs in request_defaults)"
+    return did_you_mean(key, OWN_KEYS, 0.8)
+
+
 def check_installed(checker: str) -> None:
     """Look for a checker's package without importing it, which would bring in torch."""
     package = re.split(r"[.:]", checker)[0]

@@ -55,6 +55,8 @@ def test_m_stars_keys_get_one_notice():
     [notice] = construct(model_kwargs=kwargs, node_groups=groups).notices()
     assert all(name in notice for name in kwargs) and "audio_decoder" not in notice
     assert construct().notices() == []
+    [notice] = construct(model_kwargs={"compiled": True, "step_cache": True}).notices()
+    assert "did you mean compile?" in notice and "belongs in request_defaults" in notice
 
 
 @pytest.mark.parametrize("name", [name for name in bundled_configs() if name.startswith("cosmos3")])

@@ -29,6 +29,7 @@ class HaloExchange(TorchFunctionMode):
         if func is torch.conv3d and args[1].size(ROWS) > 1:
             self._fill_padding(args[0])
         elif func is torch.conv2d and args[1].size(ROWS) > 1:
+            assert (args[1].shape[2:], *args[3:]) == ((3, 3), (1, 1), (1, 1), (1, 1), 1), "not Wan's kind"
             return self._convolve_2d(*args[:3])
         return func(*args, **(kwargs or {}))
 
