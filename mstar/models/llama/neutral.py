@@ -43,12 +43,14 @@ NEUTRAL: dict[str, list[object]] = {
     "min_tokens": [0],
     "mirostat": [0],
     "n_probs": [0],
+    "post_sampling_probs": [False],
     "no_repeat_ngram_size": [0],
     "num_beams": [1],
     "repeat_penalty": [1],
     "repetition_penalty": [1],
     "tfs_z": [1],
     "top_a": [0],
+    "top_n_sigma": [-1, 0],
     "typical_p": [1],
     "use_beam_search": [False],
     "xtc_probability": [0],
@@ -70,6 +72,7 @@ NEUTRAL: dict[str, list[object]] = {
     "id_slot": [-1],
     "include_reasoning": [True],
     "include_stop_str_in_output": [False],
+    "kv_transfer_params": [{}],
     "lora": [[]],
     "lora_path": [""],
     "mm_processor_kwargs": [{}],
@@ -77,10 +80,16 @@ NEUTRAL: dict[str, list[object]] = {
     "priority": [0],
     "prompt_logprobs": [False],
     "return_hidden_states": [False],
+    "return_logprob": [False],
+    "return_progress": [False],
+    "return_text_in_logprobs": [False],
     "return_token_ids": [False],
     "return_tokens_as_token_ids": [False],
     "separate_reasoning": [False],
     "skip_special_tokens": [True],
+    "thinking": [{"type": "disabled"}],
+    "timings_per_token": [False],
+    "top_logprobs_num": [0],
     "truncate_prompt_tokens": [],
     "vllm_xargs": [{}],
 }
@@ -97,6 +106,9 @@ IGNORED = {
     "safety_identifier",
     "spaces_between_special_tokens",  # replies have none
     "user",
+    # Settings of a sampler that is off, since a request that turns it on is refused
+    *("dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers", "dynatemp_exponent"),
+    *("mirostat_eta", "mirostat_tau", "penalize_nl", "repeat_last_n", "xtc_threshold"),
 }
 
 

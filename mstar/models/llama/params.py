@@ -60,13 +60,14 @@ class Params(Strict):
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_several(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+        stop = [stop] if isinstance(stop, str) else stop
+        return [each for each in stop if each != ""] if isinstance(stop, list) else stop
 
     @classmethod
     def parse(cls, params: Mapping[str, Any]) -> "Params":
         served = {}
         for name, value in params.items():
-            if value is None:
+            if value is None or (name in REPLY_LIMITS and value == -1):  # llama.cpp's word for no limit
                 continue
             if name == "reasoning_effort" and value != "none":
                 require_neutral(name, value, ["none"])

@@ -101,6 +101,9 @@ def test_neutral_values_are_taken(model):
         "chat_template_kwargs": {"thinking": None},
     }
     assert accept(model, messages=HI, **neutral) == accept(model, messages=HI)
+    llama_cpp = {"mirostat": 0, "mirostat_tau": 5, "repeat_last_n": 64, "max_tokens": -1, "stop": [""]}
+    noted = [HI[0] | {"createdAt": "today"}]
+    assert accept(model, messages=noted, **llama_cpp) == accept(model, messages=HI)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +133,7 @@ def test_neutral_values_are_taken(model):
         ("max_tokens", 0),
         ("max_tokens", True),
         ("max_completion_tokens", 1.5),
-        ("stop", [""]),
+        ("stop", [1]),
         ("stop", ["x"] * 17),
         ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
         ("messages", []),
