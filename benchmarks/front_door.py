@@ -35,7 +35,7 @@ CLIP = {"prompt": "a fox", "size": "64x64", "num_frames": 5, "num_inference_step
 def stated_bound(limits: Limits, connections: int) -> int:
     """Of docs/api.md, above the memory at rest."""
     bodies = 4.25 * limits.max_total_body_bytes + 20 * limits.max_body_bytes
-    return int(bodies + 16 * limits.max_input_pixels + connections * 2**18)
+    return int(bodies + connections * 2**18)
 
 
 def run(device: str) -> list[Row]:
@@ -73,6 +73,7 @@ def loads(server: Server) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "40 uploads of 30 MB", as_form(40, encoded(noise(3200, 3100), compress_level=0), {200, 429})
     vast = encoded(Image.new("RGB", (8000, 8000)))
     yield "18 truncated PNGs of 64 megapixels", as_form(18, vast[:-2000], {400})
+    yield "4 JPEGs of 7 million segments", as_form(4, b"\xff\xd8" + b"\xff\xe5\0\2" * 7_000_000, {400})
     photo = encoded(noise(2400, 1800), "JPEG", quality=95)
     yield "200 photos of 5 MB", as_form(200, photo, {200, 429})
     body = json.dumps(CLIP | {"image": data_uri(photo)}).encode()

@@ -152,6 +152,8 @@ class Attempt:
         try:
             given = await self._transfer_patiently(lambda store: store.read_input(self.job.id))
         except (OSError, DecodeError, UnicodeError) as error:
+            if not await self._insist(lambda store: store.table.get(self.job.id)):
+                raise Refused("the job was deleted", status=CLIENT_CLOSED, code="cancelled") from None
             log.error("the input of %s cannot be read: %s", self.job.id, error)
             message = "the job's input in results.folder is missing or damaged"
             raise Refused(message, status=500, code="input_lost") from None

@@ -8,9 +8,9 @@ from PIL import Image
 from torch import Tensor
 
 from mstar.models.diffusion.clip import BadClip, read_frames
-from mstar.models.diffusion.clip_check import Reading
 from mstar.models.diffusion.fitting import FITTINGS
-from mstar.models.diffusion.picture import open_picture
+from mstar.models.diffusion.picture_decoder import open_picture
+from mstar.models.diffusion.upload_check import Reading
 from mstar.models.diffusion.wan.encoding import ClipEncoder
 from mstar.models.diffusion.wan.half import HalfVae
 from mstar.models.model import Refused

@@ -19,8 +19,8 @@ from mstar.models.cosmos3.settings import (
     resolve,
     with_size_of,
 )
-from mstar.models.diffusion.clip_check import Reading, check_clip, reading_of
-from mstar.models.diffusion.picture import check_can_cover, open_picture
+from mstar.models.diffusion.picture import check_can_cover
+from mstar.models.diffusion.upload_check import Reading, check_clip, check_picture, reading_of
 from mstar.models.diffusion.uploads import Upload, take_upload
 from mstar.models.diffusion.wan.config import frames_in
 from mstar.models.model import Model, Refused, Request
@@ -116,7 +116,7 @@ class Intake:
         if reading := self._reading_of(settings, upload):
             size = check_clip(upload.data, reading, limits.max_decode_s)
         else:
-            size = open_picture(upload.data, limits.max_input_pixels).size
+            size = check_picture(upload.data, limits)
         if settings.action_mode:
             check_limits(settings := modes.with_canvas(settings, size, upload.field), limits)
             return settings

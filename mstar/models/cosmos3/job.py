@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mstar.models.cosmos3.settings import Settings
-from mstar.models.diffusion.clip_check import Reading
+from mstar.models.diffusion.upload_check import Reading
 
 
 class Source(NamedTuple):

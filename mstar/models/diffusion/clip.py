@@ -1,6 +1,6 @@
 """Decoding just the frames that are needed of a client's clip, upright and in 8-bit RGB.
 
-Run as a program, it decodes the clip on its standard input and prints what `clip_check` reads.
+Run as a program, it decodes the clip on its standard input and prints what `upload_check` reads.
 """
 
 import io

@@ -1,6 +1,7 @@
 """Conditioning images as people have them, and the files that come back."""
 
 import io
+import math
 import struct
 import zlib
 from fractions import Fraction
@@ -12,10 +13,11 @@ import pytest
 import torch
 from PIL import Image
 
+from mstar.config import Limits
 from mstar.models import Refused, Request
-from mstar.models.diffusion import picture
+from mstar.models.diffusion import upload_check
 from mstar.models.diffusion.media import write_media
-from mstar.models.diffusion.picture import open_picture
+from mstar.models.diffusion.picture_decoder import open_picture
 from test.support.cosmos3 import checkpoint, data_uri, deployment, encoded, photo, pipeline
 from test.support.cosmos3_ranks import open_model, video
 
@@ -100,6 +102,11 @@ def claiming(width, height):
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
 
 
+def with_scans(count):
+    jpeg = encoded(Image.new("L", (2000, 2000)), "JPEG", progressive=True)
+    return jpeg[:-2] + jpeg[jpeg.rfind(b"\xff\xda") : -2] * count + jpeg[-2:]
+
+
 @pytest.mark.parametrize(
     ("data", "words"),
     [
@@ -110,6 +117,8 @@ def claiming(width, height):
         pytest.param(b"\0\0\0\x18ftypheic" + bytes(40), "not a PNG, JPEG or WebP file but HEIC", id="heic"),
         pytest.param(claiming(9000, 9000), "max_input_pixels", id="over the limit"),
         pytest.param(claiming(60000, 60000), "max_input_pixels", id="over Pillow's limit"),
+        pytest.param(with_scans(40_000), "far longer", id="repeated scans"),
+        pytest.param(b"\xff\xd8" + b"\xff\xe5\0\2" * 2**21, "takes far", id="millions of segments"),
         pytest.param(encoded(Image.new("L", (1, 20000))), "too narrow", id="a sliver"),
     ],
 )
@@ -150,13 +159,14 @@ def test_the_operators_size_and_limits_win_over_the_pictures(fields, size):
     assert open_model(deployment(checkpoint(), **fields)).accept(request).settings.size == size
 
 
-def test_pictures_that_are_decoded_at_once_share_the_pixel_limit(monkeypatch):
-    monkeypatch.setattr(picture, "PATIENCE_S", 0)
-    with picture._BUDGET.holding(10**6, 10**6), pytest.raises(Refused, match="decoder busy"):
-        pixels(PNG)
-    with pytest.raises(Refused, match="broken"):
-        open_picture(claiming(1000, 1000), 10**6)
-    assert pixels(PNG).any()  # the broken one has given its room back
+def test_large_pictures_take_turns_and_hold_up_no_others():
+    limits = Limits(max_input_pixels=25_000_000)
+    large = encoded(Image.new("RGB", (5000, 4000)), "WEBP", method=0)
+    assert upload_check.check_picture(large, limits) == (5000, 4000)
+    with upload_check.LARGE_PICTURES:
+        assert upload_check.check_picture(PNG, limits) == photo().size
+        with pytest.raises(Refused, match="decoder busy"):
+            upload_check.check_picture(PNG, Limits(max_input_pixels=math.prod(photo().size), max_decode_s=2))
 
 
 def test_no_path_is_read_and_no_url_fetched(model, tmp_path):

@@ -1,0 +1,97 @@
+"""Trying a client's clip or picture before the queue, in a process that may crash or be killed."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any, TypedDict
+
+from mstar.config import Limits
+from mstar.models.diffusion.uploads import STILL_BRANDS
+from mstar.models.model import Refused
+
+AT_ONCE = threading.BoundedSemaphore(4)  # a 4K decoder takes hundreds of MB
+# Those with more than a quarter of the pixels that are allowed take turns, and hold up no others.
+USUAL_PICTURES, LARGE_PICTURES = threading.BoundedSemaphore(4), threading.BoundedSemaphore(1)
+PICTURE_DECODER = Path(__file__).with_name("picture_decoder.py")  # by its path, to skip our packages' imports
+OTHER_FORMATS = {
+    b"GIF8": "GIF",
+    b"II*\0": "TIFF",
+    b"MM\0*": "TIFF",
+    b"BM": "BMP",
+    b"%PDF": "PDF",
+    b"\xff\x0a": "JPEG XL",
+}
+
+
+class Reading(TypedDict):
+    """The arguments of `clip.read_frames`."""
+
+    count: int
+    from_end: bool
+    max_pixels: int
+    max_frames: int
+
+
+def reading_of(count: int, from_end: bool, limits: Limits) -> Reading:
+    return Reading(
+        count=count, from_end=from_end, max_pixels=limits.max_input_pixels, max_frames=limits.max_input_frames
+    )
+
+
+def check_clip(data: bytes, reading: Reading, timeout_s: float) -> tuple[int, int]:
+    """Its upright width and height. The frames are dropped, since a full queue of them would take GBs."""
+    command = [sys.executable, "-P", "-m", "mstar.models.diffusion.clip", json.dumps(reading)]
+    return _size_in(_run(command, data, "video", AT_ONCE, timeout_s), "video")
+
+
+def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
+    """Its upright width and height."""
+    most = limits.max_input_pixels
+    for pixels, turns in (most // 4, USUAL_PICTURES), (most, LARGE_PICTURES):
+        command = [sys.executable, "-P", "-W", "ignore", str(PICTURE_DECODER), str(pixels)]
+        if "is_too_large" not in (found := _run(command, data, "image", turns, limits.max_decode_s)):
+            break
+    else:
+        raise Refused(f"image: it has more pixels than the {most} of limits.max_input_pixels", "image")
+    if "is_no_picture" in found:
+        kind = _other_format(data)
+        what = f" but {kind}, whatever its name says; convert it" if kind else ", nor an mp4, mov or webm"
+        raise Refused(f"image: it is not a PNG, JPEG or WebP file{what}", "image")
+    return _size_in(found, "image")
+
+
+def _run(
+    command: list[str], data: bytes, field: str, turns: threading.Semaphore, timeout_s: float
+) -> dict[str, Any]:
+    if not turns.acquire(timeout=timeout_s):
+        message = f"{field}: other uploads have kept the decoder busy for {timeout_s:g} s; try again"
+        raise Refused(message, field, status=503, code="decoder_busy")
+    try:
+        done = subprocess.run(
+            command, input=data, stdout=subprocess.PIPE, timeout=timeout_s, start_new_session=True
+        )
+    except subprocess.TimeoutExpired:
+        return {"fault": f"decoding it takes longer than the {timeout_s:g} s of limits.max_decode_s"}
+    finally:
+        turns.release()
+    if done.returncode == -signal.SIGPROF:
+        return {"fault": "decoding it takes far longer than a picture of its size needs"}
+    if done.returncode:
+        return {"fault": f"the decoder failed on it, with the exit code {done.returncode}"}
+    return dict(json.loads(done.stdout))
+
+
+def _size_in(found: dict[str, Any], field: str) -> tuple[int, int]:
+    if "fault" in found:
+        raise Refused(f"{field}: {found['fault']}", field)
+    width, height = found["size"]
+    return width, height
+
+
+def _other_format(data: bytes) -> str | None:
+    if data[4:8] == b"ftyp":
+        return STILL_BRANDS.get(data[8:12])
+    return next((name for start, name in OTHER_FORMATS.items() if data.startswith(start)), None)
