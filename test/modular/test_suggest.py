@@ -1,6 +1,7 @@
 """`mstar suggest`, and its figures against real runs."""
 
 import json
+import math
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ from transformers import AutoConfig
 
 from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.distributed import GlobalParallelConfig
+from mstar.layers import cpu
 from mstar.models import RequestState
 from mstar.models.cosmos3.memory import Clip
 from mstar.models.memory import Place
@@ -125,6 +127,7 @@ def one_step(rank, fields, folder):
         dit.denoise(state, 4.0)
         sent = psutil.Process().io_counters().write_chars - before
         attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention_flops}
+        cpu.MANY_TOKENS = math.inf  # the counter does not see numpy's products
         with FlopCounterMode(display=False, custom_mapping=attention) as counter:
             dit.denoise(state, 4.0)
     return sent, counter.get_total_flops()

@@ -38,6 +38,7 @@ def environment(extra=None):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(("LWS_", "OTEL_"))}
     for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "MSTAR_DIST_TIMEOUT_S"):
         clean.pop(name, None)
+    clean.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles mstar anew
     # The dependencies may be on the inherited path, as where they cannot be installed.
     path = os.pathsep.join(filter(None, [str(ROOT), clean.get("PYTHONPATH")]))
     return {**clean, "PYTHONPATH": path, **(extra or {})}
