@@ -144,12 +144,13 @@ class CommGroup:
             raise ValueError(f"the peers are places in {self.group_members}, so one cannot be {strangers[0]}")
         if any((x.dtype, x.device) != (like.dtype, like.device) for x in sends.values()):
             raise ValueError(f"all tensors must be {like.dtype} on {like.device}, as `like` is")
-        sent, wanted = sends.get(self.rank, like.new_empty(0)).numel(), math.prod(shapes.get(self.rank, [0]))
-        if sent != wanted:
-            raise ValueError(f"this member sends itself {sent} values, but expects {wanted}")
+        nothing = like.new_empty(0)
+        own, wanted = sends.get(self.rank, nothing), math.prod(shapes.get(self.rank, [0]))
+        if own.numel() != wanted:
+            raise ValueError(f"this member sends itself {own.numel()} values, but expects {wanted}")
         if self.world_size == 1:
-            return {peer: sends.get(peer, like.new_empty(0)).reshape(shape) for peer, shape in shapes.items()}
-        pieces, counts = [like.new_empty(0)] * self.world_size, [0] * self.world_size
+            return {peer: own.reshape(shape) for peer, shape in shapes.items()}
+        pieces, counts = [nothing] * self.world_size, [0] * self.world_size
         for peer, x in sends.items():
             pieces[self._group_ranks[peer]] = x.detach()
         for peer, shape in shapes.items():

@@ -34,9 +34,11 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _is_large_product(x: Tensor, weight: Tensor) -> bool:
     """On one thread. On AMD's cores, torch's BLAS then reaches about three quarters of numpy's rate."""
     return (
-        not torch.compiler.is_compiling()
-        and all(_is_plain_matrix(each) for each in (x, weight))
+        x.is_cpu  # first, so that an accelerator's products pay for no more
+        and not torch.compiler.is_compiling()
+        and _is_plain_matrix(x)
         and len(x) >= MANY_TOKENS
+        and _is_plain_matrix(weight)
         and torch.get_num_threads() == 1
         and not torch.is_autocast_enabled("cpu")
     )

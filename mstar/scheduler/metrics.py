@@ -14,8 +14,9 @@ from mstar.scheduler.ticket import Ticket, Work
 from mstar.scheduler.trail import Outcome, StepPlace
 
 SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600, 1800)
-WATCHED_STATUSES = (200, 500, 503, 504, 507)
 FIRST_TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+# These exist from the start, since Prometheus sees no increase in the first sample of a series.
+WATCHED_STATUSES = (200, 500, 503, 504, 507)
 
 
 class RequestMetrics:
@@ -93,7 +94,6 @@ class RequestMetrics:
         self._requests.labels(modality, outcome.status).observe(seconds)
 
     def expect(self, modalities: Iterable[str]) -> None:
-        """Prometheus sees no increase in the first sample of a series, so these start at 0."""
         for labels in itertools.product(modalities, WATCHED_STATUSES):
             self._requests.labels(*labels)
 

@@ -11,6 +11,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from mstar.scheduler.errors import CLIENT_CLOSED
+from mstar.scheduler.metrics import WATCHED_STATUSES
 from mstar.scheduler.trail import Outcome, Trail
 from mstar.server.middleware import MONITORED_ROUTES, path_within_root
 from mstar.tracing import CONTEXT_HEADERS, Tracer
@@ -21,8 +22,7 @@ METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 JOBS_ROUTE = "/v1/videos"
 LISTING_ROUTE = "/v1/videos?list"  # counted apart, or its polls would hide the refusals of new jobs
 POLLED_ROUTES = MONITORED_ROUTES | {"/status", LISTING_ROUTE, "/v1/videos/{video_id}"}
-# These exist from the start, since Prometheus sees no increase in the first sample of a series.
-WATCHED_STATUSES = (200, 429, 500, 503, 504, 507)
+WATCHED_REPLIES = (*WATCHED_STATUSES, 429)  # accepted work never ends with a 429
 
 
 class Recorder:
@@ -43,7 +43,7 @@ class Recorder:
             "mstar_http_requests", "Replies, refusals included.", ["route", "status"], registry=registry
         )
         for route in self._routes:
-            for status in WATCHED_STATUSES if route.include_in_schema and _takes(route, "POST") else ():
+            for status in WATCHED_REPLIES if route.include_in_schema and _takes(route, "POST") else ():
                 self._replies.labels(route.path_format, status)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,13 +17,8 @@ UNSERVED = {
 # Taken on any turn. An answer may also have fields that are known to nobody but its client.
 BOOKKEEPING = {"cache_control", "created_at", "id", "index", "metadata", "status", "timestamp", "type"}
 BOOKKEEPING |= {"createdAt", "updated_at", "updatedAt"}
-BOOKKEEPING_OF_ANSWERS = {
-    "context",
-    "reasoning",
-    "refusal",
-    "tool_call_chunks",
-    "tool_call_id",
-}  # near to other names
+# Near to other names, and so not to be taken for typos.
+BOOKKEEPING_OF_ANSWERS = {"context", "reasoning", "refusal", "tool_call_chunks", "tool_call_id"}
 THOUGHT_PARTS = ("reasoning", "redacted_thinking", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text")
 MOST_FIELDS = 64  # distinct names in all the messages of a request

@@ -5,7 +5,7 @@ const JOBS_POLL_MS = 1500;
 const STATE_TONES = { healthy: "good", starting: "busy", failed: "bad", unreachable: "bad" };
 const STORE_TROUBLES = { database_away: "The job database is away.", folder_away: "The jobs' folder is away." };
 let lastHealth = null, lastStatus = null;  // each with its `heardAt`
-let lockedOut = null;  // the key that got a 401, and that error
+let lockedOut = null;  // the 401 that the present key got
 let isFresh = false;  // whether the last poll brought `lastStatus`
 
 const heardNow = body => ({ ...body, heardAt: Date.now() / 1000 });
@@ -92,9 +92,9 @@ async function showTrouble(error) {
 async function refresh() {
   const key = apiKey;
   // Asking again with a key that was refused would only fill the server's log.
-  const answer = lockedOut?.key === key ? lockedOut.error : await callJson("status").catch(error => error);
+  const answer = lockedOut ?? await callJson("status").catch(error => error);
   if (key !== apiKey) return;  // it answers for a key that has since been replaced
-  lockedOut = answer.status === 401 ? { key, error: answer } : null;
+  lockedOut = answer.status === 401 ? answer : null;
   isFresh = !(answer instanceof Error);
   document.body.classList.toggle("stale", !isFresh);
   if (!isFresh) return showTrouble(answer);
