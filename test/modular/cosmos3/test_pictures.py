@@ -162,7 +162,9 @@ def test_the_operators_size_and_limits_win_over_the_pictures(fields, size):
 def test_large_pictures_take_turns_and_hold_up_no_others():
     limits = Limits(max_input_pixels=25_000_000)
     large = encoded(Image.new("RGB", (5000, 4000)), "WEBP", method=0)
-    assert upload_check.check_picture(large, limits) == (5000, 4000)
+    with pytest.raises(Refused, match="broken"):
+        upload_check.check_picture(claiming(5000, 4000), limits)
+    assert upload_check.check_picture(large, limits) == (5000, 4000)  # the broken one has given its turn back
     with upload_check.LARGE_PICTURES:
         assert upload_check.check_picture(PNG, limits) == photo().size
         with pytest.raises(Refused, match="decoder busy"):
