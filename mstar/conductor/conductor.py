@@ -2,31 +2,31 @@
 
 import asyncio
 import hashlib
-from pathlib import Path
+import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec import structs
 from prometheus_client import CollectorRegistry, Counter
 
-from mstar import __version__
 from mstar.cluster.channel import ControlEndpoint
 from mstar.cluster.leader_link import HostLost
 from mstar.cluster.local import LocalHost
 from mstar.conductor.config_watcher import ConfigWatcher
+from mstar.conductor.edits import Editor
 from mstar.conductor.leader import Leader
-from mstar.conductor.memory_check import MemoryCheck
-from mstar.config import ConfigError, DeploymentConfig
-from mstar.config.live import LIVE_FIELDS, check_live_edit
+from mstar.conductor.open_model import OpenModel
+from mstar.config import DeploymentConfig
+from mstar.config.live import LIVE_FIELDS
 from mstar.models import Model, Refused, Request
+from mstar.models.checkpoint import Checkpoint
 from mstar.protocol.hosts import SERVING_STATUSES, Health
 from mstar.protocol.ranks import FromRank
-from mstar.scheduler.canaries import make_canary
 from mstar.scheduler.errors import Unserved
-from mstar.scheduler.intake import make_job
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.scheduler import Scheduler
 from mstar.scheduler.ticket import Job, Snapshot, Ticket
 from mstar.scheduler.trail import Trail
-from mstar.storage.manifest import check_small_files, check_weight_files
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
@@ -36,10 +36,12 @@ from mstar.tracing import Tracer
 NOT_BEGUN = "the server is stopping and had not begun this request"
 
 
-class OpenModel(NamedTuple):
-    model: Model[Any]
-    canary: Job | None = None
-    memory: MemoryCheck | None = None
+class Problem(NamedTuple):
+    """Something other than the mesh that keeps this server from doing all of its work."""
+
+    code: str
+    reason: str  # for the health routes
+    fails_requests: bool = False  # and not only keeps it from taking jobs
 
 
 class Conductor(Leader):
@@ -57,8 +59,12 @@ class Conductor(Leader):
         self.model = model
         self.watcher = watcher
         self.tracer = tracer or Tracer()
-        self._good = OpenModel(model)  # what an edit that fails goes back to
-        self._latest = self._good
+        self.find_problem: Callable[[], Problem | None] = lambda: None
+        # What two servers must have in common to give the same results. Empty until the model is open.
+        self.identity: dict[str, str] = {}
+        self.checkpoint: dict[str, str] | None = None  # its name and digest, for clients
+        self._opened = OpenModel(model)  # which accepts requests
+        self._editor: Editor | None = None
         if watcher:  # the leader's file then rules, and a follower's copy may lag behind it
             self.cluster.uncompared_facts = LIVE_FIELDS
         self.registry = registry = CollectorRegistry()
@@ -70,7 +76,14 @@ class Conductor(Leader):
         self.scheduler = Scheduler(needed, self.cluster, self.supervisor, self.metrics, request_timeout_s)
 
     def current_health(self) -> Health:
-        return self.supervisor.health()
+        health, problem = self.supervisor.health(), self.find_problem()
+        if not problem or health.status not in SERVING_STATUSES:
+            return health
+        reason = problem.reason if health.status == "healthy" else f"{problem.reason}; {health.reason}"
+        # One that can still answer stays in its load balancer, or nobody could fetch results to make room.
+        return structs.replace(
+            health, status="recovering" if problem.fails_requests else "degraded", reason=reason
+        )
 
     async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
         """Accept a request into the queue, or raise `Refused`. The field `chosen_by` set its modality."""
@@ -88,7 +101,9 @@ class Conductor(Leader):
         self._check_ready()
         if check_room:
             self.scheduler.queue.check_room()
-        job = await asyncio.to_thread(self._make_job, self._latest, request)
+        job = await asyncio.to_thread(self._opened.make_job, request)
+        while job.model is not self.model:  # an edit has come meanwhile, and does not wait for this one
+            job = await asyncio.to_thread(self._opened.make_job, request)
         if self.draining or self.failure:
             self._check_ready()
         self.scheduler.check_not_quarantined(job)
@@ -100,32 +115,19 @@ class Conductor(Leader):
             raise Unserved(NOT_BEGUN, 503, "draining", retry=True)
         return self.scheduler.resume(job, snapshot, age_s, trail)
 
-    def model_identity(self) -> dict[str, str]:
-        """What two servers must have in common for one to go on from the other's snapshot."""
-        host = self.cluster.present[0]
-        # A hash, since options may hold a token.
-        options = hashlib.sha256(host.facts["model_kwargs"].encode()).hexdigest()[:16]
-        return {
-            "version": __version__,
-            "checkpoint": host.facts["checkpoint"],
-            "dtype": self.config.dtype_on(host.device_type),
-            "model_kwargs": options,
-        }
-
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._open_model())
             tasks.create_task(self.supervisor.run())
             tasks.create_task(self.scheduler.run())
-            if self.watcher:
-                tasks.create_task(self._apply_edits(self.watcher))
             while True:
                 event = await self.supervisor.next_event()
                 if isinstance(event, DomainFailed):
                     self.supervisor.recover(event, self.scheduler.interrupt(event))
                     continue
                 if isinstance(event, MeshSettled):
-                    self._settle_edit(event.failure)
+                    assert self._editor
+                    self._editor.settle(event.failure)
                     continue
                 self.scheduler.handle(event)
                 if isinstance(event, StateChanged):
@@ -151,15 +153,8 @@ class Conductor(Leader):
         self.supervisor.has_stopped = True
         super().notify_shutdown()
 
-    @staticmethod
-    def _make_job(opened: OpenModel, request: Request) -> Job:
-        job = make_job(opened.model, request)
-        if opened.memory:
-            opened.memory.check(job)
-        return job
-
     def _check_ready(self) -> None:
-        health = self.health()
+        health = self.health() if self.draining or self.failure else self.supervisor.health()
         # A change of mesh is planned and no fault, so requests wait in the queue for it.
         can_wait = health.status == "recovering" and self.supervisor.is_changing_mesh
         if health.status not in SERVING_STATUSES and not can_wait:
@@ -167,58 +162,35 @@ class Conductor(Leader):
 
     async def _open_model(self) -> None:
         await self.clock.until(lambda: self.local.prepared)
-        opened = await on_daemon_thread(lambda: self._open(self.model))
+        opened = await on_daemon_thread(lambda: OpenModel.of(self.model, self.local))
+        self._identify_model()
         await self.clock.until(lambda: not self.cluster.absent_ranks())  # the supervisor holds the deadline
-        self._good = await on_daemon_thread(lambda: self._plan_memory(opened))
-        self._use(self._good)
+        self._use(await on_daemon_thread(lambda: opened.with_memory_plan(self.cluster)))
         self.supervisor.allow_loading()
+        if self.watcher:
+            await self.clock.until(lambda: self.supervisor.has_served)
+            parts = self.cluster, self.supervisor, self.scheduler.queue
+            self._editor = Editor(self.watcher, self._opened, self._use, *parts)
+            await self._editor.run()
 
-    def _open(self, model: Model[Any]) -> OpenModel:
-        assert self.local.prepared
-        checkpoint = self.local.prepared.checkpoint
-        model.open(Path(checkpoint[0]) if checkpoint else None)
-        return OpenModel(model, make_canary(model))
-
-    def _plan_memory(self, opened: OpenModel) -> OpenModel:
-        if memory := MemoryCheck.of(opened.model, self.cluster):
-            memory.log_what_fits()
-        return opened._replace(memory=memory)
+    def _identify_model(self) -> None:
+        """No edit can change what this takes."""
+        host = self.local.prepared
+        assert host
+        options = json.dumps(self.model.result_options(), sort_keys=True)
+        self.identity = {
+            "checkpoint": host.checkpoint_digest,
+            "dtype": self.config.dtype_on(host.device_type),
+            "model_kwargs": hashlib.sha256(options.encode()).hexdigest()[:16],  # since they may hold a token
+        }
+        if host.checkpoint:
+            self.checkpoint = {"name": Checkpoint(*host.checkpoint).name, "digest": host.checkpoint_digest}
 
     def _use(self, opened: OpenModel) -> None:
-        self._latest, self.model, self.config = opened, opened.model, opened.model.config
+        self._opened, self.model, self.config = opened, opened.model, opened.model.config
         self.scheduler.use_canary(opened.canary)
         self.scheduler.memory.use(opened.memory.planner if opened.memory else None)
         self.scheduler.reconfigure(self.config)
-
-    async def _apply_edits(self, watcher: ConfigWatcher) -> None:
-        await self.clock.until(lambda: self.supervisor.has_served)
-        async for _ in watcher.edits():
-            try:
-                edited = await on_daemon_thread(lambda: self._open_edited(watcher.load()))
-                edited.model.inherit(self.model)
-            except Exception as error:  # a model's own code runs here, and no edit may end the server
-                watcher.record_outcome(str(error) if isinstance(error, ConfigError) else repr(error))
-                continue
-            if not self.draining:
-                watcher.record_applying()
-                self.supervisor.reconfigure(edited.model.config)
-                self._use(edited)
-
-    def _open_edited(self, model: Model[Any]) -> OpenModel:
-        check_live_edit(self.config, model.config)
-        self.cluster.check_room_for(model.config.world_size)
-        check_small_files((host := self.cluster.present[0]).manifest)
-        if model.config.node_groups != self.config.node_groups and not host.kept_capacity:
-            check_weight_files(host.manifest)  # or not even the old mesh could start again
-        return self._plan_memory(self._open(model))
-
-    def _settle_edit(self, failure: str | None) -> None:
-        assert self.watcher
-        if failure:
-            self._use(self._good)
-        self._good = self._latest
-        if failure or self.watcher.status.state == "applying":  # a later edit may have been rejected since
-            self.watcher.record_outcome(failure and f"its mesh failed to start: {failure}")
 
     def _abandon_hopeless_drain(self) -> None:
         """A drain does not wait for a host to come back: another server will be quicker."""

@@ -50,6 +50,10 @@ class MemoryCheck:
                 "; ".join(advise(self.planner, self.plan, rank, default)),
             )
 
+    def fits(self, job: Job) -> bool:
+        requests = self.plan.requests
+        return not requests or self.plan.bottleneck(requests.shape_of(job.model_job)) is None
+
     def check(self, job: Job) -> None:
         """Raises `Refused` for a request that cannot fit even alone."""
         if not (requests := self.plan.requests):

@@ -123,11 +123,13 @@ class Results(Section):
     """Where video jobs are kept, and for how long."""
 
     folder: Text | None = None
-    """With one, jobs and their results outlive the server."""
+    """By default MSTAR_RESULTS_FOLDER, or else one for this host name and port in the user's state folder."""
     database: Text | None = Field(default=None, repr=False)
     """A postgresql:// URL. By default MSTAR_DATABASE_URL, or else SQLite in the folder."""
     max_bytes: Size = 10 * 2**30
-    max_age_s: Seconds = 86400
+    """Fetched results are deleted to stay below it. When the others reach it, new jobs get a 507."""
+    max_age_s: Seconds | None = None
+    """Deletes a job so long after its end, fetched or not. By default it goes a day after it is fetched."""
 
     @field_serializer("database", when_used="json-unless-none")
     def _hide_password(self, url: str) -> str:
@@ -175,7 +177,7 @@ class DeploymentConfig(Section):
     """Per hour. 0 exits at the first fault."""
     max_concurrent_requests: Size = 8
     max_queued_requests: Count = 64
-    """Jobs included."""
+    """For requests whose clients wait, and as many again for video jobs."""
     limits: Limits = Field(default_factory=Limits)
     results: Results = Field(default_factory=Results)
     max_seq_len: Size = 8192

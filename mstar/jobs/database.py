@@ -14,6 +14,8 @@ import sqlalchemy as sa
 
 from mstar.config import ConfigError
 from mstar.config.errors import without_password
+from mstar.jobs.host_lock import HostLock
+from mstar.jobs.permissions import make_file
 from mstar.jobs.records import DatabaseAway
 from mstar.jobs.schema import FORMAT, VERSION_TABLE
 
@@ -28,31 +30,23 @@ LASTING_WORDS = ("authentication failed", "no password supplied", "does not exis
 
 
 class Database:
-    """Its methods block. Only `open` raises `ConfigError`, and any may raise `DatabaseAway`."""
+    """Its methods block. They raise `DatabaseAway`, or `ConfigError` if this server must not use it."""
 
-    def __init__(self, url: str | Path, *, is_temporary: bool = False) -> None:
-        """A path is SQLite's file. That of a temporary database has no name, so no cleaner can take it."""
+    def __init__(self, url: str | Path) -> None:
+        """A path is SQLite's file."""
         self._url = _parse(url) if isinstance(url, str) else sa.URL.create("sqlite", database=str(url))
         self._is_sqlite = self._url.get_backend_name() == "sqlite"
         self.name = self._url.database if self._is_sqlite else without_password(str(self._url.set(query={})))
         self._reserve = Path(f"{self._url.database}-reserve") if self._is_sqlite else None
+        self._host_lock: HostLock | None = None
         options: dict[str, Any] = (
             {"timeout": TIMEOUT_S}
             if self._is_sqlite
             # No prepared statements, which a pooler such as PgBouncer may not pass on.
             else {"connect_timeout": TIMEOUT_S, "tcp_user_timeout": 10_000, "prepare_threshold": None}
         )
-        pool: dict[str, Any] = {"max_overflow": -1}
-        if is_temporary:  # it belongs to one connection, which the threads take in turn
-            connection = sqlite3.connect("", check_same_thread=False)
-            pool = {
-                "creator": lambda: connection,
-                "pool_size": 1,
-                "max_overflow": 0,
-                "pool_timeout": TIMEOUT_S,
-            }
         self._engine = sa.create_engine(
-            self._url, connect_args=options, pool_pre_ping=True, hide_parameters=True, **pool
+            self._url, connect_args=options, pool_pre_ping=True, hide_parameters=True, max_overflow=-1
         )
         # Leases go by the database's clock, since the servers' own may differ.
         self.now: sa.ColumnElement[float] = sa.literal_column(
@@ -76,9 +70,15 @@ class Database:
         if self._reserve and not self._reserve.exists():
             with contextlib.suppress(OSError):
                 if shutil.disk_usage(self._reserve.parent).free > 2 * RESERVE_BYTES:
+                    make_file(self._reserve)
                     self._reserve.write_bytes(os.urandom(RESERVE_BYTES))  # which no file system compresses
 
     def _open(self) -> None:
+        if self._is_sqlite:
+            self._host_lock = HostLock(file := Path(str(self._url.database)))
+            self._host_lock.acquire()
+            with contextlib.suppress(OSError):  # SQLite reports it
+                make_file(file)  # whose mode SQLite gives to its log too
         with self.reading() as connection:
             is_current = self._check_format(connection)
             if self._is_sqlite:
@@ -90,13 +90,13 @@ class Database:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[sa.Connection]:
+        if self._host_lock:
+            self._host_lock.renew()
         try:
             with self._engine.connect() as connection:
                 yield connection
         except sa.exc.DBAPIError as error:
             raise self._explain(error.orig) from None
-        except sa.exc.TimeoutError:
-            raise DatabaseAway(f"{self.name}: it was busy for {TIMEOUT_S} s") from None
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:

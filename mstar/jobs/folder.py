@@ -3,14 +3,14 @@
 import contextlib
 import os
 import re
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from mstar.jobs.permissions import make_file, make_folder
 from mstar.jobs.records import JOB_ID, Claim, JobRecord
-from mstar.models.model import is_out_of_room
+from mstar.storage.folders import check_room
 
 ROOT = "mstar-jobs"  # all that we write in `results.folder` is under this
 NAME = re.compile(rf"({JOB_ID})\.([0-9]{{1,9}})\.(input|snapshot|result)(\.partial)?")
@@ -29,24 +29,20 @@ class JobFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._work = path / "work"  # apart from the results, so that listing it stays quick
+        self._work = path / "work"
         self._results = path / "results"
 
     def create(self) -> None:
-        for folder in (self._work, self._results):
-            folder.mkdir(parents=True, exist_ok=True)
+        for folder in (self.path, self._work, self._results):
+            make_folder(folder)
         for folder in (self.path, self.path.parent, self.path.parent.parent):
             _sync_folder(folder)
 
     def check(self) -> None:
-        """Raises if the volume is away or cannot be written. One that is merely full passes."""
-        try:
-            for folder in (self._work, self._results):
-                folder.mkdir(exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            if not is_out_of_room(error):
-                raise
+        """Raises if the volume is away, full or cannot be written."""
+        for folder in (self._work, self._results):
+            make_folder(folder)
+            check_room(folder)
 
     def input_of(self, job_id: str) -> Path:
         return self._work / f"{job_id}.0.input"
@@ -57,16 +53,14 @@ class JobFolder:
     def result_of(self, claim: Claim) -> Path:
         return self._results / f"{claim.id}.{claim.attempt}.result"
 
-    def snapshots_before(self, claim: Claim) -> list[Path]:
-        """The newest first."""
-        files = (each for each in _files_in(self._work) if each.path.suffix == ".snapshot")
-        earlier = (each for each in files if each.claim.id == claim.id and each.claim.attempt < claim.attempt)
-        return [each.path for each in sorted(earlier, reverse=True)]
+    def snapshots_until(self, claim: Claim) -> list[Path]:
+        """That attempt's and earlier ones', the newest first. By name, as listing takes long in a backlog."""
+        names = (self.snapshot_of(Claim(claim.id, attempt)) for attempt in range(claim.attempt, 0, -1))
+        return [each for each in names if each.exists()]
 
-    def delete_work(self, job_id: str, kinds: tuple[str, ...] = ("input", "snapshot")) -> None:
-        for each in _files_in(self._work):
-            if each.claim.id == job_id and each.kind in kinds:
-                each.path.unlink(missing_ok=True)
+    def delete_work(self, last: Claim) -> None:
+        for path in (self.input_of(last.id), *self.snapshots_until(last)):
+            path.unlink(missing_ok=True)
 
     def files(self) -> list[JobFile]:
         return [*_files_in(self._work), *_files_in(self._results)]
@@ -85,8 +79,9 @@ def is_orphan(file: JobFile, job: JobRecord | None) -> bool:
 def writing_whole(path: Path) -> Iterator[BinaryIO]:
     """`path` appears only once all of it is on disk, and then survives a loss of power."""
     partial = path.with_name(f"{path.name}.partial")
-    path.parent.mkdir(exist_ok=True)
+    make_folder(path.parent)
     try:
+        make_file(partial)
         with partial.open("wb") as file:
             yield file
             file.flush()

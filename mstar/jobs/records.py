@@ -1,13 +1,19 @@
 """What the job store holds, as plain values."""
 
+import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from mstar.config import Results
 from mstar.models import Request
 
 JOB_ID = r"video_[0-9a-f]{32}"
+FETCHED_KEPT_S = 86400  # unless `results.max_age_s` is set
+
+JobStatus = Literal["queued", "in_progress", "completed", "failed"]
 
 
 class Failure(Struct, frozen=True):
@@ -25,13 +31,24 @@ class JobInput(Struct, frozen=True):
     trace: dict[str, str] = {}  # that request's `traceparent` and `tracestate`
 
 
+class IdempotencyKey(NamedTuple):
+    digest: str
+    request_digest: str  # of the request that came with it
+
+
 class NewJob(NamedTuple):
     model: str
+    identity: Mapping[str, str]  # from `Conductor.model_identity`
     optional_nodes: frozenset[str]
     details: dict[str, Any]
-    deadline: (
-        float  # by `time.monotonic`. After it, its client is told to try again, so it must not be stored
-    )
+    # By `time.monotonic`. After it, its client is told to try again, so it must not be stored.
+    deadline: float
+    key: IdempotencyKey | None = None
+
+
+class NoRoom(enum.Enum):
+    IN_QUEUE = enum.auto()
+    IN_STORE = enum.auto()
 
 
 class Claim(NamedTuple):
@@ -51,14 +68,23 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class JobRecord:
+    """A row of `mstar_jobs`, as docs/job-format.md describes it."""
+
+    number: int
     id: str
-    attempt: int
+    model: str
+    identity: Mapping[str, str]  # empty for a job of format 1, which any server of its model may run
     optional_nodes: frozenset[str]  # that it needs
     details: dict[str, Any]  # for its client
-    report: Report
+    request_digest: str | None
+    attempt: int
     fruitless_attempts: int
+    owner: str | None
+    is_abandoned: bool  # its lease had run out when it was read
+    report: Report
     created_at: float
     finished_at: float | None
+    fetched_at: float | None
     result_bytes: int
     failure: Failure | None
 
@@ -67,10 +93,20 @@ class JobRecord:
         return Claim(self.id, self.attempt)
 
     @property
-    def status(self) -> str:
+    def status(self) -> JobStatus:
         if self.finished_at is None:
             return "in_progress" if self.report.has_started else "queued"
         return "failed" if self.failure else "completed"
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it needs a server to claim it."""
+        return self.finished_at is None and (not self.owner or self.is_abandoned)
+
+    def expires_at(self, limits: Results) -> float | None:
+        if limits.max_age_s is None:
+            return self.fetched_at and self.fetched_at + FETCHED_KEPT_S
+        return self.finished_at and self.finished_at + limits.max_age_s
 
 
 class DatabaseAway(Exception):

@@ -1,8 +1,8 @@
 """The runner: it claims jobs while this server has room, and keeps their leases and their progress fresh."""
 
 import asyncio
+import contextlib
 import logging
-import math
 import os
 import socket
 import time
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 from mstar.cluster.clock import wait_at_most
 from mstar.conductor.conductor import Conductor
 from mstar.jobs.access import StoreAccess
-from mstar.jobs.attempt import FRUITLESS_ATTEMPTS_TO_ISOLATE, Attempt
+from mstar.jobs.attempt import FRUITLESS_ATTEMPTS_TO_ISOLATE, Attempt, SetAside
+from mstar.jobs.matching import why_unfit
 from mstar.jobs.records import Claim, DatabaseAway, JobRecord, Report
+from mstar.jobs.soundness import Soundness
 from mstar.protocol.hosts import SERVING_STATUSES
 
 if TYPE_CHECKING:
-    from mstar.jobs.store import JobStore
     from mstar.jobs.table import QueueView
 
 log = logging.getLogger("mstar.jobs")
@@ -26,23 +27,23 @@ POLL_S = 0.25  # how soon it learns what other servers have done
 RENEWALS_PER_LEASE = 4
 HEAD_START_S = 4 * POLL_S  # that idle servers get over one that is busy with other requests
 LAST_WRITES_S = 10
-COLLECTION_S = 10  # how long a drain waits for the client of a fresh result that would end with the server
+JOBS_COUNTED_PER_S = 1000  # for the metrics. So a long backlog is counted less often, at the same cost
 
 
 class JobRunner:
-    def __init__(self, conductor: Conductor, store: StoreAccess) -> None:
+    def __init__(self, conductor: Conductor, store: StoreAccess, soundness: Soundness) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid.uuid4().hex[:8]}"
         self.attempts: dict[Attempt, asyncio.Task[None]] = {}
-        # When each job of a temporary store ended, until its client has fetched it.
-        self.uncollected: dict[str, float] = {}
         self._conductor = conductor
         self._store = store
-        self._input_bytes: dict[Attempt, int] = {}  # which each holds in memory
+        self._soundness = soundness
         self._reported: dict[Claim, Report] = {}
         self._renewed_at = 0.0
         self._has_reported = asyncio.Event()
         self._nothing_waited_at = 0.0  # when there last was no job for it to claim
-        self._too_large: dict[str, object] = {}  # jobs, each with the mesh that could not hold it
+        self._count_due_at = 0.0
+        self._set_aside: dict[int, tuple[SetAside, object]] = {}  # by job number, with `_setup` as it was
+        self._logged: set[str] = set()  # why jobs wait
         self._woken = asyncio.Event()
 
     @property
@@ -50,21 +51,24 @@ class JobRunner:
         return self._conductor.config.heartbeat_timeout_s
 
     @property
-    def _mesh(self) -> object:
-        """It differs once ranks have come or gone."""
-        health = self._conductor.health()
-        return health.generation, health.status, health.ranks_ready, health.world_size
+    def _setup(self) -> object:
+        """It differs once ranks have come or gone, or the config has been edited."""
+        health = self._conductor.supervisor.health()
+        return health.generation, health.status, health.ranks_ready, health.world_size, self._conductor.model
 
     async def run(self) -> None:
         """Raises `ConfigError` for a store that this server must not use."""
-        await self._conductor.clock.until(lambda: self._conductor.local.prepared)
         while True:
             self._woken.clear()
-            try:
+            with contextlib.suppress(DatabaseAway):
                 await self._work_once()
-            except DatabaseAway:
-                self._conductor.scheduler.queue.backlog = 0  # a stale count could turn other requests away
             await wait_at_most(self._woken, POLL_S)
+
+    def why_not(self, job: JobRecord) -> str | None:
+        """Why this server leaves the job to others."""
+        if job.number in self._set_aside:
+            return self._set_aside[job.number][0].why
+        return why_unfit(job, self._conductor)
 
     def wake(self) -> None:
         self._woken.set()
@@ -73,9 +77,6 @@ class JobRunner:
         for attempt, task in self.attempts.items():
             if attempt.job.id == job_id:
                 task.cancel()
-
-    def delays_exit(self) -> bool:
-        return any(time.monotonic() - at < COLLECTION_S for at in self.uncollected.values())
 
     async def report_soon(self) -> None:
         """For a poll, which should show the latest progress but never wait long for a write."""
@@ -108,55 +109,60 @@ class JobRunner:
 
     async def _work_once(self) -> None:
         await self._report()
-        model, known = self._conductor.config.model, list(self.attempts)
-        view = await self._store.query(lambda store: store.table.look(model, self.name))
+        config, known, setup = self._conductor.config, list(self.attempts), self._setup
+        self._set_aside = {
+            number: (aside, then)
+            for number, (aside, then) in self._set_aside.items()
+            if then == setup and time.monotonic() < aside.until
+        }
+        skipped = list(self._set_aside)
+        view = await self._store.query(
+            lambda s: s.table.look(config.model, config.results.max_bytes, skipped)
+        )
+        self._soundness.is_store_full = view.is_full
+        held = {job.claim for job in view.claimed if job.owner == self.name}
         for attempt in known:
-            if attempt.claim not in view.held and attempt.is_running and attempt in self.attempts:
+            if attempt.claim not in held and not attempt.is_ending and attempt in self.attempts:
                 log.info("stopping %s, which has been deleted or taken over", attempt.job.id)
                 self.attempts[attempt].cancel()
-        if self._store.is_folder_away:
-            await self._store.is_folder_usable()
-        await self._claim_from(view)
+        if self._conductor.identity:
+            await self._claim(self._claimable(view))
+            await self._count_backlog()
 
-    async def _claim_from(self, view: "QueueView") -> None:
+    def _claimable(self, view: "QueueView") -> list[JobRecord]:
+        """The oldest first."""
         # After an outage every lease has run out, and after a pause our own have. Owners renew first.
         is_renewal_late = bool(self.attempts) and time.monotonic() - self._renewed_at > self._lease_s / 2
-        abandoned_too = time.monotonic() - self._store.back_at > self._lease_s and not is_renewal_late
-        queue, model = self._conductor.scheduler.queue, self._conductor.config.model
-        queue.backlog = view.unclaimed + view.abandoned + sum(not each.ticket for each in self.attempts)
-        if not (view.unclaimed or (view.abandoned and abandoned_too)):
+        writable_s = time.monotonic() - max(self._store.back_at, self._store.full_at)
+        may_take_over = writable_s > self._lease_s and not is_renewal_late
+        waiting = view.heads + [job for job in view.claimed if job.is_abandoned and may_take_over]
+        reasons = {job.number: self.why_not(job) for job in waiting}
+        for why in (unfit := set(filter(None, reasons.values()))) - self._logged:
+            log.warning("a stored job waits for another server: %s", why)
+        self._logged = unfit
+        return sorted((job for job in waiting if not reasons[job.number]), key=lambda job: job.number)
+
+    async def _claim(self, jobs: list[JobRecord]) -> None:
+        ours = [*jobs, *(each.job for each in self.attempts)]
+        self._conductor.scheduler.queue.backlog_nodes = {node for job in ours for node in job.optional_nodes}
+        if not jobs:
             self._nothing_waited_at = time.monotonic()
             return
-        if self._store.is_durable and not (self._has_room() and await self._store.is_folder_usable()):
+        # No younger job overtakes one that must run alone, or it would never get its turn.
+        must_be_alone = jobs[0].fruitless_attempts >= FRUITLESS_ATTEMPTS_TO_ISOLATE
+        if must_be_alone and any(each.is_running for each in self.attempts):
             return
-        if sum(self._input_bytes.values()) >= self._conductor.config.limits.max_total_body_bytes:
-            return  # the others wait on disk
-        conductor, is_alone = self._conductor, not any(each.is_running for each in self.attempts)
-        nodes = {
-            node
-            for node in conductor.model.optional_nodes
-            if conductor.scheduler.serving_replicas(node) or not self._store.is_durable
-        }
-        mesh = self._mesh
-        self._too_large = {job: its for job, its in self._too_large.items() if its == mesh}
-        too_large = {*self._too_large, *(each.job.id for each in self.attempts if each.is_too_large)}
-
-        def claim(store: "JobStore") -> tuple[JobRecord, float, int] | None:
-            claimed = store.table.claim(
-                model,
-                self.name,
-                self._lease_s,
-                nodes=nodes,
-                most_fruitless=math.inf if is_alone else FRUITLESS_ATTEMPTS_TO_ISOLATE - 1,
-                abandoned_too=abandoned_too,
-                except_for=too_large,
-            )
-            # Few jobs of a durable store are claimed at once, and its volume may hang.
-            return claimed and (*claimed, 0 if self._store.is_durable else store.input_bytes(claimed[0].id))
-
-        if claimed := await self._store.query(claim):
-            self._start(*claimed)
+        if self._has_room() and await self._soundness.may_claim():
+            if claimed := await self._store.query(lambda s: s.table.claim(jobs[0], self.name, self._lease_s)):
+                self._start(*claimed)
             self.wake()
+
+    async def _count_backlog(self) -> None:
+        if time.monotonic() >= self._count_due_at:
+            model, identity = self._conductor.config.model, self._conductor.identity
+            count = await self._store.query(lambda store: store.table.count_waiting(model, identity))
+            self._conductor.scheduler.queue.backlog = count + sum(not each.ticket for each in self.attempts)
+            self._count_due_at = time.monotonic() + count / JOBS_COUNTED_PER_S
 
     def _has_room(self) -> bool:
         """A job that would only wait here is left for a server that can begin it."""
@@ -176,25 +182,15 @@ class JobRunner:
         have_all_started = all(each.ticket and each.ticket.has_started for each in running)
         return have_all_started and scheduler.has_room_on(node)
 
-    def _start(self, job: JobRecord, age_s: float, input_bytes: int) -> None:
+    def _start(self, job: JobRecord, age_s: float) -> None:
         def forget(task: asyncio.Task[None]) -> None:
-            del self.attempts[attempt], self._input_bytes[attempt]
-            if attempt.is_too_large:
-                self._too_large[job.id] = self._mesh
-            now = time.monotonic()
-            self.uncollected = {
-                each: now if each == job.id else at
-                for each, at in self.uncollected.items()
-                if now - at < COLLECTION_S
-            }
+            del self.attempts[attempt]
+            if attempt.set_aside:
+                self._set_aside[job.number] = attempt.set_aside, self._setup
             self.wake()
-            self._conductor.clock.notify()
             if not task.cancelled() and (error := task.exception()):
                 log.error("%s raised, and waits for its lease to run out", job.id, exc_info=error)
 
-        if not self._store.is_durable:
-            self.uncollected[job.id] = math.inf
-        attempt = Attempt(job, age_s, self._conductor, self._store)
-        self._input_bytes[attempt] = input_bytes
+        attempt = Attempt(job, age_s, self._conductor, self._store, self._soundness)
         self.attempts[attempt] = asyncio.create_task(attempt.run())
         self.attempts[attempt].add_done_callback(forget)

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-FORMAT = 1  # the newest revision in migrations/versions
+FORMAT = 2  # the newest revision in migrations/versions
 VERSION_TABLE = "mstar_version"
 
 metadata = sa.MetaData()
@@ -34,13 +34,24 @@ jobs = sa.Table(
     sa.Column("finished_at", sa.Double),
     sa.Column("result_bytes", sa.BigInteger, nullable=False, default=0),
     sa.Column("failure", sa.Text),
+    sa.Column("identity", sa.Text, nullable=False, server_default=""),
+    sa.Column("fetched_at", sa.Double),
+    sa.Column("idempotency_key", sa.Text),
+    sa.Column("request_digest", sa.Text),
 )
 
 is_unfinished = jobs.c.finished_at.is_(None)
 is_finished = jobs.c.finished_at.is_not(None)
+is_claimed = jobs.c.owner.is_not(None)
+is_unclaimed = is_unfinished & jobs.c.owner.is_(None)
+is_fetched = jobs.c.fetched_at.is_not(None)
 
+sa.Index("mstar_keys", jobs.c.idempotency_key, unique=True)
 # Partial, so that no query about the queue ever passes over the jobs that are only kept.
-sa.Index(
-    "mstar_queue", jobs.c.model, jobs.c.number, sqlite_where=is_unfinished, postgresql_where=is_unfinished
-)
-sa.Index("mstar_finished", jobs.c.finished_at, sqlite_where=is_finished, postgresql_where=is_finished)
+for name, columns, condition in (
+    ("mstar_unclaimed", (jobs.c.model, jobs.c.identity, jobs.c.optional_nodes, jobs.c.number), is_unclaimed),
+    ("mstar_claimed", (jobs.c.model,), is_claimed),
+    ("mstar_finished", (jobs.c.finished_at,), is_finished),
+    ("mstar_fetched", (jobs.c.fetched_at,), is_fetched),
+):
+    sa.Index(name, *columns, sqlite_where=condition, postgresql_where=condition)

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,8 +17,19 @@ from prometheus_client import Gauge
 from mstar.conductor.conductor import Conductor
 from mstar.config import ConfigError
 from mstar.jobs.access import QUERY_TIMEOUT_S, StoreAccess
-from mstar.jobs.records import JOB_ID, DatabaseAway, JobInput, JobRecord, NewJob
+from mstar.jobs.location import locate_store
+from mstar.jobs.records import (
+    JOB_ID,
+    DatabaseAway,
+    IdempotencyKey,
+    JobInput,
+    JobRecord,
+    JobStatus,
+    NewJob,
+    NoRoom,
+)
 from mstar.jobs.runner import JobRunner
+from mstar.jobs.soundness import PROBLEMS, STORE_FULL, Soundness
 from mstar.models import Refused
 from mstar.models.model import is_out_of_room
 from mstar.scheduler.errors import Unserved
@@ -36,56 +49,77 @@ UPKEEP_TIMEOUT_S = 600
 
 
 class JobService:
-    def __init__(self, conductor: Conductor) -> None:
+    def __init__(self, conductor: Conductor, port: int) -> None:
+        """Raises `ConfigError` if the store's folder cannot be written."""
+        root, url = locate_store(conductor.config.results, port)
+        log.info("video jobs are kept in %s", root.parent)
         self._conductor = conductor
-        self._store = StoreAccess.of(conductor.config.results, conductor.local.paths.folder)
-        self._runner = JobRunner(conductor, self._store)
-        self._was_full = False
-        gauge = Gauge(
-            "mstar_job_store_up", "0 while the job database or folder is away.", registry=conductor.registry
-        )
-        gauge.set_function(lambda: self.store_state == "ok")
+        self._store = StoreAccess(root, url)
+        self._soundness = Soundness(conductor, self._store)
+        self._runner = JobRunner(conductor, self._store, self._soundness)
+        self._last_refusal: NoRoom | None = None
+        conductor.find_problem = self._soundness.problem
+        self._add_gauges()
+
+    @classmethod
+    def for_server(cls, conductor: Conductor, port: int) -> "JobService | None":
+        """None for one that makes no jobs and has been given no store."""
+        has_jobs = "video" in conductor.model.modalities or conductor.config.results.folder
+        return cls(conductor, port) if has_jobs else None
 
     @property
     def store_state(self) -> str:
-        return (
-            "database_away" if self._store.is_away else "folder_away" if self._store.is_folder_away else "ok"
-        )
+        return problem.code if (problem := self._soundness.store_problem) else "ok"
 
     async def run(self) -> None:
-        if self._store.is_durable or "video" in self._conductor.model.modalities:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._runner.run())
-                tasks.create_task(self._keep_up())
+        await self._conductor.clock.until(lambda: self._conductor.local.prepared)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._runner.run())
+            tasks.create_task(self._soundness.watch())
+            tasks.create_task(self._keep_up())
 
     async def close(self) -> None:
         await self._runner.close()
         await self._store.close()
 
-    def delays_exit(self) -> bool:
-        return self._runner.delays_exit()
-
     def check_room(self) -> None:
-        """The queue's count lags, so only the store may say "full" first. Later refusals cost no write."""
-        if self._was_full:
-            self._conductor.scheduler.queue.check_room()
+        """This server's view lags, so only the store may say "full" first. Later refusals cost no write."""
+        queue = self._conductor.scheduler.queue
+        is_still_full = {
+            NoRoom.IN_QUEUE: queue.backlog + len(self._runner.attempts) >= queue.capacity,
+            NoRoom.IN_STORE: self._soundness.is_store_full,
+        }
+        if self._last_refusal and is_still_full[self._last_refusal]:
+            raise self._error_for(self._last_refusal)
 
-    async def create(self, job: Job, trail: Trail) -> JobRecord:
-        conductor, queue = self._conductor, self._conductor.scheduler.queue
-        model, prompt, seed = conductor.config.model, job.request.prompt[:1000], job.request.seed
-        details = {"model": model, "prompt": prompt, "seed": seed, **job.model.describe(job.model_job)}
+    async def create(
+        self, job: Job, trail: Trail, metadata: dict[str, str], key: IdempotencyKey | None
+    ) -> JobRecord:
+        """If another request with that key was quicker, this is its job."""
+        conductor, queue, config = self._conductor, self._conductor.scheduler.queue, self._conductor.config
+        details = {
+            "model": config.model,
+            "checkpoint": conductor.checkpoint,
+            "prompt": job.request.prompt[:1000],
+            "seed": job.request.seed,
+            "metadata": metadata,
+            **job.model.describe(job.model_job),
+        }
         settings = dict(job.model.settings_of(job.model_job))
         job_input = JobInput(job.request, settings, job.fingerprint, trail.request_id, trail.span.context())
-        jobs_here = sum(bool(each.ticket) and each.is_running for each in self._runner.attempts)
-        room = queue.capacity - (len(queue) - jobs_here)
         nodes = frozenset(job.model.optional_nodes_of(job.model_job))
-        new = NewJob(model, nodes, details, deadline=time.monotonic() + QUERY_TIMEOUT_S - 1)
-        created = await self._ask(lambda store: store.create(new, job_input, self._runner.name, room))
-        self._was_full = not created
-        if not created:
-            raise queue.full_error()
+        deadline = time.monotonic() + QUERY_TIMEOUT_S - 1
+        new = NewJob(config.model, conductor.identity, nodes, details, deadline, key)
+        created = await self._ask(
+            lambda store: store.create(
+                new, job_input, self._runner.name, queue.capacity, config.results.max_bytes
+            )
+        )
+        self._last_refusal = created if isinstance(created, NoRoom) else None
+        if isinstance(created, NoRoom):
+            raise self._error_for(created)
         queue.backlog += 1
-        trail.job_id = created.id
+        queue.backlog_nodes |= nodes
         self._runner.wake()
         return created
 
@@ -93,18 +127,41 @@ class JobService:
         _check_id(job_id)
         job = await self._ask_afresh(lambda store: store.table.get(job_id))
         if not job:
-            raise _not_found()
-        if job.failure:
-            self._runner.uncollected.pop(job_id, None)
-        return job
+            raise no_such_job()
+        return await self.mark_fetched(job) if job.failure else job  # its error is all that there is to fetch
 
-    async def page(self, after: str | None, count: int, *, newest_first: bool) -> list[JobRecord]:
+    async def get_by_key(self, key_digest: str) -> JobRecord | None:
+        return await self._ask(lambda store: store.table.get_by_key(key_digest))
+
+    async def page(
+        self, after: str | None, count: int, *, newest_first: bool, status: JobStatus | None
+    ) -> list[JobRecord]:
         if after:
             _check_id(after)
-        jobs = await self._ask_afresh(lambda store: store.table.page(after, count, newest_first=newest_first))
+        jobs = await self._ask_afresh(
+            lambda store: store.table.page(after, count, newest_first=newest_first, status=status)
+        )
         if jobs is None:
-            raise _not_found()
+            raise no_such_job()
         return jobs
+
+    def why_waiting(self, job: JobRecord) -> str | None:
+        """None for a job that runs, has ended, or only waits for its turn."""
+        if not job.is_waiting:
+            return None
+        if why := self._runner.why_not(job):
+            return f"the job waits for a server that can run it: {why}"
+        problem = self._soundness.problem()
+        return problem and f"the job waits, since this server claims none for now: {problem.reason}"
+
+    async def mark_fetched(self, job: JobRecord) -> JobRecord:
+        """From then on it may be deleted. If the store cannot note that, the job is only kept for longer."""
+        marked = None
+        if job.fetched_at is None:
+            with contextlib.suppress(Refused):
+                marked = await self._ask(lambda store: store.table.mark_fetched(job.id))
+            self._make_room_known()
+        return marked or job
 
     async def result_of(self, job: JobRecord) -> tuple[Path, os.stat_result]:
         def find(store: "JobStore") -> tuple[Path, os.stat_result] | None:
@@ -120,17 +177,35 @@ class JobService:
                 status=404,
                 code="video_not_found",
             )
-        self._runner.uncollected.pop(job.id, None)
         return found
 
     async def delete(self, job_id: str) -> None:
         _check_id(job_id)
         if not await self._ask(lambda store: store.delete(job_id)):
-            raise _not_found()
-        self._runner.uncollected.pop(job_id, None)
-        self._was_full = False
+            raise no_such_job()
         self._runner.cancel(job_id)
+        self._make_room_known()
+
+    def _make_room_known(self) -> None:
+        self._last_refusal = None
         self._runner.wake()
+
+    def _error_for(self, refusal: NoRoom) -> Refused:
+        if refusal is NoRoom.IN_QUEUE:
+            return self._conductor.scheduler.queue.full_error()
+        return Unserved(STORE_FULL.reason, 507, STORE_FULL.code, retry=False)
+
+    def _add_gauges(self) -> None:
+        store, registry = self._store, self._conductor.registry
+        up = Gauge("mstar_job_store_up", "0 while the job database or folder is away.", registry=registry)
+        up.set_function(lambda: not (store.is_away or store.is_folder_away))
+        paused = Gauge("mstar_claims_paused", "1 for why no job is claimed.", ["reason"], registry=registry)
+        for code in {problem.code for problem in PROBLEMS}:
+            paused.labels(code).set_function(partial(self._has_problem, code))
+
+    def _has_problem(self, code: str) -> bool:
+        problem = self._soundness.problem()
+        return problem is not None and problem.code == code
 
     async def _ask_afresh(self, work: Callable[["JobStore"], T]) -> T:
         """With the progress that this server's own jobs have made since its last report."""
@@ -152,10 +227,10 @@ class JobService:
                 raise Unserved(
                     "results.folder is away for now", 503, "store_unavailable", retry=True
                 ) from None
-        raise Refused("the job store's disk is full", status=507, code="storage_failed")
+        message = "the job store's disk is full: delete finished videos, or make room in results.folder"
+        raise Refused(message, status=507, code="storage_failed")
 
     async def _keep_up(self) -> None:
-        await self._conductor.clock.until(lambda: self._conductor.local.prepared)
         swept_at = -float("inf")
         while True:
             with contextlib.suppress(DatabaseAway):  # the runner logs that
@@ -176,15 +251,15 @@ class JobService:
     async def _until_next_round(self) -> None:
         conductor, limits = self._conductor, self._conductor.config.results
         await conductor.clock.until(
-            lambda: conductor.config.results != limits, min(EXPIRY_S, limits.max_age_s / 4)
+            lambda: conductor.config.results != limits, min(EXPIRY_S, (limits.max_age_s or math.inf) / 4)
         )
 
 
 def _check_id(job_id: str) -> None:
     if not re.fullmatch(JOB_ID, job_id):
-        raise _not_found()
+        raise no_such_job()
 
 
-def _not_found() -> Refused:
+def no_such_job() -> Refused:
     message = "there is no such video: it has expired, was deleted, or is in another server's store"
     return Refused(message, "video_id", status=404, code="video_not_found")

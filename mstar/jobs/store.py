@@ -12,8 +12,9 @@ from msgspec import json
 from mstar.config import ConfigError, Results
 from mstar.jobs.database import Database
 from mstar.jobs.folder import ROOT, JobFolder, is_orphan, writing_whole
-from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, NewJob, Report
+from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, NewJob, NoRoom, Report
 from mstar.jobs.table import BATCH, JobTable
+from mstar.models.model import is_out_of_room
 
 
 class JobStore:
@@ -25,9 +26,9 @@ class JobStore:
         self.folder = folder
 
     @classmethod
-    def open(cls, root: Path, url: str | None, *, is_temporary: bool = False) -> "JobStore":
+    def open(cls, root: Path, url: str | None) -> "JobStore":
         """Each database has a folder of its own under `root`, so none takes another's files for orphans."""
-        database = Database(url or root / "jobs.sqlite3", is_temporary=is_temporary)
+        database = Database(url or root / "jobs.sqlite3")
         table, folder = JobTable(database), root
 
         def prepare(store_id: str, has_folder: bool) -> None:
@@ -48,30 +49,34 @@ class JobStore:
             on_failure.pop_all()
         return cls(database, table, JobFolder(folder))
 
-    def create(self, new: NewJob, job_input: JobInput, owner: str, room: int) -> JobRecord | None:
-        """None if the queue is full. After `DatabaseAway` the row may exist, so the input stays."""
+    def create(
+        self, new: NewJob, job_input: JobInput, owner: str, room: int, max_bytes: int
+    ) -> JobRecord | NoRoom:
+        """As `JobTable.insert`. After `DatabaseAway` the row may exist, so the input stays."""
         job_id = f"video_{uuid.uuid4().hex}"
         with writing_whole(self.folder.input_of(job_id)) as file:
             file.write(json.encode(job_input))
-        if not (job := self.table.insert(job_id, new, owner, room)):
+        job = self.table.insert(job_id, new, owner, room, max_bytes)
+        if isinstance(job, NoRoom) or job.id != job_id:
             self.folder.input_of(job_id).unlink()
         return job
 
     def read_input(self, job_id: str) -> JobInput:
         return json.decode(self.folder.input_of(job_id).read_bytes(), type=JobInput)
 
-    def input_bytes(self, job_id: str) -> int:
-        with contextlib.suppress(OSError):  # `read_input` reports it
-            return self.folder.input_of(job_id).stat().st_size
-        return 0
-
-    def write_result(self, claim: Claim, data: bytes | Path) -> None:
-        with writing_whole(self.folder.result_of(claim)) as file:
-            if isinstance(data, bytes):
-                file.write(data)
-            else:
-                with data.open("rb") as source:
-                    shutil.copyfileobj(source, file, 2**20)
+    def write_result(self, claim: Claim, data: bytes | Path) -> int:
+        """Returns its size. On a full disk the job's snapshots give way, if that is enough for it."""
+        size = len(data) if isinstance(data, bytes) else data.stat().st_size
+        try:
+            _write_whole(self.folder.result_of(claim), data)
+        except OSError as error:
+            snapshots = self.folder.snapshots_until(claim) if is_out_of_room(error) else []
+            if not snapshots or sum(each.stat().st_size for each in snapshots) < size:
+                raise
+            for each in snapshots:
+                each.unlink()
+            _write_whole(self.folder.result_of(claim), data)
+        return size
 
     def finish(
         self,
@@ -79,26 +84,26 @@ class JobStore:
         report: Report,
         outcome: int | Failure,
         limits: Results,
-        details: dict[str, Any] | None = None,
+        details: dict[str, Any],
     ) -> bool:
         """Publish a result of that size, or a failure. Returns False if the claim was void."""
         gone = self.table.finish(claim, report, outcome, limits.max_bytes, details)
         self._delete_results(gone)
         if claim not in gone:
             with contextlib.suppress(OSError):
-                self.folder.delete_work(claim.id)
+                self.folder.delete_work(claim)
         return claim not in gone
 
     def delete(self, job_id: str) -> bool:
         self._delete_results(gone := self.table.delete(job_id))
         if gone:
             with contextlib.suppress(OSError):
-                self.folder.delete_work(job_id)
+                self.folder.delete_work(gone[0])
         return bool(gone)
 
     def expire(self, limits: Results) -> None:
         self.database.keep_reserve()
-        while gone := self.table.expire(limits.max_age_s, limits.max_bytes):
+        while gone := self.table.expire(limits):
             self._delete_results(gone)
 
     def collect_orphans(self) -> int:
@@ -118,3 +123,12 @@ class JobStore:
         for claim in claims:
             with contextlib.suppress(OSError):  # `collect_orphans` tries again
                 self.folder.result_of(claim).unlink()
+
+
+def _write_whole(path: Path, data: bytes | Path) -> None:
+    with writing_whole(path) as file:
+        if isinstance(data, bytes):
+            file.write(data)
+        else:
+            with data.open("rb") as source:
+                shutil.copyfileobj(source, file, 2**20)

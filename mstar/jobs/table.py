@@ -1,24 +1,41 @@
-"""The queries on the table of jobs. Each method is one transaction, and blocks."""
+"""The queries on the table of jobs. Each method blocks, and makes at most one transaction."""
 
 import json
 import time
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from msgspec import structs
 
+from mstar.config import Results
 from mstar.jobs.database import Database
-from mstar.jobs.records import Claim, DatabaseAway, Failure, JobRecord, NewJob, Report
-from mstar.jobs.schema import is_finished, is_unfinished, jobs, store
+from mstar.jobs.records import (
+    FETCHED_KEPT_S,
+    Claim,
+    DatabaseAway,
+    Failure,
+    JobRecord,
+    JobStatus,
+    NewJob,
+    NoRoom,
+    Report,
+)
+from mstar.jobs.schema import is_claimed, is_fetched, is_finished, is_unclaimed, is_unfinished, jobs, store
 
 BATCH = 500
+HAS_STATUS: dict[JobStatus, sa.ColumnElement[bool]] = {
+    "queued": is_unfinished & ~jobs.c.has_started,
+    "in_progress": is_unfinished & jobs.c.has_started,
+    "completed": is_finished & jobs.c.failure.is_(None),
+    "failed": is_finished & jobs.c.failure.is_not(None),
+}
 
 
 class QueueView(NamedTuple):
-    held: set[Claim]  # by the server that asked
-    unclaimed: int
-    abandoned: int  # their lease has run out
+    claimed: list[JobRecord]  # by any server, whether or not their leases have run out
+    heads: list[JobRecord]  # the oldest unclaimed job of each kind, by `identity` and `optional_nodes`
+    is_full: bool  # of results that nobody has fetched
 
 
 class JobTable:
@@ -26,6 +43,8 @@ class JobTable:
         self._database = database
         self._now = database.now
         self._is_abandoned = jobs.c.leased_until < database.now
+        self._columns = (*jobs.c, self._is_abandoned.label("is_abandoned"))
+        self._select = sa.select(*self._columns)
 
     def pair_with_folder(self, prepare: Callable[[str, bool], None]) -> None:
         """`prepare` gets the store's id, and whether some server has made its folder before."""
@@ -35,38 +54,49 @@ class JobTable:
             if not row.has_folder:
                 connection.execute(store.update().values(has_folder=True))
 
-    def insert(self, job_id: str, job: NewJob, owner: str, room: int) -> JobRecord | None:
-        """None if there are `room` jobs already that wait, or that `owner` runs."""
-        waiting = jobs.c.owner.is_(None) | (jobs.c.owner == owner) | self._is_abandoned
-        count = sa.select(sa.func.count()).where(is_unfinished, jobs.c.model == job.model, waiting)
+    def insert(self, job_id: str, job: NewJob, owner: str, room: int, max_bytes: int) -> JobRecord | NoRoom:
+        """The job that has its idempotency key, if one has. `room` is for those that wait or `owner` runs."""
         insertion = jobs.insert().values(
             id=job_id,
             model=job.model,
+            identity=_encode_identity(job.identity),
             optional_nodes=json.dumps(sorted(job.optional_nodes)),
             details=json.dumps(job.details),
             created_at=self._now,
+            idempotency_key=job.key and job.key.digest,
+            request_digest=job.key and job.key.request_digest,
         )
         with self._database.writing() as connection:
-            if connection.execute(count).scalar_one() >= room:
-                return None
-            row = connection.execute(insertion.returning(jobs)).one()
+            if job.key and (first := self._find(connection, jobs.c.idempotency_key == job.key.digest)):
+                return first
+            if _is_full(connection, max_bytes):
+                return NoRoom.IN_STORE
+            if self._count_waiting(connection, job.model, job.identity, jobs.c.owner == owner) >= room:
+                return NoRoom.IN_QUEUE
+            row = connection.execute(insertion.returning(*self._columns)).one()
             if time.monotonic() > job.deadline:
                 raise DatabaseAway("it was too slow to store a job")
         return _record(row)
 
     def get(self, job_id: str) -> JobRecord | None:
         with self._database.reading() as connection:
-            row = connection.execute(sa.select(jobs).where(jobs.c.id == job_id)).first()
-        return _record(row) if row else None
+            return self._find(connection, jobs.c.id == job_id)
+
+    def get_by_key(self, key_digest: str) -> JobRecord | None:
+        with self._database.reading() as connection:
+            return self._find(connection, jobs.c.idempotency_key == key_digest)
 
     def get_many(self, job_ids: Collection[str]) -> dict[str, JobRecord]:
         with self._database.reading() as connection:
-            rows = connection.execute(sa.select(jobs).where(jobs.c.id.in_(job_ids)))
+            rows = connection.execute(self._select.where(jobs.c.id.in_(job_ids)))
             return {row.id: _record(row) for row in rows}
 
-    def page(self, after: str | None, count: int, *, newest_first: bool) -> list[JobRecord] | None:
+    def page(
+        self, after: str | None, count: int, *, newest_first: bool, status: JobStatus | None = None
+    ) -> list[JobRecord] | None:
         """None if there is no job `after`."""
-        query = sa.select(jobs).order_by(jobs.c.number.desc() if newest_first else jobs.c.number).limit(count)
+        query = self._select.order_by(jobs.c.number.desc() if newest_first else jobs.c.number).limit(count)
+        query = query.where(HAS_STATUS[status]) if status else query
         with self._database.reading() as connection:
             if after:
                 if (last := connection.scalar(sa.select(jobs.c.number).where(jobs.c.id == after))) is None:
@@ -78,47 +108,32 @@ class JobTable:
         with self._database.writing() as connection:
             return _delete(connection, jobs.c.id == job_id)
 
-    def look(self, model: str, owner: str) -> QueueView:
-        query = sa.select(jobs.c.id, jobs.c.attempt, jobs.c.owner, self._is_abandoned.label("is_abandoned"))
+    def look(self, model: str, max_bytes: int, except_for: Collection[int] = ()) -> QueueView:
+        """It costs the same however many jobs wait. No head has a number in `except_for`."""
         with self._database.reading() as connection:
-            rows = connection.execute(query.where(is_unfinished, jobs.c.model == model)).all()
-        return QueueView(
-            {Claim(row.id, row.attempt) for row in rows if row.owner == owner},
-            sum(row.owner is None for row in rows),
-            sum(bool(row.is_abandoned) for row in rows),
+            claimed = connection.execute(self._select.where(is_claimed, jobs.c.model == model)).all()
+            heads = list(self._heads(connection, model, except_for))
+            return QueueView(list(map(_record, claimed)), heads, _is_full(connection, max_bytes))
+
+    def count_waiting(self, model: str, identity: Mapping[str, str]) -> int:
+        """Those that wait for other weights are left out. Its cost grows with the count."""
+        with self._database.reading() as connection:
+            return self._count_waiting(connection, model, identity, sa.false())
+
+    def claim(self, job: JobRecord, owner: str, lease_s: float) -> tuple[JobRecord, float] | None:
+        """The job and its age in seconds, or None if it has been claimed or renewed since it was read."""
+        is_free = is_unfinished & (jobs.c.owner.is_(None) | self._is_abandoned)
+        update = jobs.update().values(
+            owner=owner,
+            leased_until=self._now + lease_s,
+            attempt=jobs.c.attempt + 1,
+            fruitless_attempts=jobs.c.fruitless_attempts + 1,  # now, since a server that dies cannot
+            restarts=jobs.c.restarts + sa.cast(jobs.c.has_started, sa.Integer),
         )
-
-    def claim(
-        self,
-        model: str,
-        owner: str,
-        lease_s: float,
-        *,
-        nodes: Set[str],
-        most_fruitless: float,
-        abandoned_too: bool,
-        except_for: Set[str] = frozenset(),
-    ) -> tuple[JobRecord, float] | None:
-        """The oldest job that nobody holds and that `nodes` can run, with its age in seconds.
-
-        None too if that one has had more than `most_fruitless` attempts, so that no younger one overtakes it.
-        """
-        is_free = jobs.c.owner.is_(None) | (self._is_abandoned if abandoned_too else sa.false())
-        oldest = sa.select(jobs).where(is_unfinished, jobs.c.model == model, is_free).order_by(jobs.c.number)
+        update = update.where(jobs.c.id == job.id, jobs.c.attempt == job.attempt, is_free)
         with self._database.writing() as connection:
-            rows = [each for each in connection.execute(oldest) if each.id not in except_for]
-            row = next((each for each in rows if _record(each).optional_nodes <= nodes), None)
-            if not row or row.fruitless_attempts > most_fruitless:
-                return None
-            update = jobs.update().values(
-                owner=owner,
-                leased_until=self._now + lease_s,
-                attempt=row.attempt + 1,
-                fruitless_attempts=row.fruitless_attempts + 1,  # now, since a server that dies cannot
-                restarts=row.restarts + row.has_started,
-            )
-            row = connection.execute(update.where(jobs.c.id == row.id).returning(jobs)).one()
-        return _record(row), row.leased_until - lease_s - row.created_at
+            row = connection.execute(update.returning(*self._columns)).first()
+        return (_record(row), row.leased_until - lease_s - row.created_at) if row else None
 
     def renew(self, reports: Mapping[Claim, Report], lease_s: float) -> None:
         with self._database.writing() as connection:
@@ -134,20 +149,14 @@ class JobTable:
             connection.execute(jobs.update().where(_is_held(claim)).values(free | count))
 
     def finish(
-        self,
-        claim: Claim,
-        report: Report,
-        outcome: int | Failure,
-        max_bytes: int,
-        details: dict[str, Any] | None = None,
+        self, claim: Claim, report: Report, outcome: int | Failure, max_bytes: int, details: dict[str, Any]
     ) -> list[Claim]:
         """`outcome` is the result's size. Returns the results whose files are to be deleted.
 
-        Those are the oldest, if the size limit is passed, or this one if the claim is void.
+        Those are fetched ones, if the size limit is passed, or this one if the claim is void.
         """
         ending: dict[str, Any] = {"finished_at": self._now, "owner": None, "leased_until": None}
-        if details:
-            ending["details"] = json.dumps(details)
+        ending["details"] = json.dumps(details)
         if isinstance(outcome, Failure):
             ending["failure"] = json.dumps(structs.asdict(outcome))
         else:
@@ -160,17 +169,66 @@ class JobTable:
             _count_bytes(connection, ending.get("result_bytes", 0))
             return _make_room(connection, max_bytes)
 
-    def expire(self, max_age_s: float, max_bytes: int) -> list[Claim]:
-        """Delete some of what is past the limits. Call it until it returns nothing."""
+    def mark_fetched(self, job_id: str) -> JobRecord | None:
+        update = jobs.update().where(jobs.c.id == job_id, is_finished, ~is_fetched)
         with self._database.writing() as connection:
-            before = connection.execute(sa.select(self._now)).scalar_one() - max_age_s
-            old = sa.select(jobs.c.number).where(is_finished, jobs.c.finished_at < before).limit(BATCH)
-            return _delete(connection, jobs.c.number.in_(old)) or _make_room(connection, max_bytes)
+            connection.execute(update.values(fetched_at=self._now))
+            return self._find(connection, jobs.c.id == job_id)
+
+    def expire(self, limits: Results) -> list[Claim]:
+        """Delete some of what is past the limits, as `JobRecord.expires_at` says. Call it until none is."""
+        with self._database.writing() as connection:
+            now = connection.execute(sa.select(self._now)).scalar_one()
+            if limits.max_age_s is None:
+                is_old = is_fetched & (jobs.c.fetched_at < now - FETCHED_KEPT_S)
+            else:
+                is_old = is_finished & (jobs.c.finished_at < now - limits.max_age_s)
+            old = sa.select(jobs.c.number).where(is_old).limit(BATCH)
+            return _delete(connection, jobs.c.number.in_(old)) or _make_room(connection, limits.max_bytes)
+
+    def _find(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> JobRecord | None:
+        row = connection.execute(self._select.where(which)).first()
+        return _record(row) if row else None
+
+    def _heads(
+        self, connection: sa.Connection, model: str, except_for: Collection[int]
+    ) -> Iterator[JobRecord]:
+        """Each query leaps to the next kind in the index, so none passes over the jobs of a kind."""
+        query = self._select.where(is_unclaimed, jobs.c.model == model)
+        if except_for:  # as literals, since a database takes only so many parameters
+            query = query.where(jobs.c.number.not_in(sa.bindparam("n", [*except_for], literal_execute=True)))
+        query = query.order_by(jobs.c.identity, jobs.c.optional_nodes, jobs.c.number).limit(1)
+        row = connection.execute(query).first()
+        while row:
+            yield _record(row)
+            # Not one comparison of row values, for which SQLite seeks to the kind and then reads through it.
+            with_other_nodes = query.where(
+                jobs.c.identity == row.identity, jobs.c.optional_nodes > row.optional_nodes
+            )
+            row = (
+                connection.execute(with_other_nodes).first()
+                or connection.execute(query.where(jobs.c.identity > row.identity)).first()
+            )
+
+    def _count_waiting(
+        self, connection: sa.Connection, model: str, identity: Mapping[str, str], also: sa.ColumnElement[bool]
+    ) -> int:
+        count = sa.select(sa.func.count()).where(
+            jobs.c.model == model, jobs.c.identity.in_(["", _encode_identity(identity)])
+        )
+        return sum(
+            connection.execute(count.where(which)).scalar_one()
+            for which in (is_unclaimed, is_claimed & (self._is_abandoned | also))
+        )
+
+
+def _encode_identity(identity: Mapping[str, str]) -> str:
+    return json.dumps(identity, sort_keys=True) if identity else ""
 
 
 def _is_held(claim: Claim) -> sa.ColumnElement[bool]:
     """A lease that has run out still counts, as long as nobody else has claimed the job."""
-    return sa.and_(jobs.c.id == claim.id, jobs.c.attempt == claim.attempt, jobs.c.owner.is_not(None))
+    return sa.and_(jobs.c.id == claim.id, jobs.c.attempt == claim.attempt, is_claimed)
 
 
 def _update(claim: Claim, report: Report) -> sa.Update:
@@ -197,13 +255,25 @@ def _count_bytes(connection: sa.Connection, change: int) -> None:
         connection.execute(store.update().values(result_bytes=store.c.result_bytes + change))
 
 
+def _excess(connection: sa.Connection, max_bytes: int) -> int:
+    total: int = connection.execute(sa.select(store.c.result_bytes)).scalar_one()
+    return total - max_bytes
+
+
+def _is_full(connection: sa.Connection, max_bytes: int) -> bool:
+    """Whether it would have no room even without the fetched results."""
+    if (excess := _excess(connection, max_bytes)) < 0:
+        return False
+    return excess >= (connection.scalar(sa.select(sa.func.sum(jobs.c.result_bytes)).where(is_fetched)) or 0)
+
+
 def _make_room(connection: sa.Connection, max_bytes: int) -> list[Claim]:
-    """The oldest results go first."""
-    if (excess := connection.execute(sa.select(store.c.result_bytes)).scalar_one() - max_bytes) <= 0:
+    """Only fetched results go, in the order of their fetching."""
+    if (excess := _excess(connection, max_bytes)) <= 0:
         return []
-    results = sa.select(jobs.c.number, jobs.c.result_bytes).where(is_finished, jobs.c.result_bytes > 0)
+    results = sa.select(jobs.c.number, jobs.c.result_bytes).where(is_fetched, jobs.c.result_bytes > 0)
     numbers = []
-    for number, size in connection.execute(results.order_by(jobs.c.finished_at).limit(BATCH)).all():
+    for number, size in connection.execute(results.order_by(jobs.c.fetched_at).limit(BATCH)).all():
         if excess > 0:
             numbers.append(number)
             excess -= size
@@ -212,14 +282,21 @@ def _make_room(connection: sa.Connection, max_bytes: int) -> list[Claim]:
 
 def _record(row: sa.Row[Any]) -> JobRecord:
     return JobRecord(
-        row.id,
-        row.attempt,
-        frozenset(json.loads(row.optional_nodes)),
-        json.loads(row.details),
-        Report(row.has_started, row.progress, row.restarts),
-        row.fruitless_attempts,
-        row.created_at,
-        row.finished_at,
-        row.result_bytes,
-        row.failure and Failure(**json.loads(row.failure)),
+        number=row.number,
+        id=row.id,
+        model=row.model,
+        identity=json.loads(row.identity or "{}"),
+        optional_nodes=frozenset(json.loads(row.optional_nodes)),
+        details=json.loads(row.details),
+        request_digest=row.request_digest,
+        attempt=row.attempt,
+        fruitless_attempts=row.fruitless_attempts,
+        owner=row.owner,
+        is_abandoned=bool(row.is_abandoned),
+        report=Report(row.has_started, row.progress, row.restarts),
+        created_at=row.created_at,
+        finished_at=row.finished_at,
+        fetched_at=row.fetched_at,
+        result_bytes=row.result_bytes,
+        failure=row.failure and Failure(**json.loads(row.failure)),
     )

@@ -13,11 +13,14 @@ from typing import Any, BinaryIO, NamedTuple
 from mstar.config import ConfigError
 from mstar.config.errors import name_value
 from mstar.models import hub
+from mstar.storage.manifest import WEIGHT_SUFFIXES
 from mstar.storage.weight_files import unreadable
 from mstar.storage.weight_source import WeightSource
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 REVISION = re.compile(r"(?!.*\.\.)\w[^\s~^:?*[\\]*")  # as git has it. The hub's cache makes a path of it
+
+READ_SUFFIXES = (".json", ".jinja", ".txt", ".model", *WEIGHT_SUFFIXES)
 
 # For a model's `small_files`.
 INDEXES = "*.safetensors*.index.*json"
@@ -36,11 +39,24 @@ class Checkpoint(NamedTuple):
     folder: str
     repo: str | None = None  # set for a hub snapshot, whose weights may not be downloaded yet
 
+    @property
+    def name(self) -> str:
+        """For clients, so without the path."""
+        return f"{self.repo}@{Path(self.folder).name}" if self.repo else Path(self.folder).name
+
+    def digest(self) -> str:
+        """As `fingerprint`, but the same for two hub commits that differ only in files such as the README."""
+        if not self.repo:
+            return self.fingerprint()
+        blobs = hub.blob_ids(Path(self.folder)) or {}
+        read = sorted(each for each in blobs.items() if each[0].endswith(READ_SUFFIXES))
+        return hashlib.sha256(json.dumps(read or self.name).encode()).hexdigest()[:16]
+
     def fingerprint(self) -> str:
         """A hash to compare checkpoints across machines. It ignores the path and samples large files."""
         folder = Path(self.folder)
         if self.repo:
-            return f"{self.repo}@{folder.name}"
+            return self.name
         digest = hashlib.sha256()
         for file in sorted(folder.rglob("*")):
             name = file.relative_to(folder).as_posix()

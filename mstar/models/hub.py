@@ -70,7 +70,7 @@ def download(repo: str, snapshot: Path, files: Sequence[str], report: Callable[[
     """The hub is asked only for what the cache lacks, so that no recovery waits for it."""
     from huggingface_hub import snapshot_download
 
-    if _published(snapshot) is None and not any(matches(name, files) for name in cached_files(snapshot)):
+    if blob_ids(snapshot) is None and not any(matches(name, files) for name in cached_files(snapshot)):
         wanted = list(files)
     elif not (wanted := list(map(glob.escape, _lacking(snapshot, files)))):
         return
@@ -84,7 +84,7 @@ def cached_files(snapshot: Path) -> list[str]:
 
 def known_files(snapshot: Path) -> list[str]:
     """All the files of the commit, downloaded or not, if the cache has their list."""
-    return _published(snapshot) or cached_files(snapshot)
+    return list(blob_ids(snapshot) or cached_files(snapshot))
 
 
 def repo_of(cache_entry: Path) -> str:
@@ -92,14 +92,15 @@ def repo_of(cache_entry: Path) -> str:
     return cache_entry.name.removeprefix("models--").replace("--", "/")
 
 
-def _published(snapshot: Path) -> list[str] | None:
+def blob_ids(snapshot: Path) -> dict[str, str] | None:
+    """Git's hash of each file of the commit, downloaded or not, if the cache has their list."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     entry = snapshot.parent.parent
     with contextlib.suppress(CachedRepoTreeNotFoundError):
         tree = get_cached_repo_tree(repo_of(entry), revision=snapshot.name, cache_dir=entry.parent)
-        return [file.path for file in tree]
+        return {file.path: file.blob_id for file in tree}
     return None
 
 

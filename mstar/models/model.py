@@ -234,6 +234,19 @@ class Model(ABC, Generic[Job]):
         """Those of `optional_nodes` that it needs. A stored job is left for a server that runs them."""
         return ()
 
+    def why_node_is_missing(self, node: str, serving: Collection[str]) -> str | None:
+        """Why this server, on which the nodes `serving` run, cannot do the work of that optional node."""
+        return None if node in serving else f"it needs the node {node}, which does not run on this server"
+
+    def result_options(self) -> Mapping[str, Any]:
+        """The `model_kwargs` that change results, as JSON values. A job runs only where they are the same."""
+        options: dict[str, Any] = self.config.model_dump(mode="json")["model_kwargs"]
+        return options
+
+    def results_beside_file(self, job: Job) -> Collection[str]:
+        """The keys of its output's metadata that are results too, so that no route may drop them."""
+        return ()
+
     def settings_of(self, job: Job) -> Mapping[str, Any]:
         """What `accept` took from the config, as JSON values. A stored job keeps them beside its request."""
         return {"request_defaults": self.config.request_defaults, "limits": self.config.limits.model_dump()}

@@ -92,6 +92,7 @@ class Prepared(Message):
     device_bytes: tuple[int, ...] = ()  # the size of each accelerator that it can see
     hardware: Hardware | None = None
     weight_files: dict[str, list[str]] | None = None  # what each node loads, where the model says
+    checkpoint_digest: str = ""  # of one that may run jobs
 
 
 class HostFailed(Message):

@@ -17,7 +17,7 @@ def make_job(model: Model[Any], request: Request) -> Job:
     """Raises `Refused`. It may be slow, so call it on a thread."""
     seeded = _with_seed(request, model.config.request_defaults.get("seed"))
     accepted = model.accept(seeded)
-    return Job(model, seeded, accepted, model.cost(accepted), _fingerprint(request))
+    return Job(model, seeded, accepted, model.cost(accepted), fingerprint_of(request))
 
 
 def restore_job(model: Model[Any], request: Request, settings: Mapping[str, Any], fingerprint: str) -> Job:
@@ -37,7 +37,7 @@ def _with_seed(request: Request, default: object) -> Request:
     return dataclasses.replace(request, params=params, seed=seed)
 
 
-def _fingerprint(request: Request) -> str:
+def fingerprint_of(request: Request) -> str:
     digest = hashlib.sha256(json.encode([request.modality, request.prompt, request.params], order="sorted"))
     digest.update(" ".join(request.also).encode())
     for file in request.files:

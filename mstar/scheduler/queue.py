@@ -1,4 +1,4 @@
-"""The queue of unfinished requests: oldest first, unless a much cheaper one overtakes."""
+"""The queue of unfinished requests: oldest first, unless one overtakes."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,8 @@ class RequestQueue:
         self._tickets: list[Ticket] = []
         self.max_running = max_running
         self.max_queued = max_queued
-        self.backlog = 0  # jobs that wait in the job store. They take up room here too
+        self.backlog = 0  # jobs that wait in the job store, whose limit is apart from this queue's
+        self.backlog_nodes: set[str] = set()  # the optional nodes that they need of this server
 
     def __iter__(self) -> Iterator[Ticket]:
         """Over a copy, so that a loop may remove them."""
@@ -34,31 +35,46 @@ class RequestQueue:
         return self.max_running + self.max_queued
 
     def check_room(self) -> None:
-        if len(self._tickets) + self.backlog >= self.capacity:
+        if sum(not ticket.is_stored for ticket in self._tickets) >= self.capacity:
             raise self.full_error()
 
     def full_error(self) -> Unserved:
         message = f"the queue is full (max_queued_requests is {self.max_queued})"
         return Unserved(message, 429, "queue_full", retry=True)
 
-    def add(self, ticket: Ticket, *, from_backlog: bool = False) -> None:
-        if from_backlog:
+    def add(self, ticket: Ticket) -> None:
+        if ticket.is_stored:
             self.backlog = max(0, self.backlog - 1)
         else:
             self.check_room()
-        position = len(self._tickets)
-        while position and _may_overtake(ticket, self._tickets[position - 1]):
-            position -= 1
-            self._tickets[position].overtaken_by += ticket.job.cost
-        self._tickets.insert(position, ticket)
-        for position, each in enumerate(self._tickets):
-            each.position = position
+        self._tickets.append(ticket)
+        self._move_up(len(self._tickets) - 1)
+        self._renumber()
+
+    def reorder(self) -> None:
+        """After a stored job has got further, which lets more requests by."""
+        for position in range(1, len(self._tickets)):
+            self._move_up(position)
+        self._renumber()
 
     def remove(self, ticket: Ticket) -> None:
         self._tickets.remove(ticket)
 
+    def _move_up(self, position: int) -> None:
+        ticket = self._tickets.pop(position)
+        while position and _may_overtake(ticket, self._tickets[position - 1]):
+            position -= 1
+            self._tickets[position].overtaken_by += ticket.job.cost
+        self._tickets.insert(position, ticket)
 
-def _may_overtake(ticket: Ticket, older: Ticket) -> bool:
-    """A request lets others by only up to its own cost, so that it cannot starve."""
+    def _renumber(self) -> None:
+        for position, each in enumerate(self._tickets):
+            each.position = position
+
+
+def _may_overtake(ticket: Ticket, ahead: Ticket) -> bool:
+    """Nobody starves: each lets others by up to its own cost, and a stored job also by what it has done."""
+    if ticket.is_stored != ahead.is_stored:
+        return ahead.is_stored and ahead.overtaken_by <= ahead.job.cost * (1 + ahead.progress)
     cost = ticket.job.cost
-    return MUCH_CHEAPER * cost <= older.job.cost and older.overtaken_by + cost <= older.job.cost
+    return MUCH_CHEAPER * cost <= ahead.job.cost and ahead.overtaken_by + cost <= ahead.job.cost

@@ -70,6 +70,7 @@ class Scheduler:
         self._supervisor = supervisor
         self._metrics = metrics
         self._timeout_s = timeout_s
+        self._needed_nodes = needed_nodes
         self._router = Router(needed_nodes)
         self.objects = ObjectFolder(cluster.local.paths.objects)
         self._handles = Handles(self.objects)
@@ -119,13 +120,24 @@ class Scheduler:
             raise self._crashes.quarantine_error(job.fingerprint, None)
 
     def add(self, job: Job, *, stream: bool, trail: Trail | None = None) -> Ticket:
-        return self._enqueue(self._new_ticket(job, stream, self._clock.now(), trail), from_backlog=False)
+        return self._enqueue(self._new_ticket(job, stream, self._clock.now(), trail))
 
     def resume(self, job: Job, snapshot: Snapshot | None, age_s: float, trail: Trail | None = None) -> Ticket:
         """A job from the job store, which was accepted `age_s` ago."""
         ticket = self._new_ticket(job, False, self._clock.now() - age_s, trail)
         ticket.snapshot, ticket.progress_elsewhere = snapshot, snapshot.progress if snapshot else 0
-        return self._enqueue(ticket, from_backlog=True)
+        ticket.is_stored = True
+        return self._enqueue(ticket)
+
+    async def run_canary(self) -> None:
+        """Raises `Refused` where it fails. With no canary, nothing is run."""
+        serving = (each.domain for each in self._supervisor.domains if each.state is State.SERVING)
+        if not (
+            domain := next((each for each in serving if self._needed_nodes & {*each.layout.nodes}), None)
+        ):
+            raise Unserved("no ranks serve", 503, "not_ready", retry=True)
+        if canary := self._probe(CanaryWanted(domain, frozenset(domain.ranks))):
+            await canary.result()
 
     def adopt_snapshot(self, packed: bytes, progress: float) -> Snapshot:
         """One whose tensors the caller has put in `objects`."""
@@ -190,7 +202,9 @@ class Scheduler:
         )
         for ticket in dict.fromkeys(call.ticket for call in calls if call.ticket in self._sessions):
             # One that has come as far as a snapshot has more likely met a device's error than made its own.
-            if fault.kind is FaultKind.RAISED and len(evidence.requests) == 1 and not ticket.snapshot:
+            # A stored job is not failed on a likelihood at all: a second crash and the canary decide.
+            is_likely_cause = len(evidence.requests) == 1 and not (ticket.snapshot or ticket.is_stored)
+            if fault.kind is FaultKind.RAISED and is_likely_cause:
                 self._finish(ticket, Unserved(str(fault), 500, "step_failed", retry=False))
             else:
                 self._retry(ticket, fault.reason)
@@ -203,8 +217,8 @@ class Scheduler:
         number = next(self._request_numbers)
         return Ticket(number, job, stream, accepted_at, self._cancellations, trail=trail or Trail())
 
-    def _enqueue(self, ticket: Ticket, *, from_backlog: bool) -> Ticket:
-        self.queue.add(ticket, from_backlog=from_backlog)
+    def _enqueue(self, ticket: Ticket) -> Ticket:
+        self.queue.add(ticket)
         ticket.trail.number, ticket.trail.modality = ticket.number, ticket.request.modality
         if self._timeout_s:
             self._set_deadline(ticket, self._timeout_s, "--timeout")
@@ -226,6 +240,8 @@ class Scheduler:
             case StateLost():
                 self._retry(ticket, event.reason)
             case SnapshotKept():
+                if ticket.is_stored:
+                    self.queue.reorder()
                 if not self._crashes.record_progress(ticket.job.fingerprint, event.progress):
                     return
                 self._clear_suspect(session)
@@ -280,16 +296,17 @@ class Scheduler:
         self._admit()
         self._clock.notify()  # for the calls that wait for a replica
 
-    def _probe(self, wanted: CanaryWanted) -> None:
+    def _probe(self, wanted: CanaryWanted) -> Ticket | None:
         instances = (each for each in wanted.domain.instances if not wanted.ranks.isdisjoint(each.ranks))
         if not (job := self._canaries.choose(node for each in instances for node in each.nodes)):
             self._supervisor.end_probe(wanted.domain)
-            return
+            return None
         number, now = next(self._request_numbers), self._clock.now()
         canary = Ticket(number, job, False, now, self._cancellations, position=-1, has_started=True)
         self._probes[canary] = wanted
         self._set_deadline(canary, self._cluster.config.startup_timeout_s, "startup_timeout_s")
         self._admit()
+        return canary
 
     def _admit(self) -> None:
         if self._router.can_serve_on(self._router.domains_in(State.SERVING, State.PROBING)):
@@ -340,8 +357,8 @@ class Scheduler:
             self._finish(ticket, Unserved(message, 504, "timeout", retry=False))
             self._admit()
 
-        left_s = seconds - (self._clock.now() - ticket.accepted_at)
-        self._timers[ticket] = asyncio.get_running_loop().call_later(left_s, expire)
+        # From now, since a stored job is not to blame for its wait in the store.
+        self._timers[ticket] = asyncio.get_running_loop().call_later(seconds, expire)
 
     async def _read_cancellations(self) -> None:
         while True:
@@ -383,6 +400,6 @@ class Scheduler:
         canary.discard_outputs()
         outcome = f"failed: {canary.error.message}" if canary.error else "succeeded"
         log.info("the canary request on %s %s", name_ranks(probe.domain.ranks), outcome)
-        if canary.error and not isinstance(canary.error, Unserved):
+        if canary.error and canary.error.status < 500 and not isinstance(canary.error, Unserved):
             self._canaries.forget(canary.job)
         self._supervisor.end_probe(probe.domain)

@@ -364,4 +364,5 @@ class MeshSession:
     def _check_usable(self, node: str) -> None:
         self._check_open()
         if node not in self._bindings and node not in self._context.cluster.placement.layout.nodes:
-            raise Refused(f"this request needs the node {node}, which the deployment places on no rank")
+            message = f"this request needs the node {node}, which the deployment places on no rank"
+            raise Refused(message, code="node_not_placed")

@@ -58,6 +58,7 @@ class Ticket:
     is_streamed: bool
     accepted_at: float
     cancellations: "asyncio.Queue[Ticket]"  # which the scheduler reads
+    is_stored: bool = False  # it is an attempt at a job of the job store, so no client waits on it
     position: int = 0  # in the queue: the lowest gets the ranks first
     overtaken_by: float = 0.0  # the cost of those that went ahead of it
     has_started: bool = False  # a step of it has been sent, in any session
@@ -130,7 +131,9 @@ class Ticket:
 
     def finish(self, error: Refused | None) -> None:
         assert not self.is_finished, f"request {self.number} has ended twice"
-        self.is_finished, self.error, self.snapshot = True, error, None
+        self.is_finished, self.error = True, error
+        if not (error and self.is_stored):  # or the next attempt goes on from it
+            self.snapshot = None
         self._changed.set()
 
     async def stream(self) -> AsyncIterator[Output]:

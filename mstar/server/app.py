@@ -37,7 +37,10 @@ EXPOSED_HEADERS = (
 
 
 def leader_app(
-    conductor: Conductor, job_service: JobService, settings: HttpSettings, is_crowded: Callable[[], bool]
+    conductor: Conductor,
+    job_service: JobService | None,
+    settings: HttpSettings,
+    is_crowded: Callable[[], bool],
 ) -> Recorder:
     app = _app_with_probes(conductor, settings, is_crowded)
     app.state.conductor, app.state.jobs = conductor, job_service

@@ -2,6 +2,9 @@
 
 import errno
 import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
 
 from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
@@ -16,16 +19,24 @@ log = logging.getLogger("mstar.jobs")
 class Download(FileResponse):
     """The file is opened before the reply begins, so deleting it later does the reply no harm."""
 
+    def __init__(self, path: Path, on_fetched: Callable[[], Awaitable[object]], **options: Any) -> None:
+        """`on_fetched` is awaited if one reply carries the whole file. Starlette stops at a hang-up."""
+        super().__init__(path, **options)
+        self._on_fetched = on_fetched
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_begun = False
+        has_begun, is_whole, left = False, False, int(self.headers["content-length"])
 
         async def send_unless_refused(message: Message) -> None:
-            nonlocal has_begun
+            nonlocal has_begun, is_whole, left
             if message.get("status") in (400, 416):  # Starlette's, in plain text
                 size = self.headers["content-length"]
                 why = f"the Range header names no part of the file's {size} bytes"
                 raise HTTPException(416, why, {"Content-Range": f"bytes */{size}"})
-            has_begun = True
+            has_begun, left = True, left - len(message.get("body", b""))
+            if left == 0 and not is_whole:  # before the last piece, so that its client finds the room made
+                is_whole = True
+                await self._on_fetched()
             await send(message)
 
         try:

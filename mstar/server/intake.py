@@ -50,7 +50,9 @@ class Intake:
             return await self._conductor.accept(request, chosen_by=chosen_by, check_room=False)
 
     async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
-        job = await self.accept(request, chosen_by=chosen_by)
+        return self.enqueue(await self.accept(request, chosen_by=chosen_by), stream=stream)
+
+    def enqueue(self, job: Job, *, stream: bool = False) -> Ticket:
         return self._conductor.scheduler.add(job, stream=stream, trail=self.trail)
 
     async def _read(self, content_type: str, file_fields: tuple[str, ...], nested: tuple[str, ...]) -> Parsed:

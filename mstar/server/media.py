@@ -40,7 +40,14 @@ async def generate_videos(http: fastapi.Request, intake: TheIntake) -> fastapi.R
 @router.post("/v1/videos/sync", openapi_extra=documented_body(**VIDEO_FIELDS))
 async def generate_video_file(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Takes what `POST /v1/videos` does, and answers with the file itself."""
-    ticket = await intake.submit(await read_one_video(intake))
+    job = await intake.accept(await read_one_video(intake))
+    if dropped := job.model.results_beside_file(job.model_job):
+        raise Refused(
+            f"this route gives only the file, so the {' and the '.join(dropped)} of this request would be "
+            "lost; use POST /v1/videos/generations or POST /v1/videos",
+            code="unsupported_parameter",
+        )
+    ticket = intake.enqueue(job)
     output, *_ = await wait_for_outputs(http, ticket)
     size = len(output.data) if isinstance(output.data, bytes) else output.data.stat().st_size
     reply = TicketResponse(

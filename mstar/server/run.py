@@ -114,13 +114,16 @@ def _prepare_process(process: HostProcess, settings: HttpSettings) -> Connection
 
 
 async def serve_leader(conductor: Conductor, listener: socket.socket, settings: HttpSettings) -> None:
-    jobs, table = JobService(conductor), _prepare_process(conductor, settings)
+    jobs = JobService.for_server(conductor, listener.getsockname()[1])
+    table = _prepare_process(conductor, settings)
     server = _Server(leader_app(conductor, jobs, settings, table.is_crowded), table, settings)
-    conductor.keep_running(jobs.run(), "the runner of video jobs")
+    if jobs:
+        conductor.keep_running(jobs.run(), "the runner of video jobs")
     try:
-        await server.serve_beside(conductor, listener, lambda: table.is_answering() or jobs.delays_exit())
+        await server.serve_beside(conductor, listener, table.is_answering)
     finally:
-        await jobs.close()
+        if jobs:
+            await jobs.close()
 
 
 async def serve_follower(follower: Follower, listener: socket.socket, settings: HttpSettings) -> None:

@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mstar.conductor.status import status
 from mstar.server.intake import TheConductor
-from mstar.server.jobs import TheJobs
 from mstar.server.pages import Page
 
 router = fastapi.APIRouter(tags=["status"])
@@ -19,10 +18,10 @@ PAGE = Page("page", "mesh.js", "outputs.js", "jobs.js", "prompt.js", "page.js")
 
 
 @router.get("/status")
-async def get_status(http: fastapi.Request, conductor: TheConductor, jobs: TheJobs) -> fastapi.Response:
+async def get_status(http: fastapi.Request, conductor: TheConductor) -> fastapi.Response:
     """The health body, with every rank, group and failure domain, and the recent faults."""
     ours = {
-        "job_store": jobs.store_state,
+        "job_store": jobs.store_state if (jobs := http.app.state.jobs) else "ok",
         "started_at": STARTED_AT,
         "served_model_names": http.app.state.model_names.served,
     }

@@ -1,9 +1,22 @@
-"""Making again what a cleaner of temporary files has taken from a host's private folder."""
+"""Keeping folders usable: seeing that one has room, and making again what a cleaner has taken."""
 
 import errno
 import os
+import shutil
 import stat
+import tempfile
 from pathlib import Path
+
+LEAST_FREE_BYTES = 2**21  # more than a full job store gets by giving up SQLite's reserve
+
+
+def check_room(folder: Path) -> None:
+    """Raises `OSError` if it is full or cannot be written. Only a write shows a quota."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.write(bytes(4096))
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < LEAST_FREE_BYTES:  # some FUSE mounts give no size
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def remake(folder: Path, private: Path) -> None:

@@ -56,13 +56,13 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
             model.prepare_nodes(Path(checkpoint.folder) if checkpoint else None, nodes)
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
-        is_compared = setup.hosts > 1 or config.results.folder  # with other hosts, or with stored snapshots
+        digest = checkpoint.digest() if checkpoint and model and "video" in model.modalities else ""
         fields = config.model_dump(mode="json", exclude={"checkpoint", "results"})
         facts = {field: json.dumps(value, sort_keys=True) for field, value in fields.items()} | {
             "command": "serve" if setup.with_model else "check",
             "--nnodes": str(setup.hosts),
             "the number of ranks": str(config.world_size),
-            "checkpoint": checkpoint.fingerprint() if checkpoint and is_compared else "",
+            "checkpoint": checkpoint.fingerprint() if checkpoint and setup.hosts > 1 else "",
             "device": device_type,
             "torch version": str(torch.__version__),
             "mstar version": __version__,
@@ -86,6 +86,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         device_bytes=tuple(each.total_bytes for each in hardware.devices if device_type != "cpu"),
         hardware=hardware,
         weight_files=weight_files,
+        checkpoint_digest=digest,
     )
 
 

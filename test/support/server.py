@@ -36,7 +36,7 @@ def is_gone(process):
 
 def environment(extra=None):
     clean = {name: value for name, value in os.environ.items() if not name.startswith(("LWS_", "OTEL_"))}
-    for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "MSTAR_DIST_TIMEOUT_S"):
+    for name in ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN", "MSTAR_DIST_TIMEOUT_S", "MSTAR_RESULTS_FOLDER"):
         clean.pop(name, None)
     clean.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles mstar anew
     # The dependencies may be on the inherited path, as where they cannot be installed.
@@ -67,7 +67,8 @@ class Server:
     def __init__(self, config, folder, *flags, env=None, healthy=True, api_key=None, command=MSTAR, cwd=None):
         self.log_path = Path(folder) / f"server-{uuid.uuid4().hex[:8]}.log"
         arguments = ["serve", config_path(config, folder), "--port", "0", *map(str, flags)]
-        env = {**(env or {}), **({"MSTAR_API_KEY": api_key} if api_key else {})}
+        state = {"XDG_STATE_HOME": str(Path(folder) / "state")}  # where its jobs are kept by default
+        env = state | (env or {}) | ({"MSTAR_API_KEY": api_key} if api_key else {})
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, *arguments],

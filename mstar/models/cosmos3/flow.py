@@ -32,7 +32,7 @@ from mstar.models.cosmos3.guardrail.preflight import prepare_checker
 from mstar.models.cosmos3.intake import Intake
 from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.memory import Cosmos3Memory
-from mstar.models.cosmos3.options import Options, check_installed, hint_for_unused
+from mstar.models.cosmos3.options import OWN_KEYS, Options, check_installed, hint_for_unused
 from mstar.models.cosmos3.outputs import notice_of
 from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import default_settings
@@ -103,13 +103,16 @@ class Cosmos3(Model[Job]):
             check_installed(self._checker)
         use_system_prompt = self._architecture.pipeline.default_use_system_prompt
         is_muted = self._options.enable_sound is False
+        self._why_silent = (
+            "model_kwargs.enable_sound is false" if is_muted else self._architecture.why_no_sound
+        )
         self._intake = Intake(
             self,
             self._architecture,
             PromptEncoder(folder / "text_tokenizer", use_system_prompt),
             self._defaults,
             nodes=self._layout.nodes,
-            why_silent="model_kwargs.enable_sound is false" if is_muted else self._architecture.why_no_sound,
+            why_silent=self._why_silent,
             has_guardrail=bool(self._checker),
         )
 
@@ -155,8 +158,19 @@ class Cosmos3(Model[Job]):
         return self._intake.accept(request)
 
     def optional_nodes_of(self, job: Job) -> list[str]:
-        """Not `audio_decoder`, since a server without it decodes sound all the same."""
-        return ["vae_encoder"] if job.source else []
+        return ["vae_encoder"] * bool(job.source) + ["audio_decoder"] * bool(job.soundtrack)
+
+    def why_node_is_missing(self, node: str, serving: Collection[str]) -> str | None:
+        if node == "audio_decoder" and self._why_silent:
+            return f"it needs sound, and on this server {self._why_silent}"
+        return super().why_node_is_missing(self._sound_node if node == "audio_decoder" else node, serving)
+
+    def result_options(self) -> Mapping[str, Any]:
+        others = {key: value for key, value in super().result_options().items() if key not in OWN_KEYS}
+        return others | {"guardrail": self._checker}
+
+    def results_beside_file(self, job: Job) -> list[str]:
+        return ["action"] if "action" in job.streams else []
 
     def settings_of(self, job: Job) -> Mapping[str, Any]:
         return dataclasses.asdict(job.settings)

@@ -16,7 +16,8 @@ function jobView(job) {
     el("div", el("p.prompt", job.prompt || "(no prompt)"),
       el("small", dotted(clock(job.created_at), job.size, `seed ${job.seed}`,
         job.restarts && `resumed ${counted(job.restarts, "time")}`)),
-      job.error && el("p.why.bad", job.error.message)),
+      job.error && el("p.why.bad", job.error.message),
+      !job.completed_at && job.notice && el("p.why", job.notice)),
     el(`span.tag.${JOB_TONES[job.status] ?? "plain"}`, state),
     job.status === "completed" && el("button", { "aria-label": `Play ${job.id}` }, "Play"));
 }

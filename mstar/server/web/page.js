@@ -3,7 +3,12 @@
 const POLL_MS = 500;
 const JOBS_POLL_MS = 1500;
 const STATE_TONES = { healthy: "good", starting: "busy", failed: "bad", unreachable: "bad" };
-const STORE_TROUBLES = { database_away: "The job database is away.", folder_away: "The jobs' folder is away." };
+const STORE_TROUBLES = {
+  database_away: "The job database is away.",
+  folder_away: "The jobs' folder is away.",
+  folder_full: "The jobs' disk is full.",
+  store_full: "The job store is full of videos that nobody has fetched.",
+};
 let lastHealth = null, lastStatus = null;  // each with its `heardAt`
 let lockedOut = null;  // the 401 that the present key got
 let isFresh = false;  // whether the last poll brought `lastStatus`
@@ -43,7 +48,7 @@ function showStatus(status) {
 
 function forgetStatus() {
   if (lastStatus) {
-    // A job in a results folder outlives its server, so a request under way is left to end by itself.
+    // A job outlives its server, so a request under way is left to end by itself.
     if (!running) forgetAnswer();
     forgetJobs();
   }
