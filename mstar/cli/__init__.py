@@ -57,5 +57,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def serve_main() -> None:
-    """M*'s `mstar-serve`, which listens on every interface unless a later --host says otherwise."""
+    """M*'s `mstar-serve`, on every interface unless a later --host says otherwise: so it needs a key."""
     main(["serve", "--host", "0.0.0.0", *sys.argv[1:]])

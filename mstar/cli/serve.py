@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mstar.addresses import resolve, with_port
+from mstar.addresses import Address, resolve, with_port
 from mstar.cli import http_flags, options
 from mstar.cli.background_stderr import background_stderr
 from mstar.cli.explain import explain
@@ -51,7 +51,9 @@ def serve(
     device: options.Device = None,
     gpus: options.Gpus = None,
     share_devices: options.ShareDevices = False,
-    api_key: Annotated[str | None, typer.Option(help="Require this bearer key. Also MSTAR_API_KEY.")] = None,
+    api_key: http_flags.ApiKey = None,
+    no_auth: http_flags.NoAuth = False,
+    allowed_hosts: http_flags.AllowedHosts = None,
     served_model_name: http_flags.ServedModelName = None,
     root_path: http_flags.RootPath = "",
     allowed_origins: http_flags.AllowedOrigins = None,
@@ -102,15 +104,20 @@ def serve(
     hosts, host_index, leader = apply_slurm(context, slurm, hosts, host_index, leader)
     if advice := launcher_advice():  # no error, since each copy may have a port and devices of its own
         log.warning("%s", advice)
-    api_key = os.environ.get("MSTAR_API_KEY") if api_key is None else api_key
-    if api_key is not None and not (api_key := api_key.strip()):
-        raise ConfigError("the API key (--api-key or MSTAR_API_KEY) is empty: give one, or leave it unset")
+    api_key, address = http_flags.read_api_key(api_key), _resolve(host, port)
+    is_open = not api_key and not ipaddress.ip_address(address.sockaddr[0]).is_loopback
+    # A follower serves only probes. In a Slurm step it would wait for a leader that has the same flags.
+    if is_open and (slurm or not host_index):
+        _require_consent(host, no_auth)
+    if api_key and allowed_hosts:
+        log.warning("--allowed-hosts has no effect: a server with an API key answers to any name")
     settings = HttpSettings(
         api_key,
         http_flags.read_root_path(root_path),
         http_flags.read_origins(allowed_origins),
         keep_alive,
         http_flags.read_model_names(served_model_name),
+        http_flags.read_hosts(allowed_hosts) or (("*",) if is_open else ()),
     )
     if timeout is not None and not 0 < timeout < float("inf"):
         raise ConfigError(f"--timeout: {timeout} is not a positive number of seconds")
@@ -139,15 +146,13 @@ def serve(
 
     # The port first, then the template's imports, and ours while those run.
     with (
-        _listen(host, port) as listener,
+        _listen(host, address) as listener,
         contextlib.closing(
             LocalHost.start(
                 model.config, host_index or 0, hosts, share_devices=share_devices, ignore_sigterm=slurm
             )
         ) as local,
     ):
-        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("listening beyond loopback without --api-key: anyone who reaches %s can use it", host)
         _run(model, watcher, local, endpoint, listener, settings, timeout)
 
 
@@ -250,18 +255,34 @@ def _graph_walk_notices(config: DeploymentConfig) -> list[str]:
     ]
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _require_consent(host: str, no_auth: bool) -> None:
+    if not no_auth:
+        raise ConfigError(
+            f"anyone who reaches {host} could use this server and read its prompts and videos. Give it a key "
+            "with --api-key or MSTAR_API_KEY, keep it to this machine with --host 127.0.0.1, "
+            "or pass --no-auth if the network is yours alone"
+        )
+    log.warning("--no-auth: anyone who reaches %s can use this server and read its prompts and videos", host)
+
+
+def _resolve(host: str, port: int) -> Address:
+    try:
+        return resolve(host.strip("[]"), port)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"--host: cannot listen on {host!r}: {error}") from None
+
+
+def _listen(host: str, address: Address) -> socket.socket:
     from mstar.cli.hosts import launcher_advice
 
+    family, protocol, sockaddr = address
     try:
-        family, protocol, address = resolve(host.strip("[]"), port)
-        both = address[0] == "::" and socket.has_dualstack_ipv6()
-        bound = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=both)
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES):
-            raise Fatal(
-                f"--port: {port} is taken or not allowed on {host}; {launcher_advice() or 'choose another'}"
-            ) from None
+        both = sockaddr[0] == "::" and socket.has_dualstack_ipv6()
+        bound = socket.create_server(sockaddr, family=family, backlog=2048, dualstack_ipv6=both)
+    except OSError as error:
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            cure = launcher_advice() or "choose another"
+            raise Fatal(f"--port: {sockaddr[1]} is taken or not allowed on {host}; {cure}") from None
         raise ConfigError(f"--host: cannot listen on {host!r}: {error}") from None
     # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
     return socket.socket(family, socket.SOCK_STREAM, protocol, bound.detach())

@@ -1,4 +1,4 @@
-"""ASGI middleware that checks the API key and the body's size before anything is read."""
+"""ASGI middleware that checks who is asking and the body's size before anything is read."""
 
 import hashlib
 import hmac
@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mstar.config import Limits
 from mstar.models import Refused
 from mstar.scheduler.errors import Unserved
 from mstar.server.body import Body, too_large
+from mstar.server.browsers import embedding_headers, refuse_foreign
 from mstar.server.budget import BodyBudget
 from mstar.server.errors import refusal_response
 from mstar.server.health import PROBES
@@ -37,30 +38,43 @@ class RequestGuard:
         budget: BodyBudget,
         is_crowded: Callable[[], bool],
     ) -> None:
-        self._app, self._root_path, api_key = app, settings.root_path, settings.api_key
+        self._app, self._settings, api_key = app, settings, settings.api_key
         self._key_digest = None if api_key is None else hashlib.sha256(os.fsencode(api_key)).digest()
         self._limits, self._budget, self._is_crowded = limits, budget, is_crowded
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        prefix = scope["root_path"] = self._root_path  # in the path too, for redirects through the proxy
+        prefix = scope["root_path"] = (
+            self._settings.root_path
+        )  # in the path too, for redirects through a proxy
         route = path_within_root(scope["path"], prefix)
         headers = Headers(scope=scope)
         declared, limit = int(headers.get("content-length", 0)), self._limits().max_body_bytes
-        if refusal := self._refusal(route, headers) or (too_large(limit) if declared > limit else None):
+        if refusal := self._refusal(scope, route, headers) or (
+            too_large(limit) if declared > limit else None
+        ):
             return await refusal_response(scope, refusal)(scope, receive, send)
         scope["path"], scope["body"] = prefix + route, Body(receive, declared, limit, self._budget)
+
+        async def send_private(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                added = embedding_headers(headers, self._settings)
+                message = {**message, "headers": [*message.get("headers", ()), *added]}
+            await send(message)
+
         try:
-            return await self._app(scope, receive, send)
+            return await self._app(scope, receive, send_private)
         finally:
             scope["body"].release()
 
-    def _refusal(self, route: str, headers: Headers) -> Refused | None:
+    def _refusal(self, scope: Scope, route: str, headers: Headers) -> Refused | None:
         if "access-control-request-method" in headers:  # with --allowed-origins, it has been answered
             return Refused(
                 "pages of other origins may call this server only with --allowed-origins", status=403
             )
+        if route not in MONITORED_ROUTES and (foreign := refuse_foreign(scope, self._settings)):
+            return foreign
         if route not in OPEN_ROUTES and not self._is_allowed(headers.get("authorization", "")):
             return Refused(
                 "send the API key as Authorization: Bearer KEY", status=401, code="invalid_api_key"

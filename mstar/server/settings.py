@@ -12,3 +12,4 @@ class HttpSettings:
     allowed_origins: tuple[str, ...] = ()
     keep_alive_s: int = KEEP_ALIVE_S
     model_names: tuple[str, ...] = ()  # with none, a request may name any model
+    allowed_hosts: tuple[str, ...] = ()  # with no key: the names besides localhost and addresses, or *

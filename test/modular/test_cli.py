@@ -1,5 +1,6 @@
 """The commands that start no process."""
 
+import contextlib
 import json
 import socket
 
@@ -191,11 +192,35 @@ def test_the_flags_for_gateways_and_browsers(mstar, served, monkeypatch):
         assert code == 2 and flag in errors
 
 
-def test_mstar_serve_listens_everywhere_and_warns_without_a_key(mstar, served, monkeypatch, capsys):
+def test_mstar_serve_does_not_start_without_a_key(mstar, served, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["mstar-serve", "--config", "cosmos3_tiny", "--port", "0"])
-    with pytest.raises(SystemExit):
+    monkeypatch.setattr(serve, "load_model", None)  # which may download
+    with pytest.raises(SystemExit, match="2"):
         serve_main()
-    assert "anyone who reaches 0.0.0.0" in capsys.readouterr().err
+    errors = capsys.readouterr().err
+    assert "--api-key" in errors and "--no-auth" in errors and not served
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "hosts", "warning"),
+    [
+        ("--host localhost", None, (), None),
+        ("--no-auth", None, (), None),
+        ("--allowed-hosts A.example.,b --allowed-hosts c", None, ("a.example", "b", "c"), None),
+        ("--host 0.0.0.0 --no-auth", None, ("*",), "anyone who reaches 0.0.0.0"),
+        ("--host 0.0.0.0 --no-auth --allowed-hosts a", None, ("a",), "anyone who reaches 0.0.0.0"),
+        ("--host 0.0.0.0 --api-key k --no-auth", "k", (), None),
+        ("--api-key k --allowed-hosts a", "k", ("a",), "--allowed-hosts has no effect"),
+        ("--host 0.0.0.0 --nnodes 2 --node-rank 1 --master-addr localhost", None, ("*",), None),
+    ],
+)
+def test_who_may_call(mstar, served, monkeypatch, flags, key, hosts, warning):
+    monkeypatch.setenv("MSTAR_CLUSTER_TOKEN", "secret")
+    monkeypatch.setattr(serve, "_listen", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(serve, "_run", lambda *given: served.update(settings=given[5]))
+    code, _, errors = mstar("serve", *flags.split())
+    assert (code, served["settings"].api_key, served["settings"].allowed_hosts) == (0, key, hosts)
+    assert warning in errors if warning else "anyone" not in errors
 
 
 def test_serve_says_where_it_cannot_honour_graph_walks(mstar, served, tmp_path):
@@ -216,6 +241,11 @@ def test_serve_says_where_it_cannot_honour_graph_walks(mstar, served, tmp_path):
         (["--set", "model=cosmos"], {}, "did you mean cosmos3"),
         (["--set", "model=no.such:Model"], {}, "cannot import no.such:Model"),
         (["--set", "node_groups.0.node_names=[ditt]"], {}, "did you mean dit"),
+        (["--host", "0.0.0.0"], {}, "--no-auth"),
+        (["--host", "::", "--allowed-hosts", "a"], {}, "--no-auth"),
+        (["--host", "a..b"], {}, "--host: cannot listen"),
+        (["--allowed-hosts", "a.example:8000"], {}, "no scheme or port"),
+        (["--allowed-hosts", "*.example"], {}, "--allowed-hosts"),
         (["--api-key", " "], {}, "API key"),
         ([], {"MSTAR_API_KEY": ""}, "API key"),
         ([], {"MSTAR_CLUSTER_TOKEN": ""}, "MSTAR_CLUSTER_TOKEN is empty"),

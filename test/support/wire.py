@@ -34,7 +34,7 @@ def crowd(server, count, first_bytes=b""):
 def head(route, length, content_type="application/json", *more):
     """Of a POST. With no length it is chunked."""
     framing = "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
-    lines = [f"POST {route} HTTP/1.1", "Host: x", f"Content-Type: {content_type}", framing, *more]
+    lines = [f"POST {route} HTTP/1.1", "Host: localhost", f"Content-Type: {content_type}", framing, *more]
     return "\r\n".join([*lines, "", ""]).encode()
 
 
