@@ -26,10 +26,11 @@ class Progress:
 
     def on_job(self, job: dict[str, Any]) -> None:
         self._has_answered = True
-        self.show(DOING[job["status"]], job["progress"])
+        waits_for = f": {printable(job['notice'])}" if job["status"] == "queued" and job.get("notice") else ""
+        self.show(DOING[job["status"]] + waits_for, job["progress"])
 
     def on_retry(self, error: "MStarError") -> None:
-        self._has_answered |= error.status is not None
+        self._has_answered |= not isinstance(error, ConnectionError)  # a lost reply may hide a job
         if not self._has_answered:  # at a terminal, that is more often a wrong address than a restart
             raise error
         self.show(f"waiting: {printable(error.message)}", None)
@@ -71,13 +72,16 @@ def make_video(
 
 def explain(error: Exception, output: Path) -> tuple[str, int]:
     """The message and the exit code."""
-    from mstar.client import MStarError, Unreachable
+    from mstar.client import JobFailed, MStarError, Unreachable
+    from mstar.client.videos import where_it_stays
 
     match error:
         case Unreachable(job_id=None):
             return f"{error.message}; start one with `mstar serve`, or name it with --url", 1
         case MStarError(status=401):
             return f"{error}; give the key with --api-key or MSTAR_API_KEY", 1
+        case MStarError(job_id=str(job_id)) if error.status != 404 and not isinstance(error, JobFailed):
+            return f"{error}. {where_it_stays(job_id)}", 1
         case MStarError():
             return str(error), 2 if error.status in (400, 413, 422) else 1
         case OSError() if error.filename and Path(error.filename).suffix != ".partial":

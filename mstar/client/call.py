@@ -19,7 +19,6 @@ CONNECT_S = 10.0
 READ_S = 30.0  # for a request that only reads, and can be sent again
 LEAST_TRY_S = 1.0  # or the last try would time out, and hide why the others failed
 LEAST_JOB_PATIENCE_S = 10.0  # a gateway's 502 should not end minutes of work
-MAY_HAVE_MADE_JOB = "; the job may have been created, so it was not sent again: see GET /v1/videos"
 
 T = TypeVar("T")
 
@@ -99,7 +98,6 @@ class Call:
             explained.__cause__ = fault
             if retries.may_retry_fault(effect, fault):
                 raise TryAgain(explained) from fault
-            explained.message += MAY_HAVE_MADE_JOB if effect is Effect.CREATES_JOB else ""
             raise explained from fault
 
     def _refusal(self, effect: Effect, reply: httpx.Response) -> Exception:
@@ -115,10 +113,8 @@ class Call:
             param=said.get("param"),
             request_id=self.request_id,
         )
-        if retries.may_retry_reply(effect, reply, error.code):
+        if retries.may_retry_reply(effect, reply):
             return TryAgain(error, reply.headers.get("retry-after"))
-        if effect is Effect.CREATES_JOB and retries.may_have_made_job(reply, error.code):
-            error.message += MAY_HAVE_MADE_JOB
         return error
 
     def _explain(self, fault: httpx.HTTPError, request: str, wait_s: float) -> MStarError:

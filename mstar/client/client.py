@@ -167,11 +167,18 @@ class MStarClient:
         return self._call(request_id).request(Effect.GENERATES, "POST", route, _read_images, **body)
 
     def generate_video(
-        self, prompt: str, *, on_progress: OnProgress = None, request_id: str | None = None, **fields: Any
+        self,
+        prompt: str,
+        *,
+        on_progress: OnProgress = None,
+        request_id: str | None = None,
+        idempotency_key: str | None = None,
+        **fields: Any,
     ) -> bytes:
         """Runs a job, and gives its mp4. `on_progress` gets the job at each change. Ctrl-C cancels it."""
-        file = io.BytesIO()
-        videos.run(self._call(request_id), json_body(prompt, fields), file, on_progress)
+        call, file = self._call(request_id), io.BytesIO()
+        job = videos.create(call, json_body(prompt, fields), idempotency_key)
+        videos.finish(call, job, file, on_progress)
         return file.getvalue()
 
     def save_video(
@@ -181,14 +188,20 @@ class MStarClient:
         *,
         on_progress: OnProgress = None,
         request_id: str | None = None,
+        idempotency_key: str | None = None,
         **fields: Any,
     ) -> Job:
         """`generate_video` into a file. It gives the job, which has the seed and any actions."""
+        call = self._call(request_id)
         with _whole_file(path) as file:
-            return videos.run(self._call(request_id), json_body(prompt, fields), file, on_progress)
+            job = videos.create(call, json_body(prompt, fields), idempotency_key)
+            return videos.finish(call, job, file, on_progress)
 
-    def create_video(self, prompt: str, *, request_id: str | None = None, **fields: Any) -> Job:
-        return videos.create(self._call(request_id), json_body(prompt, fields))
+    def create_video(
+        self, prompt: str, *, request_id: str | None = None, idempotency_key: str | None = None, **fields: Any
+    ) -> Job:
+        """Calls with the same `idempotency_key` and fields give one job. By default each has a new key."""
+        return videos.create(self._call(request_id), json_body(prompt, fields), idempotency_key)
 
     def wait_for_video(self, job_id: str, *, on_progress: OnProgress = None) -> Job:
         """The completed job. It is left on the server, whatever happens."""

@@ -9,6 +9,7 @@ from email.utils import parsedate_to_datetime
 import httpx
 
 NOT_NOW = (429, 503)
+NO_ROOM = 507  # lasts until somebody makes room, and its message says how
 FIRST_PAUSE_S = 0.25
 LONGEST_PAUSE_S = 4.0
 NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
@@ -19,29 +20,19 @@ class Effect(enum.Enum):
 
     READS = enum.auto()
     GENERATES = enum.auto()
-    CREATES_JOB = enum.auto()
+    CREATES_JOB = enum.auto()  # once, however often it is sent, since it has an Idempotency-Key
 
 
 def may_retry_fault(effect: Effect, fault: httpx.HTTPError) -> bool:
-    return effect is Effect.READS or isinstance(fault, NOT_SENT)
+    return effect is not Effect.GENERATES or isinstance(fault, NOT_SENT)
 
 
-def may_retry_reply(effect: Effect, reply: httpx.Response, code: str | None) -> bool:
-    if effect is Effect.CREATES_JOB and may_have_made_job(reply, code):
-        return False
+def may_retry_reply(effect: Effect, reply: httpx.Response) -> bool:
     if (mark := reply.headers.get("x-should-retry")) in ("true", "false"):
         return bool(mark == "true")
     if reply.status_code in NOT_NOW or "retry-after" in reply.headers:
         return True
-    return effect is Effect.READS and reply.is_server_error
-
-
-def may_have_made_job(reply: httpx.Response, code: str | None) -> bool:
-    """A database can stall after its commit, and a gateway can lose a reply to what it has passed on."""
-    if code == "store_unavailable":
-        return True
-    is_turned_away = reply.status_code == 503 and "retry-after" in reply.headers
-    return reply.is_server_error and not (code or is_turned_away or "x-should-retry" in reply.headers)
+    return effect is not Effect.GENERATES and reply.is_server_error and reply.status_code != NO_ROOM
 
 
 def may_retry_stream(status: int | None, code: str | None) -> bool:

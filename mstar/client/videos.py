@@ -1,7 +1,9 @@
 """A video job, from its creation to its file."""
 
-import contextlib
+import logging
+import re
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -12,6 +14,8 @@ from mstar.client.call import Call, TryAgain, read_json
 from mstar.client.errors import JobFailed, MStarError, TimedOut
 from mstar.client.retries import Effect
 
+log = logging.getLogger("mstar.client")
+
 POLL_S = 0.25
 DELETE_S = 5.0
 
@@ -19,26 +23,41 @@ Job = dict[str, Any]  # as GET /v1/videos/{id} gives it
 OnProgress = Callable[[Job], object] | None
 
 
-def create(call: Call, body: dict[str, Any]) -> Job:
+def create(call: Call, body: dict[str, Any], idempotency_key: str | None) -> Job:
+    key = uuid.uuid4().hex if idempotency_key is None else idempotency_key
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError(f"idempotency_key must be printable ASCII with no spaces, not {key!r}")
+    body = body | {"headers": body["headers"] | {"Idempotency-Key": key}}
     return call.request(Effect.CREATES_JOB, "POST", "/v1/videos", _read_job, **body)
 
 
-def run(call: Call, body: dict[str, Any], file: BinaryIO, on_progress: OnProgress) -> Job:
+def finish(call: Call, job: Job, file: BinaryIO, on_progress: OnProgress) -> Job:
     """The job is deleted unless it may still give a video that the caller has not got."""
-    job = create(call, body)
     try:
         job = wait(call, job["id"], on_progress, job)
     except BaseException as error:
-        if isinstance(error, JobFailed) or not isinstance(error, MStarError):  # such as Ctrl-C
+        if isinstance(error, JobFailed):
             _discard(call, job["id"])
+        elif not isinstance(error, MStarError) and not _discard(call, job["id"]):  # such as Ctrl-C
+            log.warning("the job could not be cancelled. %s", where_it_stays(job["id"]))
         raise
-    download(call, job["id"], file)
+    try:
+        download(call, job["id"], file)
+    except BaseException as error:
+        if not isinstance(error, MStarError):  # such as a full disk, whose error has no `job_id`
+            log.warning("the video was not saved. %s", where_it_stays(job["id"]))
+        raise
     _discard(call, job["id"])
     return job
 
 
+def where_it_stays(job_id: str) -> str:
+    """A result that nobody fetches keeps its room on the server, so the user must hear of it."""
+    return f"The job stays on the server: GET {_route(job_id)}/content or DELETE {_route(job_id)}"
+
+
 def wait(call: Call, job_id: str, on_progress: OnProgress, job: Job | None = None) -> Job:
-    state, changed_at = None, time.monotonic()
+    state, shown, changed_at = None, None, time.monotonic()
     while True:
         job = job or _ask(call, job_id, "GET", "", _read_job)
         if job["status"] not in ("queued", "in_progress", "completed"):
@@ -47,12 +66,13 @@ def wait(call: Call, job_id: str, on_progress: OnProgress, job: Job | None = Non
             raise _of_job(job_id, JobFailed(message, code=failure.get("code"), request_id=call.request_id))
         if state != (state := (job["status"], job.get("progress"), job.get("restarts"))):
             changed_at = time.monotonic()
-            if on_progress:
-                on_progress(job)
+        if shown != (shown := (state, job.get("notice"))) and on_progress:  # a new notice is no progress
+            on_progress(job)
         if job["status"] == "completed":
             return job
         if time.monotonic() - changed_at > (timeout_s := call.patience.timeout_s):
             message = f"waited {timeout_s:g} s for the job to get further than {state[0]} at {state[1]}%"
+            message += f"; its notice: {job['notice']}" if job.get("notice") else ""
             raise _of_job(job_id, TimedOut(message, request_id=call.request_id))
         time.sleep(POLL_S)
         job = None
@@ -76,13 +96,14 @@ def delete(call: Call, job_id: str) -> None:
             raise
 
 
-def _discard(call: Call, job_id: str) -> None:
-    """One try, since a job that stays expires by itself."""
-    with (
-        contextlib.suppress(MStarError, TryAgain),
-        call.reply(Effect.READS, "DELETE", _route(job_id), DELETE_S) as reply,
-    ):
-        reply.read()
+def _discard(call: Call, job_id: str) -> bool:
+    """Whether it is gone. One try, so that Ctrl-C is prompt: a job that failed or was fetched expires."""
+    try:
+        with call.reply(Effect.READS, "DELETE", _route(job_id), DELETE_S) as reply:
+            reply.read()
+    except (MStarError, TryAgain) as error:
+        return isinstance(error, MStarError) and error.code == "video_not_found"
+    return True
 
 
 def _ask(call: Call, job_id: str, method: str, suffix: str, read: Callable[[httpx.Response], Any]) -> Any:

@@ -21,12 +21,12 @@ REFUSED, RESET = httpx.ConnectError("refused"), httpx.ReadError("reset")
 @pytest.fixture
 def server(monkeypatch):
     """`server.replies` are given or raised in order, and the last one for ever. A DELETE is apart."""
-    state = SimpleNamespace(replies=[], requests=[], deleted=[], now=0.0)
+    state = SimpleNamespace(replies=[], requests=[], deleted=[], delete_status=200, now=0.0)
 
     def answer(request):
         if request.method == "DELETE":
             state.deleted.append(request.url.path)
-            return httpx.Response(200, json={})
+            return httpx.Response(state.delete_status, json={})
         state.requests.append(request)
         reply = state.replies.pop(0) if len(state.replies) > 1 else state.replies[0]
         if isinstance(reply, BaseException):
@@ -98,14 +98,16 @@ assert not {"torch", "numpy", "pydantic", "fastapi"} & set(sys.modules)"""
         (refusal(503), True, True),
         (refusal(500, x_should_retry="true"), True, True),
         (httpx.Response(503, headers={"Retry-After": "1"}), True, True),
-        (httpx.Response(503, text="a gateway's page"), True, False),
-        (refusal(503, "store_unavailable", x_should_retry="true"), True, False),
+        (httpx.Response(503, text="a gateway's page"), True, True),
+        (refusal(503, "store_unavailable", x_should_retry="true"), True, True),
         (refusal(503, x_should_retry="false", retry_after="2"), False, False),
-        (refusal(500), False, False),
+        (refusal(500), False, True),
+        (refusal(507, "store_full"), False, False),
+        (refusal(422, "idempotency_key_reused"), False, False),
         (refusal(400), False, False),
-        (httpx.Response(502), False, False),
-        (RESET, False, False),
-        (httpx.ReadTimeout(""), False, False),
+        (httpx.Response(502), False, True),
+        (RESET, False, True),
+        (httpx.ReadTimeout(""), False, True),
     ],
 )
 def test_what_is_sent_again(server, client, failure, repeats_work, repeats_job):
@@ -120,6 +122,23 @@ def test_what_is_sent_again(server, client, failure, repeats_work, repeats_job):
             with pytest.raises(MStarError):
                 call("a fox")
         assert len(server.requests) == 1 + repeats
+
+
+def test_each_job_has_one_key_for_all_its_tries(server, client, tmp_path):
+    def keys_sent(call, *arguments, **more):
+        server.replies, server.requests = [RESET, httpx.Response(504), job("completed"), pieces(b"v")], []
+        call("a fox", *arguments, **more)
+        posts = [request for request in server.requests if request.method == "POST"]
+        assert [post.read() for post in posts] == [b'{"prompt": "a fox"}'] * 3
+        return {post.headers["idempotency-key"] for post in posts}
+
+    calls = [(client.create_video,), (client.generate_video,), (client.save_video, tmp_path / "out")]
+    fresh = [key for call in calls * 2 for key in keys_sent(*call)]
+    assert len(fresh) == len(set(fresh)) == 6
+    assert [keys_sent(*call, idempotency_key="row-7") for call in calls] == [{"row-7"}] * 3
+    for bad in ("", "a\nb", "cl\xe9"):
+        with pytest.raises(ValueError, match="idempotency_key"):
+            client.create_video("a fox", idempotency_key=bad)
 
 
 def test_tries_keep_to_retry_after_and_the_timeout_and_share_an_id(server, client):
@@ -218,11 +237,40 @@ def test_a_job_is_kept_while_it_may_give_a_video(server, client, tmp_path, repli
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"] and server.now < 61
 
 
+def test_a_waiting_job_says_what_for(server, client, mstar, tmp_path):
+    server.replies = [*[job("queued")] * 100, job("queued", notice="it waits for its weights")]
+    seen = []
+    with pytest.raises(TimedOut, match="it waits for its weights"):
+        client.wait_for_video("v", on_progress=lambda job: seen.append(job.get("notice")))
+    assert seen == [None, "it waits for its weights"] and server.now < 61
+    server.replies += [job("completed", expires_at=None), pieces(b"video")]
+    code, _, errors = mstar("generate", "a fox", "-o", tmp_path / "out.mp4")
+    assert code == 0 and "queued: it waits for its weights" in errors
+
+
+def test_a_job_that_is_left_on_the_server_is_named(server, client, mstar, tmp_path, caplog):
+    server.delete_status = 503
+    for replies, raised in (
+        ([job("queued"), KeyboardInterrupt()], KeyboardInterrupt),
+        ([job("completed"), pieces(OSError("the disk is full"))], OSError),
+    ):
+        server.replies = replies
+        caplog.clear()
+        with pytest.raises(raised):
+            client.generate_video("a fox")
+        assert "DELETE /v1/videos/v" in caplog.text
+    server.replies = [job("queued"), REFUSED]
+    code, _, errors = mstar("generate", "a fox", "-o", tmp_path / "out.mp4")
+    assert code == 1 and "GET /v1/videos/v/content" in errors
+
+
 def test_the_command_waits_only_for_a_server_that_has_answered(server, mstar, tmp_path):
     command = "generate", "a fox", "-o", tmp_path / "out.mp4"
     server.replies = [REFUSED]
     assert mstar(*command)[0] == 1 and server.now == 0
     server.replies = [refusal(503), REFUSED, job("completed"), pieces(b"one")]
+    assert mstar(*command)[0] == 0
+    server.replies = [RESET, REFUSED, job("completed"), pieces(b"one")]
     assert mstar(*command)[0] == 0
     server.replies = [job("queued"), *[REFUSED] * 5, job("completed"), pieces(b"two")]
     assert mstar(*command, "--wait", 0)[0] == 0 and (tmp_path / "out.mp4").read_bytes() == b"two"
