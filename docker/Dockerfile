@@ -38,7 +38,10 @@ RUN pip install --no-cache-dir --constraint constraints.txt ".[postgres,otel]" $
 ENV XDG_CACHE_HOME=/cache \
     HF_HOME=/cache/huggingface \
     MSTAR_CACHE_DIR=/cache/mstar \
+    MSTAR_RESULTS_FOLDER=/results \
     PYTHONUNBUFFERED=1
+# The default store goes by the host's name, which is new in each container.
+VOLUME /results
 # By number, which is what Kubernetes needs to see that it is not root.
 USER 10001:10001
 WORKDIR /home/mstar
@@ -49,4 +52,5 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=30m --retries=3 \
     CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
 
 ENTRYPOINT ["tini", "--", "mstar"]
+# It exits with 2 unless MSTAR_API_KEY is set.
 CMD ["serve", "cosmos3_tiny_tp2_sp2", "--host", "0.0.0.0", "--port", "8000"]

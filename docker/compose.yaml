@@ -4,7 +4,8 @@
 name: mstar
 
 x-server: &server
-  ports: ["127.0.0.1:8000:8000"] # set MSTAR_API_KEY before you publish it more widely
+  # --no-auth rests on this address: set MSTAR_API_KEY, which then applies, before you publish it more widely.
+  ports: ["127.0.0.1:8000:8000"]
   environment: [MSTAR_API_KEY, HF_TOKEN] # passed on only where they are set
   volumes: ["cache:/cache", "results:/results"]
   shm_size: 8gb # NCCL and the CPU ranks need more than Docker's 64 MB
@@ -21,7 +22,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile
       args: [TORCH_VARIANT=cpu, TORCH_INDEX_URL]
-    command: [serve, cosmos3_tiny_tp2_sp2, --host, 0.0.0.0, --port, "8000", --set, results.folder=/results]
+    command: [serve, cosmos3_tiny_tp2_sp2, --host, 0.0.0.0, --port, "8000", --no-auth, --allowed-hosts, localhost]
 
   nano:
     <<: *server
@@ -32,7 +33,7 @@ services:
       dockerfile: docker/Dockerfile
       args: [TORCH_VARIANT=cuda, TORCH_INDEX_URL, GUARDRAIL=cosmos_guardrail]
     command: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000",
-              --set, results.folder=/results]
+              --no-auth, --allowed-hosts, localhost]
     deploy:
       resources:
         reservations:

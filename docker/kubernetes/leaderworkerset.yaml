@@ -34,8 +34,7 @@ spec:
           - name: mstar
             image: mstar:cuda # built with GUARDRAIL=cosmos_guardrail; replace it with where you pushed it
             # args and not command, which would replace the image's init.
-            args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000",
-                   --set, results.folder=/results]
+            args: [serve, cosmos3_nano_tp2_sp2, --device, cuda, --host, 0.0.0.0, --port, "8000"]
             env:
               - name: MSTAR_API_KEY
                 valueFrom: {secretKeyRef: {name: mstar, key: api-key}}
@@ -75,7 +74,7 @@ spec:
               - {name: shm, mountPath: /dev/shm}
               - {name: tmp, mountPath: /tmp}
               - {name: cache, mountPath: /cache}
-              - {name: results, mountPath: /results}
+              - {name: results, mountPath: /results} # the image's MSTAR_RESULTS_FOLDER
         volumes:
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
           - {name: tmp, emptyDir: {}} # the workers' sockets, and snapshots on their way

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -212,7 +213,10 @@ def test_the_sdk_behind_nginx_notices_no_rolling_restart(postgres, tmp_path):
     def keep_asking(client):
         while not done.is_set():
             fields = {"seed": len(answers)}
-            video = client.videos.create_and_poll(prompt="x", poll_interval_ms=20, extra_body=fields)
+            key = {"Idempotency-Key": uuid.uuid4().hex}  # lets nginx take it past a server that drains
+            video = client.videos.create_and_poll(
+                prompt="x", poll_interval_ms=20, extra_body=fields, extra_headers=key
+            )
             answers.append(result := client.videos.download_content(video.id).json())
             assert (video.status, result["seed"]) == ("completed", fields["seed"])
 

@@ -10,10 +10,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from test.support.probe import RANKS, ask, deployment, held
+from test.support.programs import nginx
 from test.support.server import Server
 
 MARKUP = "<img src=x onerror=\"document.title='taken'\">"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+SITES = "--host-resolver-rules=MAP *.test 127.0.0.1"
 TIME = r"\d+:\d\d:\d\d"
 LARGEST_SEED = 2**63 - 1
 
@@ -25,7 +27,7 @@ def browser():
         pytest.skip("there is no chromium on PATH")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, SITES])
 
 
 @pytest.fixture
@@ -223,6 +225,30 @@ def test_wide_replicas_are_told_apart_and_fit_a_phone(page, cosmos, tp, cfg):
     assert box["width"] >= 24
     assert box["x"] + box["width"] < 360
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_another_site_can_neither_submit_nor_embed_and_the_page_works_behind_nginx(page, cosmos, tmp_path):
+    def jobs():
+        return [job["id"] for job in cosmos.http.get("/v1/videos").json()["data"]]
+
+    port, small = cosmos.http.base_url.port, {"size": "32x32", "num_inference_steps": 1}
+    with nginx(tmp_path, [port, port]) as front:
+        page.goto(front)
+        generate(page, "video", **small)
+        expect(page.locator("#answer video")).to_have_js_property("videoWidth", 32)
+        assert page.goto(front.replace("127.0.0.1", "other.test")).status == 403
+    before = jobs()
+    video = f"{cosmos.url}/v1/videos/{before[0]}/content"
+    embed = """src => new Promise(done => Object.assign(document.createElement("video"),
+        {onloadedmetadata: () => done(true), onerror: () => done(false), src}))"""
+    page.goto(f"{cosmos.url}/health")  # a document with no policy of its own
+    assert page.evaluate(embed, video)
+    page.goto(f"http://other.test:{port}/health")
+    assert not page.evaluate(embed, video)
+    with page.expect_response("**/v1/videos") as sent:
+        post = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).catch(() => {})"
+        page.evaluate(post, [f"{cosmos.url}/v1/videos", json.dumps({"prompt": "a fox", **small})])
+    assert (sent.value.status, jobs()) == (403, before)
 
 
 def test_docs_load_nothing_and_send_an_example(page, cosmos):

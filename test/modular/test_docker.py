@@ -19,6 +19,7 @@ from mstar.mesh import Layout
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", " ")
 COMPOSE = YAML(typ="safe").load(ROOT / "docker/compose.yaml")
+RESULTS = re.search(r"MSTAR_RESULTS_FOLDER=(\S+)", DOCKERFILE)[1]
 SET_NAME = "leaderworkerset.sigs.k8s.io/name"
 WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 
@@ -29,9 +30,10 @@ def instructions(word):
 
 def served_config(arguments):
     """The config of a `serve` line that listens where the probes and the Services look."""
+    arguments = [each for each in arguments if each != "--no-auth"]
     flags = dict(zip(arguments[2::2], arguments[3::2], strict=True))
     assert (arguments[0], flags["--host"], flags["--port"]) == ("serve", "0.0.0.0", "8000")
-    return load_config(arguments[1], device=flags.get("--device"), overrides=[flags["--set"]])
+    return load_config(arguments[1], device=flags.get("--device"))
 
 
 class Manifest:
@@ -70,6 +72,16 @@ def test_the_image_runs_under_an_init_and_not_as_root(manifest):
     assert "command" not in manifest.container
     user = int(instructions("USER")[-1].split(":")[0])
     assert user == manifest.pod["securityContext"]["runAsUser"] != 0
+
+
+def test_the_images_own_command_needs_a_key(mstar):
+    code, _, errors = mstar(*json.loads(instructions("CMD")[-1]))
+    assert code == 2 and "MSTAR_API_KEY" in errors and "--no-auth" in errors
+
+
+def test_the_image_keeps_its_jobs_in_a_volume_that_its_user_owns():
+    assert instructions("VOLUME") == [RESULTS]
+    assert re.search(rf"--owner mstar .* {RESULTS}\n", DOCKERFILE.partition("\nVOLUME")[0])
 
 
 def test_all_that_the_image_copies_reaches_the_builder():
@@ -114,12 +126,13 @@ def test_the_build_stops_on_a_torch_for_another_device(monkeypatch):
 def test_compose(name):
     service = COMPOSE["services"][name]
     config = served_config(service["command"])
-    assert f"results:{config.results.folder}" in service["volumes"]
+    assert f"results:{RESULTS}" in service["volumes"]
     assert int(service["stop_grace_period"].removesuffix("s")) > config.drain_timeout_s
     assert service["shm_size"].endswith("gb")
     is_behind_nginx = f" {name}:8000 " in (ROOT / "docker/nginx.conf").read_text()
     assert service["ports"] == ([] if is_behind_nginx else ["127.0.0.1:8000:8000"])
     assert "MSTAR_API_KEY" in service["environment"]  # with no value, since an empty key is refused
+    assert service["command"][-3:] == ["--no-auth", "--allowed-hosts", "localhost"]
     if config.device != "cpu":
         assert service["deploy"]["resources"]["reservations"]["devices"][0]["count"] == config.world_size
 
@@ -141,7 +154,7 @@ def test_shared_memory_is_memory_and_what_is_written_has_a_volume(manifest):
 
 
 def test_a_rolling_update_leaves_a_server_that_has_every_job(manifest):
-    spec, volume = manifest.workload["spec"], manifest.volume_at(manifest.config.results.folder)
+    spec, volume = manifest.workload["spec"], manifest.volume_at(RESULTS)
     strategy = (
         spec["rolloutStrategy"]["rollingUpdateConfiguration"]
         if manifest.group

@@ -1,11 +1,13 @@
 """`--slurm`, on the variables that srun sets."""
 
 import os
+import subprocess
 
 import pytest
 
 from mstar.cli import hosts
 from mstar.cli.slurm import read_node_list
+from test.support.server import ROOT
 
 STEP = {
     "SLURM_JOB_ID": "7",
@@ -117,3 +119,32 @@ def test_without_the_flag_a_host_says_that_it_stands_alone(launch):
 def test_what_cannot_be_right_is_exit_2_with_the_cause(launch, flags, variables, message):
     code, log = launch("--slurm", *flags, **variables)
     assert code == 2 and message in log
+
+
+@pytest.mark.parametrize("launch", ["serve"], indirect=True)
+def test_no_follower_waits_for_a_leader_that_lacks_a_key(launch):
+    code, log = launch("--slurm", "--host", "0.0.0.0")
+    assert code == 2 and "--no-auth" in log
+
+
+def test_the_example_outlives_a_node_and_its_allocation_and_needs_a_key(tmp_path):
+    def run(**variables):
+        job = {
+            "PATH": f"{tmp_path}:{os.defpath}",
+            "HOME": "/h",
+            "SLURMD_NODENAME": "a",
+            "SLURM_JOB_NAME": "fox",
+        }
+        return subprocess.run(["bash", script, "tiny"], env=job | variables, capture_output=True, text=True)
+
+    script, srun = ROOT / "examples/serve.sbatch", tmp_path / "srun"
+    srun.write_text('#!/bin/sh\necho "$MSTAR_RESULTS_FOLDER" "$@"\n')
+    srun.chmod(0o755)
+    step = run(MSTAR_API_KEY="key").stdout.splitlines()[-1]
+    folder, *flags = step.partition(" mstar serve tiny ")[0].split()
+    # sbatch's --no-kill keeps the allocation, and is not passed on to the steps.
+    assert "\n#SBATCH --no-kill\n" in script.read_text()
+    assert set(flags) == {"--no-kill", "--kill-on-bad-exit=0", "--wait=0"}
+    assert folder == "/h/.local/state/mstar/slurm-fox"
+    keyless = run()
+    assert keyless.returncode and not keyless.stdout and "MSTAR_API_KEY" in keyless.stderr
