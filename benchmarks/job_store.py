@@ -1,4 +1,4 @@
-"""Creating, polling and listing jobs through HTTP, with 100,000 kept jobs against 100."""
+"""Creating, polling and listing jobs through HTTP, with 100,000 kept jobs against 100; and claiming one."""
 
 import contextlib
 import statistics
@@ -18,12 +18,41 @@ from test.support.programs import Postgres
 from test.support.server import Server
 
 FEW, MANY = 100, 100_000
+FEW_WAITING, MANY_WAITING = 50, 50_000
 ROUNDS = 200
 
 
 def run(device: str) -> list[Row]:
     with Postgres() as postgres:
-        return compare("SQLite", lambda: None) + compare("PostgreSQL", postgres.new_database)
+        databases = {"SQLite": lambda: None, "PostgreSQL": postgres.new_database}
+        return [row for each in databases.items() for row in [*compare(*each), compare_claims(*each)]]
+
+
+def compare_claims(name: str, new_database: Callable[[], str | None]) -> Row:
+    """The two queries of a claim, on the store itself, since no route shows them."""
+
+    def claim(store: JobStore) -> float:
+        began = time.perf_counter()
+        claimed = store.table.claim(store.table.look("m", 2**30).heads[0], "me", 30)
+        seconds = time.perf_counter() - began
+        assert claimed
+        store.table.hand_back(claimed[0].claim, claimed[0].report, is_blameless=True)
+        return seconds
+
+    row = {"model": "m", "details": "{}", "optional_nodes": "[]", "created_at": time.time()}
+    with contextlib.ExitStack() as stack:
+        stores = []
+        for count in (FEW_WAITING, MANY_WAITING):
+            store = JobStore.open(Path(stack.enter_context(tempfile.TemporaryDirectory())), new_database())
+            stack.callback(store.database.close)
+            with store.database.writing() as connection:
+                connection.execute(jobs.insert(), [row | {"id": f"video_{n:032x}"} for n in range(count)])
+            stores.append(store)
+        rounds = [list(map(claim, stores)) for _ in range(ROUNDS)]
+    few, many = (1000 * statistics.median(side) for side in zip(*rounds, strict=True))
+    return Row(
+        f"claiming, {name}, {MANY_WAITING:,} waiting jobs against {FEW_WAITING}", few, many, "ms", 1 / 1.5
+    )
 
 
 def compare(name: str, new_database: Callable[[], str | None]) -> list[Row]:

@@ -47,6 +47,13 @@ groups:
         labels: {severity: page}
         annotations: {summary: "{{ $labels.instance }} cannot reach its job database or folder."}
 
+      - alert: MstarClaimsPaused
+        # Over time, since a server that has found no room tries a job again now and then.
+        expr: avg_over_time(mstar_claims_paused{reason!~".*_away"}[10m]) > 0.5
+        for: 2m
+        labels: {severity: page}
+        annotations: {summary: "{{ $labels.instance }} claims no job: {{ $labels.reason }}. /health says more."}
+
       - alert: MstarDomainSpent
         # A spent domain is tried again now and then, which must not resolve the alert.
         expr: |
@@ -60,7 +67,7 @@ groups:
         expr: mstar_state{state="degraded"} == 1
         for: 15m
         labels: {severity: ticket}
-        annotations: {summary: "{{ $labels.instance }} serves without some of its ranks."}
+        annotations: {summary: "{{ $labels.instance }} serves without some of its ranks, or without its job store."}
 
       - alert: MstarRestartingOften
         expr: increase(mstar_restarts_total[1h]) > 3

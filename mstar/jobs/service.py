@@ -149,10 +149,10 @@ class JobService:
         """None for a job that runs, has ended, or only waits for its turn."""
         if not job.is_waiting:
             return None
-        if why := self._runner.why_not(job):
-            return f"the job waits for a server that can run it: {why}"
-        problem = self._soundness.problem()
-        return problem and f"the job waits, since this server claims none for now: {problem.reason}"
+        if problem := self._soundness.problem():
+            return f"the job waits, since this server claims none for now: {problem.reason}"
+        why = self._runner.why_not(job)
+        return why and f"the job waits for a server that can run it: {why}"
 
     async def mark_fetched(self, job: JobRecord) -> JobRecord:
         """From then on it may be deleted. If the store cannot note that, the job is only kept for longer."""

@@ -101,6 +101,12 @@ def test_the_published_request_gets_the_file_itself(server):
     assert clips.sound_of(reply.content)[0].shape[1] == pytest.approx(24000, abs=1024)
 
 
+def test_a_route_that_gives_only_a_file_refuses_a_request_for_actions(server):
+    form, files = MODES["policy"].params | {"prompt": PROMPT}, {"input_reference": MODES["policy"].files[0]}
+    reply = server.http.post("/v1/videos/sync", data=form, files=files)
+    assert reply.status_code == 400 and "/v1/videos/generations" in reply.json()["error"]["message"]
+
+
 def test_a_nan_in_a_body_is_named(server):
     body = json.dumps({"prompt": "x", "action": [[0.5, float("nan")]]})
     reply = server.http.post("/v1/videos", content=body)

@@ -5,7 +5,6 @@ import itertools
 import json
 import resource
 import signal
-import subprocess
 import threading
 import time
 import uuid
@@ -17,6 +16,7 @@ import psutil
 import pytest
 
 from mstar.jobs.attempt import MOST_FRUITLESS_ATTEMPTS
+from test.support.disks import filled, inside, small_disks
 from test.support.job_model import answer, create, deployment, files, wait_for_job
 from test.support.llama import openai_client
 from test.support.programs import PASSWORD, nginx
@@ -122,7 +122,7 @@ def test_an_outage_of_the_database_costs_only_the_job_routes_and_heals(postgres,
                 assert "127.0.0.1" not in reply.text
         assert (answer(server, route)["resumed_at"], answer(server, create(server))["steps"]) == (0, 4)
         assert len(listed(server)) == 2  # the one that got a 503 has not been stored after all
-        assert server.log.count("the job database is away") == 1
+        assert server.log.count("the job database is away, and") == 1
         assert PASSWORD not in server.log + server.http.get("/status").text
 
 
@@ -142,30 +142,64 @@ def test_a_volume_that_is_away_fails_no_job(postgres, tmp_path):
         assert answer(server, done) == result
 
 
-def test_a_full_disk_fails_one_job_and_sqlite_can_still_make_room(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mount = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=6m none "$0" && exec "$@"',
-        disk,
-    ]
-    if subprocess.run([*mount, "true"], capture_output=True).returncode:
-        pytest.skip("this system allows no mount namespace, in which to make a small disk")
-    with Server(deployment(disk), tmp_path, command=[*mount, *MSTAR]) as server:
+def test_jobs_keep_their_work_while_the_disk_is_full_and_sqlite_can_still_make_room(tmp_path):
+    disk = tmp_path / "disk"
+    with Server(deployment(disk), tmp_path, command=[*small_disks(disk), *MSTAR]) as server:
         answer(server, kept := create(server, bytes=2**21))
-        route = create(server, stop_at=2, until=str(tmp_path / "gate"), bytes=2**21)
-        wait_for_job(server, route, 50)
-        with pytest.raises(OSError, match="No space"):
-            Path(f"/proc/{server.process.pid}/root{disk}/filler").write_bytes(bytes(6 * 2**20))
-        assert server.http.post("/v1/videos", json={"prompt": "x"}).status_code == 507
-        (tmp_path / "gate").touch()
-        assert wait_for_job(server, route)["error"]["code"] == "storage_failed"
-        assert server.http.delete(kept).status_code == 200
-        assert answer(server, create(server))["steps"] == 4
+        running, queued = create(server, stop_at=2, until=str(tmp_path / "gate"), bytes=2**20), create(server)
+        wait_for_job(server, running, 50)
+        with filled(inside(server.process, disk)):
+            assert server.http.post("/v1/videos", json={"prompt": "x"}).status_code == 507
+            (tmp_path / "gate").touch()
+            server.wait_for_log("its result cannot be stored yet")
+            assert server.wait_for_health("degraded", "is full").status_code == 200
+            assert server.metric("mstar_claims_paused", reason="folder_full") == 1
+            assert server.http.get(running).json()["status"] == "in_progress"
+            assert server.http.delete(kept).status_code == 200
+            assert [answer(server, each)["resumed_at"] for each in (running, queued)] == [0, 0]
+        assert server.http.get(running).json()["restarts"] == 0
+
+
+def test_a_server_on_which_every_request_fails_leaves_the_jobs_to_another(tmp_path):
+    broken = {"fails_while": str(tmp_path / "broken")}
+    with Server(deployment(tmp_path, model_kwargs=broken), tmp_path) as bad:
+        (tmp_path / "broken").touch()
+        routes = [create(bad) for _ in range(3)]
+        assert bad.wait_for_health("recovering", "canary").status_code == 503
+        assert "claims none for now" in bad.http.get(routes[2]).json()["notice"]
+        with Server(deployment(tmp_path), tmp_path) as good:
+            assert {answer(bad, each)["server"] for each in routes} == {good.process.pid}
+        (tmp_path / "broken").unlink()
+        bad.wait_healthy()
+        own_fault = wait_for_job(bad, create(bad, misdeed={"do": "out_of_memory"}))
+        assert (own_fault["status"], "memory" in own_fault["error"]["message"]) == ("failed", True)
+
+
+def test_a_job_waits_for_the_options_that_accepted_it(tmp_path):
+    with Server(deployment(tmp_path, model_kwargs={"style": "oil"}), tmp_path) as oil:
+        route, release = stop_half_way(oil, tmp_path)
+        with Server(deployment(tmp_path, model_kwargs={"style": "ink"}), tmp_path) as ink:
+            oil.process.terminate()
+            oil.wait_exit()
+            release()
+            assert answer(ink, create(ink))["server"] == ink.process.pid
+            assert (
+                "it needs the model_kwargs that it was accepted with" in ink.http.get(route).json()["notice"]
+            )
+
+
+def test_an_edit_whose_mesh_fails_has_no_effect(tmp_path):
+    config = deployment(tmp_path, model_kwargs={"on_load": {"do": "raise", "rank": 1}})
+    file = Path(config_path(config, tmp_path))
+    with Server(file, tmp_path, "--watch-config") as server:
+        result = answer(server, done := create(server))
+        edit = {
+            "node_groups": [{"node_names": ["core"], "ranks": [0, 1], "tp_size": 2}],
+            "results": config["results"] | {"max_age_s": 0.01},
+        }
+        file.write_text(json.dumps(config | edit))
+        server.wait_for(lambda: server.status()["config"]["state"] == "rejected", "the edit to fail")
+        assert answer(server, done) == result
 
 
 def test_a_recovery_that_drags_on_hands_its_job_to_another_server(tmp_path):
@@ -187,7 +221,7 @@ def test_a_job_too_large_for_one_server_waits_for_another(tmp_path):
             large.process.terminate()
             large.wait_exit()
             release()
-            small.wait_for_log("is left for a server that can hold it: .* which has 10.0 GB")
+            small.wait_for_log("is left for a server that can run it: .* which has 10.0 GB")
             assert answer(small, create(small))["server"] == small.process.pid
             with Server(deployment(tmp_path), tmp_path) as other:
                 result = answer(small, route)
@@ -195,13 +229,14 @@ def test_a_job_too_large_for_one_server_waits_for_another(tmp_path):
             assert small.log.count("is left for a server") == 1
 
 
-def test_a_result_that_finds_no_room_fails_its_job_alone(tmp_path):
-    with Server(deployment(tmp_path), tmp_path) as server:
-        psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
-        job = wait_for_job(server, create(server, bytes=2**22))
-        assert (job["status"], job["error"]["code"]) == ("failed", "storage_failed")
-        assert answer(server, create(server))["steps"] == 4
-        server.wait_for(lambda: files(tmp_path) == [".result"], "the failed job's files to go", 5)
+def test_a_result_that_this_server_cannot_write_is_left_for_another(tmp_path):
+    with Server(deployment(tmp_path), tmp_path) as limited:
+        psutil.Process(limited.process.pid).rlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
+        large = create(limited, bytes=2**22)
+        limited.wait_for_health("degraded", "found no room")
+        assert answer(limited, create(limited))["server"] == limited.process.pid
+        with Server(deployment(tmp_path), tmp_path) as other:
+            assert answer(limited, large)["server"] == other.process.pid
 
 
 @pytest.mark.filterwarnings("ignore:The Sora API")

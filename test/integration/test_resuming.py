@@ -124,6 +124,20 @@ def test_a_bad_edit_is_reported_and_changes_nothing(server, file, config, change
     assert (server.health()["status"], server.pids()) == ("healthy", pids)
 
 
+def test_an_edit_that_drops_a_node_waits_for_the_work_that_needs_it(server, file, config):
+    picture = cosmos3.data_uri(cosmos3.encoded(cosmos3.photo()))
+    ahead, behind = Video(server), Video(server, image=picture, num_inference_steps=2)
+    groups = [
+        group | {"node_names": names}
+        for group in config["node_groups"]
+        if (names := [name for name in group["node_names"] if name != "vae_encoder"])
+    ]
+    assert edit(server, file, config | {"node_groups": groups})["state"] == "applied"
+    assert ahead.frames().shape == behind.frames().shape
+    assert server.http.post("/v1/videos", json=CLIP | {"image": picture}).status_code == 400
+    assert edit(server, file, config)["state"] == "applied"
+
+
 def test_a_video_is_carried_over_to_a_larger_mesh(server, file, config, undisturbed):
     video = Video(server)
     video.wait_for(5)

@@ -21,6 +21,7 @@ PROBE = 'mstar_http_requests_total{route="/health", status="%d"}'
 POLL = 'mstar_http_requests_total{route="/v1/videos/{video_id}", status="200"}'
 REPLIES = 'mstar_http_requests_total{route="%s", status="%d"}'
 WORK = 'mstar_request_seconds_count{modality="video", status="%d"}'
+PAUSED = 'mstar_claims_paused{reason="%s"}'
 DOMAIN = 'mstar_domain_state{domain="1", state="%s"}'
 # A sample a minute, and the alerts that fire after half an hour.
 CASES = {
@@ -56,7 +57,11 @@ CASES = {
         | {REPLIES % ("/v1/models", 200): "0+60x30"},
         ["MstarSheddingLoad"],
     ),
-    "no database": ({"mstar_job_store_up": "1x25 0x4"}, ["MstarJobStoreAway"]),
+    "no database": (
+        {"mstar_job_store_up": "1x20 0x9", PAUSED % "database_away": "0x20 1x9"},
+        ["MstarJobStoreAway"],
+    ),
+    "a full job store": ({PAUSED % "store_full": "0x20 1x9"}, ["MstarClaimsPaused"]),
     "a spent domain that is being tried again": (
         {DOMAIN % "spent": "1x25 0x4", DOMAIN % "serving": "0x30", 'mstar_state{state="degraded"}': "1x30"},
         ["MstarDegraded", "MstarDomainSpent"],

@@ -1,5 +1,6 @@
 """Finding, fingerprinting, building and downloading checkpoints."""
 
+import itertools
 import json
 import os
 import shutil
@@ -139,6 +140,18 @@ def test_a_hub_checkpoint_comes_small_files_first_and_once(folder, tmp_path):
     assert (hub.downloads["part/weights.safetensors"], hub.downloads["other.safetensors"]) == (1, 0)
     assert facts["reports"] == sorted(facts["reports"]) and facts["reports"][-1] == [512_000, 512_000]
     assert facts["fingerprint"] == f"{REPO}@{COMMIT}"
+
+
+def test_a_hub_commit_has_another_digest_only_if_a_file_that_is_read_has_changed(folder, tmp_path):
+    def digest(**files):
+        script = f"from mstar.models.checkpoint import locate; print(locate({REPO!r}, ['*.json']).digest())"
+        with serving(folder) as hub:
+            hub.files |= files
+            environment = os.environ | hub.environment(tmp_path / f"cache{next(caches)}")
+            return subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=120)
+
+    caches = itertools.count()
+    assert digest() == digest(**{"README.md": b"new"}) != digest(**{"part/weights.safetensors": b"new"})
 
 
 PIN = """

@@ -53,6 +53,15 @@ def edited_checkpoint(folder, changes, name="plain"):
     return folder
 
 
+def tuned_checkpoint(folder):
+    """A copy in `folder` with other weights."""
+    from safetensors.torch import load_file, save_file
+
+    (file,) = shutil.copytree(checkpoint(), folder).glob("transformer/*.safetensors")
+    save_file({name: each * 0.9 for name, each in load_file(file).items()}, file)
+    return folder
+
+
 def deployment(folder, tp=1, sp=1, cfg=1, **fields):
     """Its collectives go through torch.distributed, as on GPUs, unless `shared_memory=True`."""
     ranks = list(range(cfg * sp * tp))

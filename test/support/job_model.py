@@ -6,7 +6,7 @@ import os
 import signal
 from pathlib import Path
 
-from mstar.models import Model, Output
+from mstar.models import Model, Output, Request
 from test.support.sized import Sized
 
 
@@ -19,7 +19,15 @@ class Counter(Sized, Model):
     def accept(self, request):
         return {"steps": 4, **self.config.request_defaults, **request.params, "seed": request.seed}
 
+    def result_options(self):
+        return {"style": self.config.model_kwargs.get("style")}
+
+    def canary(self):
+        return Request("image", "canary", {"steps": 1})
+
     async def run(self, session, job):
+        if Path(self.config.model_kwargs.get("fails_while", "/nonexistent")).exists():  # noqa: ASYNC240
+            raise RuntimeError("this server is broken")
         start = session.load_snapshot() or 0
         for index in range(start, job["steps"]):
             while index == job.get("stop_at") and not Path(job["until"]).exists():  # noqa: ASYNC110, ASYNC240

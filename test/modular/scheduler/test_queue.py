@@ -19,6 +19,15 @@ def test_an_image_overtakes_a_video_but_not_another_image():
     assert [each.number for each in queue] == [0, 3, 4, 1, 2]
 
 
+def test_direct_requests_overtake_stored_jobs_until_those_have_waited_their_own_cost():
+    queue, stored = RequestQueue(1, 10), ticket_of(0, 10)
+    stored.is_stored = True
+    queue.add(stored)
+    for number in range(1, 6):
+        queue.add(ticket_of(number, 4))
+    assert [each.number for each in queue] == [1, 2, 3, 0, 4, 5]
+
+
 class Queue(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
