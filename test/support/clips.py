@@ -17,12 +17,16 @@ def moving(count, width=70, height=50):
 
 
 def encode(frames, container="mp4", codec="libx264", pix_fmt="yuv420p", options=None, **extras):
-    """`extras` are `times` in ms, `rotation`, `is_mirrored`, `has_sound` and the `muxer`'s options."""
+    """`extras` are the `rate` or the `times` in ms, `rotation`, `is_mirrored`, `has_sound`, the `muxer`'s
+    options, and the codec's `tags`. `frames` are Pillow's or FFmpeg's."""
+    rate = Fraction(extras.get("rate", 10))
+    tick = Fraction(1, 1000) if "times" in extras else 1 / rate
     file = io.BytesIO() if "path" not in extras else str(extras["path"])
     with av.open(file, "w", format=container, options=extras.get("muxer", {})) as out:
-        stream = out.add_stream(codec, rate=10, options=options or {})
-        (stream.width, stream.height), stream.pix_fmt = frames[0].size, pix_fmt
-        stream.codec_context.time_base = Fraction(1, 1000)
+        stream = out.add_stream(codec, rate=rate, options=options or {})
+        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pix_fmt
+        for name, value in {"time_base": tick, **extras.get("tags", {})}.items():
+            setattr(stream.codec_context, name, value)
         if "rotation" in extras:
             stream.set_display_rotation(extras["rotation"], hflip=extras.get("is_mirrored", False))
         if extras.get("has_sound"):
@@ -31,9 +35,9 @@ def encode(frames, container="mp4", codec="libx264", pix_fmt="yuv420p", options=
             sound = av.AudioFrame.from_ndarray(noise, "s16", "mono")
             sound.sample_rate, sound.pts = 48000, 0
             out.mux([*track.encode(sound), *track.encode()])
-        for image, time in zip(frames, extras.get("times") or range(0, 10**6, 100), strict=False):
-            frame = av.VideoFrame.from_image(image)
-            frame.pts, frame.time_base = time, Fraction(1, 1000)
+        for image, time in zip(frames, extras.get("times") or range(10**6), strict=False):
+            frame = av.VideoFrame.from_image(image) if isinstance(image, Image.Image) else image
+            frame.pts, frame.time_base = time, tick
             out.mux(stream.encode(frame))
         out.mux(stream.encode())
     return extras["path"].read_bytes() if "path" in extras else file.getvalue()

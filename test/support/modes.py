@@ -39,7 +39,7 @@ class Mode:
 
     @property
     def files(self):
-        return (_file(self.source),) if self.source else ()
+        return (_file(self.source, self.fields.get("fps", 24)),) if self.source else ()
 
     @property
     def request(self):
@@ -74,8 +74,11 @@ DISTILLED = {
 
 
 @functools.cache
-def _file(source):
-    return cosmos3.encoded(cosmos3.photo()) if source == "image" else clips.encode(FRAMES, **clips.LOSSLESS)
+def _file(source, fps):
+    """A clip has the request's rate, since diffusers takes frames one by one."""
+    if source == "image":
+        return cosmos3.encoded(cosmos3.photo())
+    return clips.encode(FRAMES, rate=fps, **clips.LOSSLESS)
 
 
 @functools.cache

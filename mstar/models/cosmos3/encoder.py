@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from mstar.models.diffusion.clip import BadClip, read_frames
+from mstar.models.diffusion.colours import by_its_tags
 from mstar.models.diffusion.fitting import FITTINGS
 from mstar.models.diffusion.picture_decoder import open_picture
 from mstar.models.diffusion.upload_check import Reading
@@ -52,7 +53,9 @@ class VaeEncoder(Node):
 
         def run() -> None:
             images: Iterable[Image.Image]
-            images = read_frames(data, **reading) if reading else [open_picture(data, max_pixels)]
+            images = (
+                read_frames(data, **reading) if reading else [by_its_tags(open_picture(data, max_pixels))]
+            )
             try:
                 frames.extend(
                     FITTINGS[fitting](each, width, height).to(self.context.dtype) for each in images

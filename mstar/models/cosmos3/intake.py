@@ -1,6 +1,7 @@
 """From a request to a job: its fields, its picture or clip, and its prompts."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from msgspec import convert
@@ -10,17 +11,19 @@ from mstar.models.cosmos3 import modes
 from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.job import Job, Source
 from mstar.models.cosmos3.modes import refuse
-from mstar.models.cosmos3.params import Params, merge_extras
+from mstar.models.cosmos3.params import LEAST_FPS, MOST_FPS, Params, merge_extras
 from mstar.models.cosmos3.settings import (
     Settings,
     check_limits,
+    has_default_fps,
     has_default_video_size,
+    kind_of,
     names_size,
     resolve,
     with_size_of,
 )
 from mstar.models.diffusion.picture import check_can_cover
-from mstar.models.diffusion.upload_check import Reading, check_clip, check_picture, reading_of
+from mstar.models.diffusion.upload_check import Reading, check_clip, check_picture, rate_of_clip, reading_of
 from mstar.models.diffusion.uploads import Upload, take_upload
 from mstar.models.diffusion.wan.config import frames_in
 from mstar.models.model import Model, Refused, Request
@@ -54,10 +57,10 @@ class Intake:
             raise ConfigError(f"request_defaults.{refusal.message}") from None
 
     def accept(self, request: Request) -> Job:
-        """What is cheap is checked first, and the file last."""
+        """What is cheap is checked first, and the file last, but for a clip's rate."""
         fields, limits, modalities = merge_extras(request.params), self._config.limits, request.modalities
         upload = take_upload(fields, request.files)
-        params = Params.parse(fields)
+        params = self._with_rate_of(upload, Params.parse(fields), modalities)
         settings = resolve(modalities, params, self._defaults)
         settings = modes.with_schedule(settings, params, self._architecture)
         settings = modes.with_actions(settings, params, modalities, self._architecture)
@@ -100,6 +103,14 @@ class Intake:
             if settings.negative_prompt or settings.max_sequence_length:
                 self._tokenize("negative_prompt", settings.negative_prompt, settings, is_limited=True)
 
+    def _with_rate_of(self, upload: Upload | None, params: Params, modalities: Collection[str]) -> Params:
+        """As with its size, a clip's rate counts unless the request or the operator names one."""
+        is_named = params.fps or has_default_fps(self._config, kind_of(modalities, params))
+        if is_named or not (upload and upload.is_clip):
+            return params
+        fps = rate_of_clip(upload.data, self._config.limits)
+        return params.model_copy(update={"fps": min(max(fps, LEAST_FPS), MOST_FPS)})
+
     def _with_guardrail(self, settings: Settings, params: Params) -> Settings:
         if params.guardrails is False and self._has_guardrail:
             modes.refuse_mode("guardrails", "only the operator sets the guardrail, and here it is on")
@@ -113,6 +124,7 @@ class Intake:
         if "vae_encoder" not in self._nodes:
             mode = settings.action_mode or f"{upload.field}-to-video"
             refuse(upload.field, f"{mode} needs the node vae_encoder, which is on no rank")
+        settings = replace(settings, plays_clip=upload.is_clip)
         if reading := self._reading_of(settings, upload):
             size = check_clip(upload.data, reading, limits.max_decode_s)
         else:
@@ -130,7 +142,8 @@ class Intake:
         if not upload.is_clip:
             return None
         from_end = settings.condition_video_keep == "last" and not settings.action_mode
-        return reading_of(frames_in(max(_clean_frames(settings, upload)) + 1), from_end, self._config.limits)
+        count = frames_in(max(_clean_frames(settings, upload)) + 1)
+        return reading_of(count, settings.fps if settings.plays_clip else None, from_end, self._config.limits)
 
     def _job_of(self, request: Request, settings: Settings, upload: Upload | None, *, is_new: bool) -> Job:
         prompt_ids = self._tokenize("prompt", request.prompt, settings, is_new)

@@ -48,6 +48,7 @@ ACTION_FIELDS = (
 )
 NO_OPS = ("false", "False", "0")
 LARGEST_FLOAT32 = 3.4e38
+LEAST_FPS, MOST_FPS = 0.1, 240.0
 # Other servers' names, which are spelt too differently for `did_you_mean`.
 SYNONYMS = {
     "steps": "num_inference_steps",
@@ -86,7 +87,7 @@ class Params(BaseModel):
     n: Count | None = None
     num_frames: Count | None = None
     seconds: Annotated[Number[float], Field(gt=0, le=86400)] | None = None
-    fps: Annotated[Number[float], Field(ge=0.1, le=240)] | None = None
+    fps: Annotated[Number[float], Field(ge=LEAST_FPS, le=MOST_FPS)] | None = None
     negative_prompt: str | None = None
     num_inference_steps: Count | None = None
     guidance_scale: Annotated[Number[float], Field(ge=0, le=100)] | None = None

@@ -66,6 +66,7 @@ class Settings:
     step_cache: bool = False
     condition_frame_indexes_vision: tuple[int, ...] = (0, 1)
     condition_video_keep: str = "first"
+    plays_clip: bool = False  # or its frames are taken as they are stored, which older jobs were checked for
     generate_sound: bool = False
     sound_duration: float | None = None
     action_mode: Mode | None = None
@@ -172,9 +173,17 @@ def with_size_of(source: tuple[int, int], settings: Settings, limits: Limits) ->
     return replace(settings, width=width, height=height)
 
 
-def resolve(modalities: Collection[str], params: Params, defaults: Mapping[str, Settings]) -> Settings:
+def kind_of(modalities: Collection[str], params: Params) -> str:
     has_actions = params.action_mode or "action" in modalities
-    kind = "image" if "image" in modalities else "action" if has_actions else "video"
+    return "image" if "image" in modalities else "action" if has_actions else "video"
+
+
+def has_default_fps(config: DeploymentConfig, kind: str) -> bool:
+    return any(each.get("fps") for each in (config.request_defaults, config.request_defaults.get(kind) or {}))
+
+
+def resolve(modalities: Collection[str], params: Params, defaults: Mapping[str, Settings]) -> Settings:
+    kind = kind_of(modalities, params)
     return _checked(kind, params, defaults[kind])
 
 
@@ -220,7 +229,7 @@ def check_limits(settings: Settings, limits: Limits, *, of_size: bool = True) ->
         ("n", settings.n, "outputs", "max_n"),
         ("num_inference_steps", settings.num_inference_steps, "steps", "max_steps"),
         ("size", pixels, f"pixels ({settings.size})", "max_pixels"),
-        (length, frames, "frames", "max_frames"),
+        (length, frames, f"frames at {settings.fps:g} fps" if settings.seconds else "frames", "max_frames"),
         (length if frames > 1 else "size", pixels * frames, "pixels x frames", "max_video_pixels"),
     ):
         if amount > (most := getattr(limits, limit)):

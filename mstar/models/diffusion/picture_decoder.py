@@ -1,4 +1,4 @@
-"""Decoding a client's picture, upright and in 8-bit RGB.
+"""Decoding a client's picture as a viewer shows it: upright, on white and in 8-bit sRGB.
 
 Run as a program, it decodes its standard input within limits on time and memory, and prints what
 `upload_check` reads. A robot waits for that, so this imports nothing of mstar.
@@ -7,14 +7,15 @@ Run as a program, it decodes its standard input within limits on time and memory
 import contextlib
 import io
 import json
+import random
 import resource
 import signal
 import sys
 from collections.abc import Callable
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageChops, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
-FORMATS = ("PNG", "JPEG", "WEBP")  # no other decoder ever sees a client's bytes
+FORMATS = ("PNG", "JPEG", "WEBP")  # but for HEIC's, no other decoder ever sees a client's bytes
 # Several times what sound files take. A JPEG can repeat its scans, and metadata can be millions of pieces.
 LEAST_CPU_S, BYTES_A_SECOND, PIXELS_A_SECOND = 2.0, 10e6, 4e6
 LEAST_MEMORY, COPIES_OF_THE_FILE, BYTES_A_PIXEL = 2**27, 4, 24
@@ -24,14 +25,31 @@ def open_picture(
     data: bytes, max_pixels: int, on_size: Callable[[int], None] = lambda _: None
 ) -> Image.Image:
     """Raises Pillow's errors, which are of many kinds."""
-    with contextlib.closing(Image.open(io.BytesIO(data), formats=FORMATS)) as image:
+    with contextlib.closing(Image.open(io.BytesIO(data), formats=_formats_for(data))) as image:
         if (pixels := image.width * image.height) > max_pixels:
             raise Image.DecompressionBombError
         on_size(pixels)
-        return _upright_rgb(image)
+        return _as_shown(image)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
+    if alpha:
+        image.paste("white", mask=ImageChops.invert(alpha))
+    return image
+
+
+def _formats_for(data: bytes) -> tuple[str, ...]:
+    if data[4:8] != b"ftyp":
+        return FORMATS
+    import pillow_heif  # here, so that other pictures do not wait for it
+
+    # Each thread's stack would count against the limit on memory, and containers often give them 64 MB.
+    pillow_heif.register_heif_opener(decode_threads=0, thumbnails=False, depth_images=False, aux_images=False)
+    return ("HEIF",)
+
+
+def _as_shown(image: ImageFile.ImageFile) -> Image.Image:
+    _scale_transparent_colour(image)
     image.load()
     try:
         ImageOps.exif_transpose(image, in_place=True)
@@ -39,10 +57,49 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         raise
     except Exception:  # viewers show a picture whose EXIF is damaged
         pass
-    if image.mode.startswith("I"):  # 16-bit grey, which convert would clip to white
-        image = image.convert("I").point(lambda level: level / 256)
-    image.info.pop("transparency", None)
-    return image.convert("RGB")
+    shown: Image.Image = image
+    if shown.mode.startswith("I"):  # 16-bit grey, which convert would clip to white
+        shown = shown.convert("I").point(lambda level: level / 256).convert("L")
+    alpha = shown.convert("RGBA").getchannel("A") if shown.has_transparency_data else None
+    if shown.mode in ("LA", "RGBa"):  # the first has a grey profile, and the second is premultiplied
+        shown = shown.convert("L" if shown.mode == "LA" else "RGBA")
+    shown.info.pop("transparency", None)
+    return on_white(_in_srgb(shown), alpha)
+
+
+def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that the file names as transparent."""
+    if (colour := image.info.get("transparency")) is None:
+        return
+    match image.tile[0].args:
+        case "L;2":
+            image.info["transparency"] = colour * 0x55
+        case "L;4":
+            image.info["transparency"] = colour * 0x11
+        case "I;16B":
+            image.info["transparency"] = colour >> 8
+        case "RGB;16B":
+            image.info["transparency"] = tuple(each >> 8 for each in colour)
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    mode = image.mode if image.mode in ("L", "CMYK") else "RGB"
+    if not (transform := _transform_of(image.info.get("icc_profile"), mode)):
+        return image.convert("RGB")
+    return transform.apply_in_place(image.convert("RGB")) if mode == "RGB" else transform.apply(image)
+
+
+def _transform_of(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    if not profile:
+        return None
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:  # viewers show a picture whose profile is damaged, or is for other channels
+        return None
+    # sRGB has many profiles under many names. They are those that move no colour by more than rounding.
+    sample = Image.frombytes(mode, (64, 64), random.Random(0).randbytes(64 * 64 * len(mode)))
+    moves = ImageChops.difference(transform.apply(sample), sample.convert("RGB"))
+    return transform if max(moves.tobytes()) > 1 else None
 
 
 def _try(data: bytes, max_pixels: int) -> dict[str, object]:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -30,21 +31,26 @@ class Reading(TypedDict):
     """The arguments of `clip.read_frames`."""
 
     count: int
+    fps: float | None
     from_end: bool
     max_pixels: int
     max_frames: int
 
 
-def reading_of(count: int, from_end: bool, limits: Limits) -> Reading:
-    return Reading(
-        count=count, from_end=from_end, max_pixels=limits.max_input_pixels, max_frames=limits.max_input_frames
-    )
+def reading_of(count: int, fps: float | None, from_end: bool, limits: Limits) -> Reading:
+    pixels, frames = limits.max_input_pixels, limits.max_input_frames
+    return Reading(count=count, fps=fps, from_end=from_end, max_pixels=pixels, max_frames=frames)
+
+
+def rate_of_clip(data: bytes, limits: Limits) -> float:
+    """Its usual frames a second."""
+    return float(_try_clip(data, {"max_pixels": limits.max_input_pixels}, limits.max_decode_s)["fps"])
 
 
 def check_clip(data: bytes, reading: Reading, timeout_s: float) -> tuple[int, int]:
     """Its upright width and height. The frames are dropped, since a full queue of them would take GBs."""
-    command = [sys.executable, "-P", "-m", "mstar.models.diffusion.clip", json.dumps(reading)]
-    return _size_in(_run(command, data, "video", AT_ONCE, timeout_s), "video")
+    width, height = _try_clip(data, reading, timeout_s)["size"]
+    return width, height
 
 
 def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
@@ -57,10 +63,17 @@ def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
     else:
         raise Refused(f"image: it has more pixels than the {most} of limits.max_input_pixels", "image")
     if "is_no_picture" in found:
-        kind = _other_format(data)
+        if (kind := _other_format(data)) == "HEIC":
+            raise Refused("image: the file is broken: it begins as a HEIC, but holds no picture", "image")
         what = f" but {kind}, whatever its name says; convert it" if kind else ", nor an mp4, mov or webm"
-        raise Refused(f"image: it is not a PNG, JPEG or WebP file{what}", "image")
-    return _size_in(found, "image")
+        raise Refused(f"image: it is not a PNG, JPEG, WebP or HEIC file{what}", "image")
+    width, height = _unless_faulty(found, "image")["size"]
+    return width, height
+
+
+def _try_clip(data: bytes, arguments: Mapping[str, object], timeout_s: float) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", "mstar.models.diffusion.clip", json.dumps(arguments)]
+    return _unless_faulty(_run(command, data, "video", AT_ONCE, timeout_s), "video")
 
 
 def _run(
@@ -84,11 +97,10 @@ def _run(
     return dict(json.loads(done.stdout))
 
 
-def _size_in(found: dict[str, Any], field: str) -> tuple[int, int]:
+def _unless_faulty(found: dict[str, Any], field: str) -> dict[str, Any]:
     if "fault" in found:
         raise Refused(f"{field}: {found['fault']}", field)
-    width, height = found["size"]
-    return width, height
+    return found
 
 
 def _other_format(data: bytes) -> str | None:

@@ -33,13 +33,13 @@ KINDS = {
         "options": {"g": "8", "crf": "10"},
         "has_sound": True,
     },
-    "variable frame rate": {"times": [at * at * 7 + at for at in range(24)], "options": {"crf": "10"}},
+    "uneven times": {"times": [100 * at + at % 3 * 20 for at in range(24)], "options": {"crf": "10"}},
     "fragmented": {"muxer": {"movflags": "frag_keyframe+empty_moov"}, "options": {"g": "8", "crf": "10"}},
 }
 
 
 def read(data, count=5, from_end=False, **limits):
-    return list(clip.read_frames(data, **reading_of(count, from_end, Limits(**limits))))
+    return list(clip.read_frames(data, **reading_of(count, 10, from_end, Limits(**limits))))
 
 
 def assert_close(ours, expected):
@@ -120,11 +120,11 @@ def test_a_bad_clip_is_named(tmp_path, subtests):
 
 def test_the_check_gives_the_size_or_a_refusal_and_keeps_to_its_time():
     data, limits = encode(FRAMES, rotation=90), Limits()
-    assert check_clip(data, reading_of(5, False, limits), 60) == (64, 96)
+    assert check_clip(data, reading_of(5, 10, False, limits), 60) == (64, 96)
     with pytest.raises(Refused, match="video: it is too short"):
-        check_clip(data, reading_of(25, False, limits), 60)
+        check_clip(data, reading_of(25, 10, False, limits), 60)
     with pytest.raises(Refused, match=r"longer than the 0.001 s of limits.max_decode_s"):
-        check_clip(data, reading_of(5, False, limits), 0.001)
+        check_clip(data, reading_of(5, 10, False, limits), 0.001)
 
 
 def test_writing_and_reading_a_clip_leaves_no_threads_for_a_fork_to_hang_on(tmp_path):
@@ -135,7 +135,7 @@ def test_writing_and_reading_a_clip_leaves_no_threads_for_a_fork_to_hang_on(tmp_
         before = threads()
         write_media(tmp_path / "clip", np.asarray(FRAMES), "mp4", 24, 100)
         data = (tmp_path / "clip").read_bytes()
-        assert len(list(clip.read_frames(data, 5, from_end=False, max_pixels=10**6, max_frames=99))) == 5
+        assert len(read(data)) == 5
         gc.collect()
         wait_until(lambda: threads() <= before, "the end of FFmpeg's threads")
 

@@ -112,9 +112,9 @@ def with_scans(count):
     [
         pytest.param(PNG[: len(PNG) // 2], "broken", id="truncated PNG"),
         pytest.param(encoded(photo(), "JPEG")[:-400], "broken", id="truncated JPEG"),
-        pytest.param(b"", "not a PNG, JPEG or WebP", id="empty"),
-        pytest.param(encoded(photo(), "TIFF"), "not a PNG, JPEG or WebP", id="TIFF"),
-        pytest.param(b"\0\0\0\x18ftypheic" + bytes(40), "not a PNG, JPEG or WebP file but HEIC", id="heic"),
+        pytest.param(b"", "not a PNG, JPEG, WebP or HEIC", id="empty"),
+        pytest.param(encoded(photo(), "TIFF"), "not a PNG, JPEG, WebP or HEIC file but TIFF", id="TIFF"),
+        pytest.param(b"\0\0\0\x18ftypavif" + bytes(40), "file but AVIF", id="AVIF"),
         pytest.param(claiming(9000, 9000), "max_input_pixels", id="over the limit"),
         pytest.param(claiming(60000, 60000), "max_input_pixels", id="over Pillow's limit"),
         pytest.param(with_scans(40_000), "far longer", id="repeated scans"),
