@@ -53,9 +53,10 @@ class VaeEncoder(Node):
 
         def run() -> None:
             images: Iterable[Image.Image]
-            images = (
-                read_frames(data, **reading) if reading else [by_its_tags(open_picture(data, max_pixels))]
-            )
+            if reading:
+                images = read_frames(data, **reading)
+            else:
+                images = [by_its_tags(open_picture(data, max_pixels))]
             try:
                 frames.extend(
                     FITTINGS[fitting](each, width, height).to(self.context.dtype) for each in images

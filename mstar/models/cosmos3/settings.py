@@ -66,7 +66,7 @@ class Settings:
     step_cache: bool = False
     condition_frame_indexes_vision: tuple[int, ...] = (0, 1)
     condition_video_keep: str = "first"
-    plays_clip: bool = False  # or its frames are taken as they are stored, which older jobs were checked for
+    plays_clip: bool = False  # by time, with square pixels. Format 1's jobs took frames as they are stored
     generate_sound: bool = False
     sound_duration: float | None = None
     action_mode: Mode | None = None

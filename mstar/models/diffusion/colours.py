@@ -49,7 +49,7 @@ class Converter:
 
 
 def by_its_tags(picture: Image.Image) -> Image.Image:
-    """A HEIC may have a clip's tags in place of a profile, as HDR photos do."""
+    """A HEIC or a PNG may have a clip's tags in place of a profile, as HDR photos do."""
     if not (tags := picture.info.get("nclx_profile")):
         return picture
     frame = av.VideoFrame.from_image(picture)  # type: ignore[no-untyped-call]

@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import random
+import re
 import resource
 import signal
 import sys
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from PIL import Image, ImageChops, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 FORMATS = ("PNG", "JPEG", "WEBP")  # but for HEIC's, no other decoder ever sees a client's bytes
+CICP = re.compile(rb"\0\0\0\x04cICP(..)", re.DOTALL)
 # Several times what sound files take. A JPEG can repeat its scans, and metadata can be millions of pieces.
 LEAST_CPU_S, BYTES_A_SECOND, PIXELS_A_SECOND = 2.0, 10e6, 4e6
 LEAST_MEMORY, COPIES_OF_THE_FILE, BYTES_A_PIXEL = 2**27, 4, 24
@@ -24,11 +26,13 @@ LEAST_MEMORY, COPIES_OF_THE_FILE, BYTES_A_PIXEL = 2**27, 4, 24
 def open_picture(
     data: bytes, max_pixels: int, on_size: Callable[[int], None] = lambda _: None
 ) -> Image.Image:
-    """Raises Pillow's errors, which are of many kinds."""
+    """Any colour tags are left to `colours.by_its_tags`. Raises Pillow's errors, which are of many kinds."""
     with contextlib.closing(Image.open(io.BytesIO(data), formats=_formats_for(data))) as image:
         if (pixels := image.width * image.height) > max_pixels:
             raise Image.DecompressionBombError
         on_size(pixels)
+        if image.format == "PNG" and not image.info.get("icc_profile"):
+            image.info["nclx_profile"] = _tags_of_png(data)  # where pillow-heif puts a HEIC's
         return _as_shown(image)
 
 
@@ -46,6 +50,13 @@ def _formats_for(data: bytes) -> tuple[str, ...]:
     # Each thread's stack would count against the limit on memory, and containers often give them 64 MB.
     pillow_heif.register_heif_opener(decode_threads=0, thumbnails=False, depth_images=False, aux_images=False)
     return ("HEIF",)
+
+
+def _tags_of_png(data: bytes) -> dict[str, int] | None:
+    """Its cICP chunk, which Pillow skips. FFmpeg writes one when it saves a frame of an HDR clip."""
+    if not (chunk := CICP.search(data, 0, data.find(b"IDAT"))):
+        return None
+    return {"color_primaries": chunk[1][0], "transfer_characteristics": chunk[1][1]}
 
 
 def _as_shown(image: ImageFile.ImageFile) -> Image.Image:
