@@ -7,6 +7,8 @@ from av.filter import Graph
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
+from mstar.models.model import Refused
+
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
 # BT.601's are so near to BT.709's that players leave them alone.
 WIDE = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
@@ -50,8 +52,15 @@ class Converter:
 
 def by_its_tags(picture: Image.Image) -> Image.Image:
     """A HEIC or a PNG may have a clip's tags in place of a profile, as HDR photos do."""
-    if not (tags := picture.info.get("nclx_profile")):
+    tags = picture.info.get("nclx_profile") or {}
+    transfer, primaries = tags.get("transfer_characteristics", 0), tags.get("color_primaries", 0)
+    if transfer not in HDR and primaries not in WIDE:
         return picture
-    frame = av.VideoFrame.from_image(picture)  # type: ignore[no-untyped-call]
-    frame.color_trc, frame.color_primaries = tags["transfer_characteristics"], tags["color_primaries"]
-    return Converter().rgb_of(frame)
+    try:
+        frame = av.VideoFrame.from_image(picture)  # type: ignore[no-untyped-call]
+        frame.color_trc, frame.color_primaries = transfer, primaries
+        return Converter().rgb_of(frame)
+    except av.FFmpegError as error:  # it takes no side of millions of pixels
+        size = f"{picture.width}x{picture.height}"
+        message = f"image: FFmpeg cannot convert its colours at {size} ({error.strerror}); send it in sRGB"
+        raise Refused(message, "image") from None

@@ -1,6 +1,7 @@
 """A clip is read as a player shows it: its rate, the shape of its pixels, its colours and its alpha."""
 
 import io
+from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -16,7 +17,7 @@ from mstar.models.diffusion import clip
 from mstar.models.diffusion.upload_check import reading_of
 from test.support.clips import LOSSLESS, encode, moving
 from test.support.cosmos3 import checkpoint, deployment
-from test.support.cosmos3_ranks import open_model
+from test.support.cosmos3_ranks import open_model, video
 
 NTSC, FILM = Fraction(30000, 1001), Fraction(24000, 1001)
 WEBM = {"container": "webm", "codec": "libvpx-vp9"}
@@ -105,6 +106,22 @@ def test_a_clip_is_as_long_as_it_plays():
 def test_with_no_fps_a_request_takes_its_clips(model):
     job = accept(model, numbered(9, rate=10), seconds=2)
     assert (job.settings.fps, job.settings.num_frames, numbers_in(job)) == (10, 21, [0, 1, 2, 3, 4])
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("rate", [10, 60])
+def test_inverse_dynamics_is_the_same_whether_or_not_the_clips_rate_is_named(model, rate):
+    data, params = numbered(9, rate=rate), INVERSE | {"num_frames": 9}
+    request = Request("video", "a kite", params, (data,))
+    assert model.accept(request) == model.accept(replace(request, params=params | {"fps": rate}))
+
+
+@pytest.mark.usefixtures("in_process")
+def test_the_video_plays_at_its_clips_rate(one_rank):
+    request = video("", 0, (numbered(5, rate=NTSC),), size="32x32", num_frames=9, num_inference_steps=1)
+    (session,) = one_rank.run(replace(request, params=request.params | {"output_format": "mp4"}))
+    with av.open(session.outputs[0].data) as container:
+        assert container.streams.video[0].average_rate == NTSC
 
 
 @pytest.mark.usefixtures("in_process")
@@ -206,7 +223,7 @@ def test_hdr_is_converted_to_bt709(curve, trc, x265):
         options={"x265-params": f"log-level=none:pools=none:lossless=1{x265}"},
         tags={"colorspace": 9, "color_primaries": 9, "color_trc": trc},
     )
-    assert_stripes(data, 6)
+    assert_stripes(data, 3)
 
 
 @pytest.mark.parametrize("levels", ["MPEG", "JPEG"])

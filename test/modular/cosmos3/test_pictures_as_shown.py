@@ -195,6 +195,20 @@ def test_a_heics_tags_stand_for_a_profile():
     assert_colour(saved(image, "HEIC", color_primaries=12, transfer_characteristics=13), (200, 60, 40), 5)
 
 
+def test_a_pngs_tags_stand_for_a_profile():
+    hlg = png(8, 2, bytes((155, 69, 40)) * 2, cICP=bytes((9, 18, 0, 1)))  # by BT.2100 and BT.2408
+    np.testing.assert_allclose(pixels(hlg)[0, 0], (200, 60, 40), atol=3)
+    srgb = png(8, 2, bytes((200, 60, 40)) * 2, cICP=bytes((1, 13, 0, 1)))
+    assert pixels(srgb)[0, 0].tolist() == [200, 60, 40]
+
+
+def test_a_picture_that_ffmpeg_cannot_convert_is_refused():
+    sliver = Image.new("RGB", (3_000_000, 1))
+    sliver.info["nclx_profile"] = {"color_primaries": 9, "transfer_characteristics": 18}
+    with pytest.raises(Refused, match="cannot convert its colours at 3000000x1"):
+        by_its_tags(sliver)
+
+
 def test_the_same_view_gives_the_same_video(one_rank):
     view = photo(32, 32)
     view.paste(WHITE, (0, 0, 16, 32))
