@@ -354,6 +354,7 @@ class Simulation(contextlib.AbstractContextManager):
         self._patches = contextlib.ExitStack()
         for name, double in {
             "conductor.conductor.on_daemon_thread": asyncio.to_thread,
+            "conductor.edits.on_daemon_thread": asyncio.to_thread,
             "conductor.config_watcher.read_file": lambda _: str(self._file),
             "conductor.leader.LeaderLink": lambda *_: self.link,
             "storage.objects.ObjectFolder.has": lambda _, name: name not in self.host.removed,
