@@ -20,12 +20,20 @@ class Part(NamedTuple):
     value: str | bytes  # a file's is bytes
 
 
+def not_utf8(what: str, param: str | None = None) -> Refused:
+    """To guess another encoding would turn a prompt into other words."""
+    return Refused(f"{what} is not UTF-8 text: encode it as UTF-8", param)
+
+
 def parse_url_encoded(data: bytearray) -> list[Part]:
     if len(data) > LARGEST_URL_ENCODED:
         message = f"a URL-encoded form may have {LARGEST_URL_ENCODED} bytes: send multipart/form-data"
         raise Refused(message, status=413, code="body_too_large")
     try:
-        return [Part(*pair) for pair in parse_qsl(_text_of(data), True, max_num_fields=MOST_PARTS)]
+        pairs = parse_qsl(data.decode(), True, errors="strict", max_num_fields=MOST_PARTS)
+        return [Part(*pair) for pair in pairs]
+    except UnicodeDecodeError:
+        raise not_utf8("the form") from None
     except ValueError:
         raise Refused(f"the form has more than {MOST_PARTS} fields") from None
 
@@ -85,15 +93,12 @@ class _Collector:
         content = self._content.getvalue()
         # A browser sends a file field that was left empty with an empty name.
         is_file = b"filename" in options and bool(options[b"filename"] or content)
-        self.parts.append(Part(_text_of(options[b"name"]), content if is_file else _text_of(content)))
+        name = options[b"name"].decode(errors="replace")  # only an unknown field's is not ASCII
+        try:
+            self.parts.append(Part(name, content if is_file else content.decode()))
+        except UnicodeDecodeError:
+            raise not_utf8(name, name) from None
         self._disposition, self._content = b"", io.BytesIO()
 
     def _end(self) -> None:
         self.has_ended = True
-
-
-def _text_of(data: bytes | bytearray) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("latin-1")

@@ -100,6 +100,25 @@ def test_a_form_is_read_as_it_was_written_wherever_its_pieces_end(body, files, p
     assert (parsed.fields, parsed.files) == (body, tuple(files))
 
 
+@pytest.mark.parametrize("text", ["一只狐狸".encode("gbk"), "лиса".encode("cp1251"), b"caf\xe9"], ids=ascii)
+def test_text_in_another_encoding_is_refused(text):
+    for data, label in (
+        (form(("prompt", "HERE")).replace(b"HERE", text), FORM),
+        (urlencode({"prompt": text}).encode(), URL_ENCODED),
+        (b"prompt=" + text, URL_ENCODED),
+        (b'{"prompt": "' + text + b'"}', JSON),
+    ):
+        with pytest.raises(Refused, match="encode it as UTF-8") as caught:
+            parse(data, label)
+        assert caught.value.status == 400
+    named = form(("files", b"bytes")).replace(b'filename="a"', b'filename="' + text + b'"')
+    assert parse(named, FORM).files == (b"bytes",)
+
+
+def test_of_a_forms_empty_fields_only_the_negative_prompt_counts():
+    assert parse(form(("seed", ""), ("negative_prompt", "")), FORM).fields == {"negative_prompt": ""}
+
+
 def test_a_form_that_is_cut_anywhere_is_refused():
     whole = form(("prompt", "a"), ("files", b"bytes"), ("seed", 123))
     for length in range(len(whole.rstrip())):
