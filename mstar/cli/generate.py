@@ -65,7 +65,7 @@ def generate(
     steps: Annotated[int | None, typer.Option(help="Denoising steps.")] = None,
     guidance: Annotated[float | None, typer.Option(help="1 turns guidance off.")] = None,
     negative_prompt: Annotated[str | None, typer.Option(help="What to avoid.")] = None,
-    seed: Annotated[int | None, typer.Option(help="By default the server picks one.")] = None,
+    seed: Annotated[int | None, typer.Option(help="By default, or with -1, the server picks one.")] = None,
     param: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Any other field of the request.")
     ] = None,

@@ -211,7 +211,12 @@ class DeploymentConfig(Section):
     @field_validator("request_defaults")
     @classmethod
     def _empty_defaults_are_none(cls, defaults: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in defaults.items() if value is not None}
+        """A seed of -1 has one picked for each request, as no seed does."""
+        return {
+            key: value
+            for key, value in defaults.items()
+            if value is not None and not (key == "seed" and value in (-1, "-1"))
+        }
 
     @property
     def world_size(self) -> int:

@@ -130,8 +130,7 @@ class Model(ABC, Generic[Job]):
         """Check what can be checked without the checkpoint, and raise `ConfigError`. Keep it quick."""
         self.config = config
         try:
-            if (seed := config.request_defaults.get("seed")) is not None:
-                read_seed(seed)
+            read_seed(config.request_defaults.get("seed"))
         except ValueError as error:
             raise ConfigError(f"request_defaults.seed: {error}; remove it for a random one") from None
 

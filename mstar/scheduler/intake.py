@@ -29,12 +29,11 @@ def restore_job(model: Model[Any], request: Request, settings: Mapping[str, Any]
 def _with_seed(request: Request, default: object) -> Request:
     """Every rank, and a second run after a fault, must use the same seed."""
     params = dict(request.params)
-    seed = params.pop("seed", default)
     try:
-        seed = secrets.randbelow(2**31) if seed is None else read_seed(seed)
+        seed = read_seed(params.pop("seed", default))
     except ValueError as error:
         raise Refused(str(error), "seed") from None
-    return dataclasses.replace(request, params=params, seed=seed)
+    return dataclasses.replace(request, params=params, seed=secrets.randbelow(2**31) if seed is None else seed)
 
 
 def fingerprint_of(request: Request) -> str:

@@ -84,7 +84,7 @@ def test_a_chunked_body_is_limited_too(server):
         (b"{}", "prompt"),
         (b'{"prompt": 3}', "prompt"),
         (b'{"prompt": "bad"}', "prompt"),
-        (b'{"prompt": "x", "seed": -1}', "seed"),
+        (b'{"prompt": "x", "seed": -2}', "seed"),
         (b'{"prompt": "x", "seed": true}', "seed"),
         (b'{"prompt": "x", "seed": 9223372036854775808}', "seed"),
     ],

@@ -9,6 +9,8 @@ from mstar.models.cosmos3.actions import DOMAINS
 from mstar.models.cosmos3.job import Job
 from mstar.models.model import Output
 
+NOISE_SEEDS = 2**32  # torch's CPU generator drops a seed's higher bits
+
 
 def outputs_of(
     job: Job, seed: int, frames: Path | None, pcm: bytes | None, actions: bytes | None
@@ -32,7 +34,10 @@ def outputs_of(
 
 
 def notice_of(job: Job) -> dict[str, Any]:
-    return {"notice": "; ".join(job.settings.notices)} if job.settings.notices else {}
+    notices = list(job.settings.notices)
+    if job.seed >= NOISE_SEEDS:
+        notices.append(f"the noise takes a seed's low 32 bits, so seed {job.seed % NOISE_SEEDS} gives the same")
+    return {"notice": "; ".join(notices)} if notices else {}
 
 
 def _width_of(job: Job, actions: bytes) -> int:

@@ -8,6 +8,7 @@ from test.support.cosmos3 import assert_same_pixels, checkpoint, deployment, edi
 from test.support.cosmos3_ranks import OneRank, video
 
 CLIP = {"size": "80x48", "num_frames": 5, "num_inference_steps": 3}
+TINY = {"size": "32x32", "num_frames": 5, "num_inference_steps": 1}
 
 
 def frames(one_rank, prompt="a kite", **params):
@@ -103,3 +104,10 @@ def test_latents_that_overflow_are_refused_and_not_drawn_flat(one_rank, monkeypa
     monkeypatch.setattr(transformer.norm, "forward", lambda x: x * float("inf"))
     with pytest.raises(Refused, match="overflowed"):
         frames(one_rank)
+
+
+def test_a_seed_that_repeats_a_lower_one_says_so(one_rank):
+    low, high = one_rank.run(*(video("a kite", seed, **TINY) for seed in (7, 7 + 2**32)))
+    np.testing.assert_array_equal(low.frames(), high.frames())
+    assert "seed 7 gives the same" in high.outputs[0].metadata["notice"]
+    assert "notice" not in low.outputs[0].metadata

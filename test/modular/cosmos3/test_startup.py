@@ -49,6 +49,10 @@ def test_a_default_that_would_fail_every_request_stops_the_start(defaults):
         open_model(deployment(checkpoint(), request_defaults=defaults, model_kwargs=muted))
 
 
+def test_a_default_seed_of_minus_one_is_taken():
+    open_model(deployment(checkpoint(), request_defaults={"seed": -1}))
+
+
 def test_m_stars_keys_get_one_notice():
     kwargs = {"cuda_graph": True, "graph_max_latent_area": 2000}
     groups = [{"node_names": ["dit", "vae_decoder", "audio_decoder"], "ranks": [0]}]

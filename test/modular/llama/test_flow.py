@@ -207,7 +207,7 @@ def test_no_reasoning_effort_turns_thinking_off(model):
 
 
 @pytest.mark.parametrize(
-    "defaults", [{"seed": -1}, {"seed": 2**63}, {"seed": "random"}, {"seed": 1.5}, {"stop_token_ids": [263]}]
+    "defaults", [{"seed": -2}, {"seed": 2**63}, {"seed": "random"}, {"seed": 1.5}, {"stop_token_ids": [263]}]
 )
 def test_a_default_that_would_fail_every_request_stops_the_start(folder, defaults):
     with pytest.raises(ConfigError, match=rf"^request_defaults\.{next(iter(defaults))}: "):
