@@ -16,7 +16,7 @@ LIVE_FIELDS = (
     "drain_timeout_s",
     "results",
 )
-WITHOUT_EFFECT = ("kv_cache", "sharding_config", "autocast_dtype")
+WITHOUT_EFFECT = ("kv_cache", "sharding_config", "autocast_dtype")  # an edit of the last shows in dtype
 
 
 def check_live_edit(old: DeploymentConfig, new: DeploymentConfig) -> None:

@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from mstar.config.errors import Fault, name_value, without_password
+from mstar.config.errors import Fault, without_password
 from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
 from mstar.config.spellings import (
     Anything,
@@ -25,6 +25,7 @@ from mstar.config.spellings import (
     Bytes,
     Choice,
     Count,
+    DeviceMemory,
     Names,
     Options,
     RankList,
@@ -49,6 +50,10 @@ DTYPE = Choice(
     | {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")},
 )
 STRATEGY = Choice("auto", "two_pass", "mixed", also={"two-pass": "two_pass"})
+
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(DTYPE.read), DTYPE.json_schema()
+]
 
 
 class Section(BaseModel):
@@ -99,8 +104,8 @@ class NodeGroup(Section):
 class Limits(Section):
     """What one request may ask for."""
 
-    max_body_bytes: Size = 32 * 2**20
-    max_total_body_bytes: Size = 256 * 2**20
+    max_body_bytes: Bytes = 32 * 2**20
+    max_total_body_bytes: Bytes = 256 * 2**20
     """Of all requests that have not been answered yet."""
     max_prompt_chars: Size = 200_000
     max_pixels: Size = 4096 * 4096
@@ -126,7 +131,7 @@ class Results(Section):
     """By default MSTAR_RESULTS_FOLDER, or else one for this host name and port in the user's state folder."""
     database: Text | None = Field(default=None, repr=False)
     """A postgresql:// URL. By default MSTAR_DATABASE_URL, or else SQLite in the folder."""
-    max_bytes: Size = 10 * 2**30
+    max_bytes: Bytes = 10 * 2**30
     """Fetched results are deleted to stay below it. When the others reach it, new jobs get a 507."""
     max_age_s: Seconds | None = None
     """Deletes a job so long after its end, fetched or not. By default it goes a day after it is fetched."""
@@ -149,11 +154,9 @@ class DeploymentConfig(Section):
         Literal["auto", "cpu", "cuda", "xpu"], BeforeValidator(DEVICE.read), DEVICE.json_schema()
     ] = "auto"
     """cuda covers ROCm."""
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(DTYPE.read), DTYPE.json_schema()
-    ] = "auto"
+    dtype: Dtype = "auto"
     """auto is float32 on CPU and bfloat16 on accelerators."""
-    device_memory: Bytes = None
+    device_memory: DeviceMemory = None
     """What one rank may use, such as 80GB. By default its device's size, and no limit on CPU."""
     group_strategy: Annotated[
         Literal["auto", "two_pass", "mixed"], BeforeValidator(STRATEGY.read), STRATEGY.json_schema()
@@ -190,8 +193,14 @@ class DeploymentConfig(Section):
     """M*'s. It has no effect here."""
     sharding_config: Anything = None
     """M*'s. It has no effect here."""
-    autocast_dtype: Anything = None
-    """M*'s. It has no effect here: dtype sets the precision."""
+    autocast_dtype: Dtype = "auto"
+    """M*'s name for dtype. It applies where dtype is auto."""
+
+    @model_validator(mode="after")
+    def _autocast_sets_dtype(self) -> Self:
+        if self.dtype == "auto" != self.autocast_dtype:
+            self.dtype = self.autocast_dtype
+        return self
 
     @field_validator("node_groups")
     @classmethod
@@ -236,15 +245,8 @@ class DeploymentConfig(Section):
         notices = []
         if unused := [key for key in ("kv_cache", "sharding_config") if getattr(self, key) is not None]:
             notices.append(f"M*'s {' and '.join(unused)} {'have' if unused[1:] else 'has'} no effect here")
-        if self.autocast_dtype is not None:
-            # Taking it for dtype would be a misreading: autocast leaves the weights as they are.
-            auto = " (float32 on CPU, bfloat16 on accelerators)" if self.dtype == "auto" else ""
-            wanted = DTYPE.find(self.autocast_dtype)
-            mend = f"; set dtype: {wanted} to run in that" if wanted not in (None, self.dtype) else ""
-            notices.append(
-                f"M*'s autocast_dtype, {name_value(self.autocast_dtype)}, has no effect here: "
-                f"the precision is dtype: {self.dtype}{auto}{mend}"
-            )
+        if self.autocast_dtype not in ("auto", self.dtype):
+            notices.append(f"dtype: {self.dtype} wins over M*'s autocast_dtype: {self.autocast_dtype}")
         if "step_timeout_s" in self.model_fields_set and self.step_deadline_s < self.step_timeout_s:
             notices.append(
                 f"step_timeout_s {self.step_timeout_s:g} is cut to {self.step_deadline_s:g} to stay below "

@@ -17,7 +17,7 @@ MAX_NAMES = 64
 MAX_SECONDS = 30 * 86400
 
 NUMBER = r"[-+]?(?:[0-9][0-9_]{0,40}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-BYTES = rf"({NUMBER}) ?([kKmMgGtT])([iI])?[bB]?"
+BYTES = rf"({NUMBER}) ?(?:([kKmMgGtT])([iI])?[bB]?|[bB])"
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 DASH = "[-\N{EN DASH}]"
 SPAN = rf"[0-9]{{1,9}}(?:(?:{DASH}| {DASH} )[0-9]{{1,9}})?"
@@ -56,20 +56,28 @@ def read_seconds(value: object) -> float:
     return float(number)
 
 
-def read_bytes(value: object) -> int | None:
-    """From 80GB, 24 GiB, 512Mi or a number of bytes. auto is None."""
-    if str(value).strip().lower() == "auto":
-        return None
+def read_bytes(value: object) -> int:
+    """From 80GB, 24 GiB, 512Mi or a number of bytes."""
     found = re.fullmatch(BYTES, value.strip()) if isinstance(value, str) else None
     number = read_number(found[1] if found else value)
     if number is None:
         raise ValueError(f"{name_value(value)} is not a size; write it as in 80GB, 24GiB or 512MB")
-    if found:
+    if found and found[2]:
         number *= (1024 if found[3] else 1000) ** (1 + "kmgt".index(found[2].lower()))
-    if not 10**6 <= number < 2**60:
-        mend = "it is out of range" if found or number > 10**6 else "give its unit, as in 80GB"
-        raise ValueError(f"{name_value(value)} is no size for a device; {mend}")
+    elif number % 1:
+        raise ValueError(f"{name_value(value)} is not a whole number of bytes; give its unit, as in 1.5GB")
+    if not 1 <= number < 2**63:
+        raise ValueError(f"{name_value(value)} is out of range; use a size from 1 byte to below 2**63")
     return round(number)
+
+
+def read_device_memory(value: object) -> int | None:
+    """auto is None."""
+    if value is None or str(value).strip().lower() == "auto":
+        return None
+    if (size := read_bytes(value)) < 10**6:
+        raise ValueError(f"{name_value(value)} is too small for a device; give its unit, as in 80GB")
+    return size
 
 
 def read_switch(value: object) -> bool:
@@ -175,11 +183,8 @@ class Choice:
         self.meanings = {word: word for word in words} | dict(also or {})
         self.hint = hint
 
-    def find(self, value: object) -> str | None:
-        return self.meanings.get(value.strip().lower()) if isinstance(value, str) else None
-
     def read(self, value: object) -> str:
-        if word := self.find(value):
+        if isinstance(value, str) and (word := self.meanings.get(value.strip().lower())):
             return word
         near = closest(str(value), self.words)
         mend = f"; did you mean {near}?" if near else ""
@@ -213,8 +218,13 @@ Seconds = Annotated[
     float, BeforeValidator(read_seconds), _number("number", exclusiveMinimum=0, maximum=MAX_SECONDS)
 ]
 Bytes = Annotated[
+    int,
+    BeforeValidator(read_bytes),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1}, _matching(f"{BYTES}|{NUMBER}")]}),
+]
+DeviceMemory = Annotated[
     int | None,
-    BeforeValidator(lambda value: value if value is None else read_bytes(value)),
+    BeforeValidator(read_device_memory),
     WithJsonSchema(
         {
             "anyOf": [

@@ -1,6 +1,7 @@
 """Files as people save them give the config of the clean file."""
 
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -229,13 +230,32 @@ node_groups:
 def test_keys_of_mstar_are_accepted_and_named_once(load):
     config = load(MSTAR_FILE)
     assert [each.graph_walks for each in config.node_groups] == [["prefill"], ["decode"]]
-    assert config.dtype == "auto"
-    assert config.notices() == [
-        "M*'s kv_cache and sharding_config have no effect here",
-        "M*'s autocast_dtype, 'fp16', has no effect here: the precision is dtype: auto "
-        "(float32 on CPU, bfloat16 on accelerators); set dtype: float16 to run in that",
-    ]
+    assert config.notices() == ["M*'s kv_cache and sharding_config have no effect here"]
     assert DeploymentConfig.model_validate_json(config.model_dump_json()) == config
+
+
+def test_autocast_dtype_sets_the_precision_unless_dtype_does(load):
+    assert load(MSTAR_FILE).dtype_on("cuda") == "float16"
+    overridden = load(MSTAR_FILE, "dtype=float32")
+    assert overridden.dtype == "float32" and "wins over M*'s autocast_dtype" in overridden.notices()[-1]
+    with pytest.raises(ConfigError, match="autocast_dtype: 'fp8' is not one of"):
+        load(MSTAR_FILE, "autocast_dtype=fp8")
+
+
+@pytest.mark.parametrize(
+    ("spelt", "size"),
+    [("10GB", 10**10), ("1.5 GiB", 3 * 2**29), ("512Mi", 2**29), ("64k", 64_000), ("9B", 9), ("1e3", 1000)],
+)
+def test_a_size_in_bytes_may_have_a_unit(load, spelt, size):
+    keys = "results.max_bytes", "limits.max_body_bytes", "limits.max_total_body_bytes"
+    config = load(CLEAN, *(f"{key}={spelt}" for key in keys))
+    assert operator.attrgetter(*keys)(config) == (size,) * 3
+
+
+@pytest.mark.parametrize("spelt", ["0GB", "-1", "1.5", "1e999GB", "10 GBit", "auto", "true"])
+def test_what_is_no_size_is_refused(load, spelt):
+    with pytest.raises(ConfigError, match=r"results\.max_bytes: .*(size|unit)"):
+        load(CLEAN, f"results.max_bytes={spelt}")
 
 
 def test_a_step_timeout_that_is_cut_is_noticed(load):
