@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mstar.addresses import with_port
-from mstar.cli import client
+from mstar.cli import client, options
 from mstar.logs import printable
 
 # By suffix: what makes it, and the `output_format` to ask for.
@@ -26,6 +26,7 @@ OUTPUTS = {
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="What to generate.")],
     output: Annotated[
         Path,
@@ -72,7 +73,7 @@ def generate(
     host: Annotated[str, typer.Option(help="The server's host.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The server's port.")] = 8000,
     url: Annotated[
-        str | None, typer.Option(envvar="MSTAR_URL", help="In place of --host and --port.")
+        str | None, typer.Option(help="In place of --host and --port. With none of them, MSTAR_URL.")
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="MSTAR_API_KEY", help="The server's key.")] = None,
     wait: Annotated[
@@ -82,12 +83,17 @@ def generate(
     """Ask a running server for an image, a video, sound or actions, and save that."""
     from mstar.client import MStarClient, MStarError
 
-    url = url or with_port(host, port)
+    if any(options.is_given(context, name) for name in ("host", "port")):
+        if url:
+            raise typer.BadParameter("give either it, or --host and --port", param_hint="--url")
+        url = with_port(host, port)
     if output.suffix.lower() not in OUTPUTS or output.is_dir():
         raise typer.BadParameter(f"name a file that ends in {', '.join(OUTPUTS)}", param_hint="--output")
     if save_actions and not os.access(save_actions.parent, os.W_OK):
         raise typer.BadParameter(f"cannot write in {save_actions.parent}", param_hint="--save-actions")
     make, output_format = OUTPUTS[output.suffix.lower()]
+    if save_actions and make is not client.make_video:
+        raise typer.BadParameter("it needs a video; for actions alone use -o FILE.json", param_hint="--save-actions")
     implied_mode = "forward_dynamics" if actions else "policy" if save_actions or domain else None
     given = {
         "prompt": prompt,
@@ -112,13 +118,15 @@ def generate(
         "n": 1,  # whatever the server's request_defaults say
     }
     body = {key: value for key, value in given.items() if value is not None} | dict(map(_field, param or []))
+    if body["n"] != 1:
+        raise typer.BadParameter("one file is written, so run it again for each seed", param_hint="--param n")
     partial = output.with_name(f".{output.name}.partial")
     try:
         partial.touch()  # an unwritable folder shows now, and not after minutes of work
         with client.showing_progress() as show:
             progress = client.Progress(show)
             with MStarClient(
-                url, None, api_key, retry_for=max(0, wait), on_retry=progress.on_retry
+                url or None, None, api_key, retry_for=max(0, wait), on_retry=progress.on_retry
             ) as server:
                 said = make(server, str(body.pop("prompt")), body, partial, progress)
         partial.replace(output)

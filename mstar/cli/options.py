@@ -65,6 +65,12 @@ def start_logging(level: str, log_format: str = "text") -> None:
     configure_logging(number, as_json=as_json)
 
 
+def is_given(context: typer.Context, name: str) -> bool:
+    """Return whether the parameter `name` stands on the command line."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def one_config(argument: str | None, option: str | None) -> str:
     if argument and option:
         raise ConfigError("give the config once: as the argument or with --config")

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import math
+import os
 import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from mstar.client.retries import Effect
 from mstar.client.streams import stream_chunks
 from mstar.client.videos import Job, OnProgress
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+
 Chunks = Generator[Chunk, None, None]
 Names = str | Sequence[str] | None
 
@@ -28,6 +31,7 @@ Names = str | Sequence[str] | None
 class MStarClient:
     """A client for one server, which threads may share.
 
+    `base_url` is by default `MSTAR_URL`, or else port 8000 of this machine.
     `timeout` is the seconds that a call may take with all its tries, or None for no limit. A stream or a job
     may take longer, as long as it gets further within each `timeout`. `retry_for` stops the retries sooner.
     `on_retry` gets each error that will be tried again, and may raise to give up.
@@ -35,7 +39,7 @@ class MStarClient:
 
     def __init__(
         self,
-        base_url: str = "http://127.0.0.1:8000",
+        base_url: str | None = None,
         timeout: float | None = 600,
         api_key: str | None = None,
         *,
@@ -48,7 +52,7 @@ class MStarClient:
             raise ValueError(f"retry_for must be 0 or more seconds, not {retry_for}")
         if not (api_key := (api_key or "").strip()).isprintable():
             raise ValueError("the API key has a control character")
-        url = _server_url(base_url)
+        url = _server_url((os.environ.get("MSTAR_URL") or DEFAULT_URL) if base_url is None else base_url)
         self.base_url = str(url)
         self._patience = Patience(timeout or math.inf, math.inf if retry_for is None else retry_for, on_retry)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)  # the server has the queue

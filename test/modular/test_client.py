@@ -22,6 +22,7 @@ REFUSED, RESET = httpx.ConnectError("refused"), httpx.ReadError("reset")
 def server(monkeypatch):
     """`server.replies` are given or raised in order, and the last one for ever. A DELETE is apart."""
     state = SimpleNamespace(replies=[], requests=[], deleted=[], delete_status=200, now=0.0)
+    monkeypatch.delenv("MSTAR_URL", raising=False)
 
     def answer(request):
         if request.method == "DELETE":
@@ -274,6 +275,29 @@ def test_the_command_waits_only_for_a_server_that_has_answered(server, mstar, tm
     assert mstar(*command)[0] == 0
     server.replies = [job("queued"), *[REFUSED] * 5, job("completed"), pieces(b"two")]
     assert mstar(*command, "--wait", 0)[0] == 0 and (tmp_path / "out.mp4").read_bytes() == b"two"
+
+
+@pytest.mark.parametrize(
+    ("flags", "port"), [((), 9001), (("--port", 8000), 8000), (("--url", "127.0.0.1:9002"), 9002)]
+)
+def test_a_flag_wins_over_the_variable(server, mstar, tmp_path, monkeypatch, flags, port):
+    monkeypatch.setenv("MSTAR_URL", "127.0.0.1:9001")
+    server.replies = [job("completed"), pieces(b"one")]
+    assert mstar("generate", "a fox", "-o", tmp_path / "out.mp4", "--seed", -1, *flags)[0] == 0
+    assert server.requests[0].url.port == port and json.loads(server.requests[0].content)["seed"] == -1
+
+
+def test_the_client_reads_the_variable(monkeypatch):
+    monkeypatch.setenv("MSTAR_URL", "127.0.0.1:9001")
+    with MStarClient() as unnamed, MStarClient("127.0.0.1:9002") as named:
+        assert (httpx.URL(unnamed.base_url).port, httpx.URL(named.base_url).port) == (9001, 9002)
+
+
+@pytest.mark.parametrize(
+    "flags", [("--url", "127.0.0.1:1", "--port", 2), ("--param", "n=2"), ("--save-actions", "actions.json")]
+)
+def test_a_flag_that_would_go_unused_is_refused(server, mstar, tmp_path, flags):
+    assert mstar("generate", "a fox", "-o", tmp_path / "out.png", *flags)[0] == 2 and not server.requests
 
 
 @pytest.mark.parametrize(
