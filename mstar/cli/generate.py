@@ -93,7 +93,9 @@ def generate(
         raise typer.BadParameter(f"cannot write in {save_actions.parent}", param_hint="--save-actions")
     make, output_format = OUTPUTS[output.suffix.lower()]
     if save_actions and make is not client.make_video:
-        raise typer.BadParameter("it needs a video; for actions alone use -o FILE.json", param_hint="--save-actions")
+        raise typer.BadParameter(
+            "it needs a video; for actions alone use -o FILE.json", param_hint="--save-actions"
+        )
     implied_mode = "forward_dynamics" if actions else "policy" if save_actions or domain else None
     given = {
         "prompt": prompt,

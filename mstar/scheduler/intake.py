@@ -33,7 +33,9 @@ def _with_seed(request: Request, default: object) -> Request:
         seed = read_seed(params.pop("seed", default))
     except ValueError as error:
         raise Refused(str(error), "seed") from None
-    return dataclasses.replace(request, params=params, seed=secrets.randbelow(2**31) if seed is None else seed)
+    return dataclasses.replace(
+        request, params=params, seed=secrets.randbelow(2**31) if seed is None else seed
+    )
 
 
 def fingerprint_of(request: Request) -> str:

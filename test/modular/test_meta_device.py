@@ -56,7 +56,7 @@ READS = {
     "audio_decoder.decode_sound": 1,  # the samples
     "vae_decoder.decode_sound": 1,
     "vae_decoder.start": 0,
-    "vae_decoder.decode": 1,  # the frames
+    "vae_decoder.decode": 2,  # the frames, and in a clip's last call whether all were finite
     "vae_decoder.check_prompt": 0,
     "vae_decoder.check_frames": 0,
     "vae_decoder.write": 0,
@@ -114,6 +114,10 @@ def test_every_mode_keeps_to_its_device_and_reads_back_only_what_it_must(ranks_o
             for step, reads in run(ranks_of(name), request, **options).items():
                 most[step] = max(reads, most.get(step, 0))
     assert most == READS
+
+
+def test_only_a_clips_last_decode_reads_more_than_its_frames(ranks_of):
+    assert ranks_of("plain")[0].run(MODES["video"][1]).trace.reads["vae_decoder.decode"] == {1, 2}
 
 
 @pytest.mark.parametrize("name", ["plain", "distilled", "apart", "halves", "llama"])

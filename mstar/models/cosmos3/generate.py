@@ -64,6 +64,8 @@ class Generator:
             pcm = path = None
             if "sound" in latents:
                 pcm = await self._session.call(self._sound_node, "decode_sound", latents=latents["sound"])
+                if pcm is None:
+                    raise _not_finite("the decoded samples of sound")
             if "vision" in latents:
                 path = await self._session.fetch(await self._decode(latents["vision"], pcm))
             for output in outputs_of(self._job, seed, path, pcm, latents.get("action")):
@@ -142,8 +144,7 @@ class Generator:
                 await self._save(DENOISING_SHARE * at.steps_done / steps)
         latents: dict[str, Any] | None = await call("dit", "finish", streams=self._job.streams)
         if latents is None:
-            message = "the latents overflowed; lower guidance_scale, or serve in bfloat16 or float32"
-            raise Refused(message, status=422)
+            raise _not_finite("the latents")
         at.latents = latents
         await self._save(DENOISING_SHARE)
         return latents
@@ -178,7 +179,8 @@ class Generator:
         try:
             await self._session.call("vae_decoder", "start", latents=latents, strips=strips)
             for done in range(1, steps + 1):
-                await self._session.call("vae_decoder", "decode")
+                if await self._session.call("vae_decoder", "decode") is False:
+                    raise _not_finite("the decoded frames")
                 decoded = done / (steps + 1)  # the file is still to be written
                 self._session.report_progress(
                     self._progress(DENOISING_SHARE + (1 - DENOISING_SHARE) * decoded)
@@ -195,3 +197,8 @@ class Generator:
     def _progress(self, share: float) -> float:
         """Of the whole job, with `share` of the present output done."""
         return (self._at.output + share) / self._settings.n
+
+
+def _not_finite(what: str) -> Refused:
+    cure = "lower guidance_scale, serve in bfloat16 or float32, or check the weights for NaN"
+    return Refused(f"{what} overflowed or are not a number; {cure}", status=422)

@@ -36,7 +36,9 @@ def outputs_of(
 def notice_of(job: Job) -> dict[str, Any]:
     notices = list(job.settings.notices)
     if job.seed >= NOISE_SEEDS:
-        notices.append(f"the noise takes a seed's low 32 bits, so seed {job.seed % NOISE_SEEDS} gives the same")
+        notices.append(
+            f"the noise takes a seed's low 32 bits, so seed {job.seed % NOISE_SEEDS} gives the same"
+        )
     return {"notice": "; ".join(notices)} if notices else {}
 
 

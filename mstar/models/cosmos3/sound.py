@@ -43,13 +43,16 @@ class AudioDecoder(Node):
 
     @step
     def decode_sound(self, state: RequestState, latents: Tensor) -> bytes | None:
-        """As 16-bit PCM, interleaved."""
+        """Return interleaved 16-bit PCM, or None if a sample is not finite."""
         return self._decode(latents) if self.module else None
 
-    def _decode(self, latents: Tensor) -> bytes:
+    def _decode(self, latents: Tensor) -> bytes | None:
         assert self.module
-        wave: Tensor = self.module.decode(latents.to(self.context.device, self.context.dtype))
-        return wave.float().mul_(FULL_SCALE).round_().short().cpu().numpy().T.astype("<i2").tobytes()
+        # Not the module's `decode`, whose clamp would hide an overflow.
+        wave: Tensor = self.module.decoder(latents[None].to(self.context.device, self.context.dtype))[0].cpu()
+        if not wave.isfinite().all():
+            return None
+        return wave.float().clamp_(-1, 1).mul_(FULL_SCALE).round_().short().numpy().T.astype("<i2").tobytes()
 
 
 def _load(context: NodeContext) -> Any:

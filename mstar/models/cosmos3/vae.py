@@ -33,6 +33,7 @@ from mstar.protocol.values import ResultFile
 class Decoding:
     latents: tuple[Tensor, ...]  # a frame each
     strips: list[StripDecoder]  # those that are still to finish
+    total: Tensor  # of this rank's pixels so far, so it is finite only if they all are
 
 
 class VaeDecoder(Node):
@@ -77,6 +78,7 @@ class VaeDecoder(Node):
                 StripDecoder(vae.module.decoder, strip, self.context.sp, has_later_frames=count > 1)
                 for strip in pieces
             ],
+            torch.zeros(1, device=self.context.device),
         )
         if not self.context.is_first:
             return
@@ -85,14 +87,16 @@ class VaeDecoder(Node):
         state["frames"] = np.empty(shape, np.uint8)
 
     @step
-    def decode(self, state: RequestState) -> None:
+    def decode(self, state: RequestState) -> bool | None:
+        """The last call returns whether all pixels were finite, so the host reads that once for a clip."""
         if not (vae := self.vae):
-            return
+            return None
         decoding: Decoding = state["decoding"]
         decode, patch = decoding.strips[0], vae.config.patch_size or 1
         at, rows = decode.frames_done, [each.output for each in decode.shares]
         with best_conv3d(decoding.latents[at]):
             pixels = unpatchify(decode(decoding.latents[at]), patch)[0].float()
+        decoding.total += pixels.sum()
         levels = pixels.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(255).round_().byte().movedim(0, -1)
         end = 1 + FRAMES_PER_LATENT * at
         if parts := self._collect(levels, [patch * len(each) for each in rows]):
@@ -100,8 +104,10 @@ class VaeDecoder(Node):
             torch.from_numpy(frames).copy_(torch.cat(parts, 1))
         if decode.frames_done == len(decoding.latents):
             del decoding.strips[0]
-        if not decoding.strips:
-            del state["decoding"]
+        if decoding.strips:
+            return None
+        del state["decoding"]
+        return bool(self.context.sp.all_reduce(decoding.total).isfinite())
 
     def _collect(self, levels: Tensor, heights: list[int]) -> list[Tensor]:
         """On the first rank, the rows of each rank that has some."""
