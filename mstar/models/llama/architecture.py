@@ -1,4 +1,4 @@
-"""`Architecture`: a checkpoint's config.json, parsed and checked for unsupported features."""
+"""`Architecture`: a checkpoint's config.json and generation_config.json, parsed and checked."""
 
 import math
 from collections.abc import Iterator
@@ -39,6 +39,11 @@ ROPE_FIELDS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
+# What vLLM takes from generation_config.json, and the request field that each is the default of.
+GENERATION_FIELDS = {
+    **{name: name for name in ("repetition_penalty", "temperature", "min_p", "top_k", "top_p")},
+    "max_new_tokens": "max_tokens",
+}
 
 
 class Rope(BaseModel):
@@ -71,21 +76,24 @@ class Architecture(BaseModel):
     mlp_bias: bool
     rope: Rope
     end_tokens: frozenset[int]
+    request_defaults: dict[str, Any]
     transformers_weights: str | None = Field(None, pattern=r"^[^/]+\.safetensors(\.index\.json)?$")
 
     @classmethod
     def read(cls, folder: Path) -> "Architecture":
         given = read_json(folder / "config.json")
-        given = DEFAULTS.get(str(given.get("model_type")), {}) | given
-        stored = {key: value for key, value in given.items() if value is not None}
-        generation = folder / "generation_config.json"
-        ends = read_json(generation).get("eos_token_id") if generation.is_file() else None
-        ends = stored.get("eos_token_id", []) if ends is None else ends
+        stored = _without_nulls(DEFAULTS.get(str(given.get("model_type")), {}) | given)
+        file = folder / "generation_config.json"
+        generation = _without_nulls(read_json(file)) if file.is_file() else {}
+        ends = generation.get("eos_token_id", stored.get("eos_token_id", []))
+        defaults = {field: generation[key] for key, field in GENERATION_FIELDS.items() if key in generation}
         try:
             if unserved := next(_unserved(stored), None):
                 raise ConfigError(f"checkpoint: {unserved}")
             ends = ends if isinstance(ends, list) else [ends]
-            return cls.model_validate({**_with_defaults(stored), "end_tokens": ends})
+            return cls.model_validate(
+                {**_with_defaults(stored), "end_tokens": ends, "request_defaults": defaults}
+            )
         except ValidationError as error:
             faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
             raise ConfigError(f"checkpoint: config.json: {'; '.join(faults)}") from None
@@ -118,6 +126,10 @@ class Architecture(BaseModel):
         return self.num_hidden_layers * (attention + mlp + norms) + rows * hidden + hidden
 
 
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def _rope(stored: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 wrote rope_theta and rope_scaling, and 5 writes rope_parameters."""
     given = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
@@ -125,7 +137,7 @@ def _rope(stored: dict[str, Any]) -> dict[str, Any]:
         "rope_type": given.get("type", "default"),
         "rope_theta": stored.get("rope_theta", 10000),
         "partial_rotary_factor": stored.get("partial_rotary_factor", 1),
-        **{key: value for key, value in given.items() if value is not None},
+        **_without_nulls(given),
     }
 
 

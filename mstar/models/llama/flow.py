@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh.shards import check_heads
@@ -19,7 +19,7 @@ from mstar.models.llama.budget import KVBudget
 from mstar.models.llama.detokenizer import Detokenizer
 from mstar.models.llama.memory import LlamaMemory
 from mstar.models.llama.options import Options
-from mstar.models.llama.params import PROMPT_FIELDS, REPLY_LIMITS, Params
+from mstar.models.llama.params import NO_LIMIT, PROMPT_FIELDS, REPLY_LIMITS, SAMPLING_FIELDS, Params
 from mstar.models.llama.tokenizer import Tokenizer
 
 # Default max_tokens. Not the rest of the context, since a request reserves KV cache for all of it.
@@ -53,15 +53,14 @@ class Llama(Model[TextJob]):
             raise ConfigError("cfg_size: a text model has no guidance, so its halves would do the same work")
         self.options = Options.of(config.model_kwargs)
         self.budgets: dict[int, KVBudget] = defaultdict(lambda: KVBudget(self.options.kv_cache_tokens))
-        given = {name: value for name, value in config.request_defaults.items() if value is not None}
-        given.pop("seed", None)  # the conductor applies it
+        # The conductor applies the seed.
+        self._own_defaults = {
+            name: value for name, value in config.request_defaults.items() if name != "seed"
+        }
         try:
-            self.default_params = Params.parse(given)
+            Params.parse(self._own_defaults)
         except Refused as error:
             raise ConfigError(f"request_defaults: {error.message}") from None
-        self.default_limit = self.default_params.reply_limit
-        served = Params.model_fields.keys() - REPLY_LIMITS
-        self.defaults = {name: value for name, value in given.items() if name in served}
 
     def notices(self) -> list[str]:
         unused = ", ".join(self.options.unused)
@@ -77,10 +76,21 @@ class Llama(Model[TextJob]):
         self._shapes = self.architecture = Architecture.read(folder)
         check_meshes(self.config, "LLM", self.architecture.num_attention_heads)
         self.tokenizer = Tokenizer(folder, self.architecture.model_type)
+        self.default_params = self._default_params(self.architecture)
+        self.defaults = self.default_params.model_dump(exclude_unset=True, exclude=set(REPLY_LIMITS))
         try:
             self._check_tokens(self.default_params.stop_token_ids, "stop_token_ids")
         except Refused as error:
             raise ConfigError(f"request_defaults.stop_token_ids: {error.message}") from None
+
+    def _default_params(self, architecture: Architecture) -> Params:
+        try:
+            return Params.parse(_laid_over(architecture.request_defaults, self._own_defaults))
+        except Refused as error:
+            raise ConfigError(
+                f"checkpoint: generation_config.json: {error.message}; "
+                f"mend it there, or set request_defaults.{error.param}"
+            ) from None
 
     def inherit(self, previous: Self) -> None:
         self.budgets = previous.budgets
@@ -92,8 +102,10 @@ class Llama(Model[TextJob]):
         return self._shapes.parameter_count(tp_size, place % tp_size) * self.bytes_per_weight
 
     def memory_model(self) -> LlamaMemory | None:
-        reply = self.default_limit or CHAT_REPLY_TOKENS
-        return LlamaMemory(self._shapes, self.options, self.bytes_per_weight, reply) if self._shapes else None
+        if self._shapes is None:
+            return None
+        reply = self._default_params(self._shapes).reply_limit or CHAT_REPLY_TOKENS
+        return LlamaMemory(self._shapes, self.options, self.bytes_per_weight, reply)
 
     @cached_property
     def _shapes(self) -> Architecture | None:
@@ -109,7 +121,7 @@ class Llama(Model[TextJob]):
             raise Refused("llama takes only text, and no files", "files")
         has_prompt = request.prompt or request.params.keys() & PROMPT_FIELDS
         replaced = dict.fromkeys(PROMPT_FIELDS if has_prompt else ())
-        params = Params.parse({**self.defaults, **replaced, **request.params})
+        params = Params.parse(_laid_over(self.defaults | replaced, request.params))
         self._check_tokens(params.stop_token_ids, "stop_token_ids")
         prompt, is_chat = self._encode(request.prompt, params)
         return TextJob(prompt, self._reply_limit(len(prompt), params, is_chat), is_chat, params, request.seed)
@@ -134,7 +146,7 @@ class Llama(Model[TextJob]):
 
     async def run(self, session: Session, job: TextJob) -> None:
         params, draws = job.params, random.Random(job.seed)
-        sampling_params = params.model_dump(include={"temperature", "top_p", "top_k"})
+        sampling_params = params.model_dump(include=SAMPLING_FIELDS)
         ends, specials = self._end_tokens(job), self.tokenizer.special_tokens_in(params.stop)
         context = () if job.is_chat else job.prompt
         detokenizer = Detokenizer(self.tokenizer.decode, params.stop, context, specials)
@@ -232,10 +244,9 @@ class Llama(Model[TextJob]):
             raise _too_long(
                 f"the prompt has {prompt} tokens, but max_seq_len is {self.config.max_seq_len}", param
             )
-        if (limit := params.reply_limit) is None:
-            return min(
-                room - prompt, self.default_limit or (CHAT_REPLY_TOKENS if is_chat else RAW_REPLY_TOKENS)
-            )
+        if (limit := params.reply_limit) is None or limit == NO_LIMIT:
+            usual = CHAT_REPLY_TOKENS if is_chat else RAW_REPLY_TOKENS
+            return min(room - prompt, limit or self.default_params.reply_limit or usual)
         if prompt + limit > room:
             name = next(name for name in REPLY_LIMITS if getattr(params, name))
             raise _too_long(
@@ -243,6 +254,14 @@ class Llama(Model[TextJob]):
                 name,
             )
         return limit
+
+
+def _laid_over(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A given field also replaces the defaults that go by its other names."""
+    replaced = set(REPLY_LIMITS) if any(given.get(name) for name in REPLY_LIMITS) else set()
+    if given.get("repeat_penalty"):  # llama.cpp's name, which is taken only to turn the penalty off
+        replaced.add("repetition_penalty")
+    return {**{name: value for name, value in defaults.items() if name not in replaced}, **given}
 
 
 def _too_long(message: str, param: str) -> Refused:

@@ -42,16 +42,18 @@ class LLM(Node):
         if "cache" not in state:
             state["cache"] = self.transformer.new_cache(capacity)
             state.cleanup.callback(state.pop, "cache")
+        state.setdefault("seen", set()).update(tokens)
         last = self.transformer.prefill(state["cache"], tokens)
-        return None if sampling is None else self._sample(last, [sampling])[0]
+        return None if sampling is None else self._sample(last, [sampling | {"seen": state["seen"]}])[0]
 
     @batched_step
     def decode(self, calls: Sequence[Call]) -> list[int | None]:
         """Each call brings its request's latest `token` and a `sampling`, and gets the next token."""
         caches, tokens = [call.state["cache"] for call in calls], [call.args["token"] for call in calls]
-        return self._sample(
-            self.transformer.decode(caches, tokens), [call.args["sampling"] for call in calls]
-        )
+        for call in calls:
+            call.state["seen"].add(call.args["token"])
+        samplings = [call.args["sampling"] | {"seen": call.state["seen"]} for call in calls]
+        return self._sample(self.transformer.decode(caches, tokens), samplings)
 
     def _sample(self, x: Tensor, samplings: Sequence[dict[str, Any]]) -> list[int | None]:
         if self.context.sp.rank == 0:

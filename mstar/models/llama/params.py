@@ -1,5 +1,6 @@
 """`Params`: the fields of a text request. Any other asks for nothing, or is refused by name."""
 
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,8 @@ from mstar.models.llama.messages import Message, check_field_count
 from mstar.models.llama.neutral import IGNORED, NEUTRAL, require_neutral
 
 REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")  # the first that is given holds
+NO_LIMIT = sys.maxsize
+SAMPLING_FIELDS = {"repetition_penalty", "temperature", "min_p", "top_k", "top_p"}
 PROMPT_FIELDS = ("messages", "prompt_token_ids")
 MOST_MESSAGES = 10_000
 ROUTE_FIELDS = ("model", "prompt", "seed", "stream", "stream_options")
@@ -46,6 +49,8 @@ class Params(Strict):
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
     stop_token_ids: list[int] = Field([], max_length=256, fail_fast=True)
     ignore_eos: bool = False
@@ -67,9 +72,11 @@ class Params(Strict):
     def parse(cls, params: Mapping[str, Any]) -> "Params":
         served = {}
         for name, value in params.items():
-            if value is None or (name in REPLY_LIMITS and value == -1):  # llama.cpp's word for no limit
+            if value is None:
                 continue
-            if name == "reasoning_effort" and value != "none":
+            if name in REPLY_LIMITS and value == -1:  # llama.cpp's word for no limit
+                served[name] = NO_LIMIT
+            elif name == "reasoning_effort" and value != "none":
                 require_neutral(name, value, ["none"])
             elif name in cls.model_fields:
                 served[name] = value

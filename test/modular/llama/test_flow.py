@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,7 +102,7 @@ def test_neutral_values_are_taken(model):
         "chat_template_kwargs": {"thinking": None},
     }
     assert accept(model, messages=HI, **neutral) == accept(model, messages=HI)
-    llama_cpp = {"mirostat": 0, "mirostat_tau": 5, "repeat_last_n": 64, "max_tokens": -1, "stop": [""]}
+    llama_cpp = {"mirostat": 0, "mirostat_tau": 5, "repeat_last_n": 64, "stop": [""]}
     noted = [HI[0] | {"createdAt": "today"}]
     assert accept(model, messages=noted, **llama_cpp) == accept(model, messages=HI)
 
@@ -113,7 +114,8 @@ def test_neutral_values_are_taken(model):
         ("logprobs", 0),
         ("logprobs", True),
         ("echo", True),
-        ("min_p", 0.05),
+        ("min_p", 1.5),
+        ("repetition_penalty", 0),
         ("min_tokens", 4),
         ("skip_special_tokens", False),
         ("add_special_tokens", True),
@@ -221,6 +223,39 @@ def test_an_idle_default_fails_no_request(model, folder, defaults):
     preset = opened(folder, request_defaults=defaults)
     for fields in ({"prompt": "yes", "raw": True}, {"messages": HI * 2}, {"prompt_token_ids": [2]}):
         assert accept(preset, **fields) == accept(model, **fields)
+
+
+def with_generation_config(folder, tmp_path, **fields):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps(fields))
+    return tmp_path
+
+
+def test_the_checkpoints_sampling_settings_are_the_last_defaults(folder, tmp_path):
+    theirs = {"temperature": 0.6, "top_k": 1, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
+    folder = with_generation_config(folder, tmp_path, **theirs, max_new_tokens=7, do_sample=True)
+
+    def asked(model, **params):
+        job = accept(model, "hi", **params)
+        sampling = play(model, job, [llama.END]).calls[0][1]["sampling"]
+        return {name: sampling[name] for name in theirs}, job.max_tokens
+
+    assert asked(opened(folder)) == (theirs, 7)
+    model = opened(folder, request_defaults={"top_k": 0, "min_p": 0.2, "max_output_tokens": 9})
+    assert asked(model) == (theirs | {"top_k": 0, "min_p": 0.2}, 9)
+    ours = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    assert asked(model, min_p=0, repeat_penalty=1, max_tokens=11) == (theirs | ours, 11)
+
+
+def test_a_sampling_setting_that_no_request_may_have_stops_the_start(folder, tmp_path):
+    folder = with_generation_config(folder, tmp_path, temperature=5, top_k=None)
+    with pytest.raises(ConfigError, match=r"generation_config\.json: .*request_defaults\.temperature"):
+        opened(folder)
+    assert accept(opened(folder, request_defaults={"temperature": 2}), "hi").params.temperature == 2
+
+
+def test_a_limit_of_minus_one_is_all_the_room_there_is(model):
+    assert accept(model, "hi", raw=True, max_tokens=-1).capacity == model.architecture.max_position_embeddings
 
 
 def test_a_broken_template_is_told_at_the_start(tmp_path, folder, caplog):

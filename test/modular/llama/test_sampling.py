@@ -5,7 +5,10 @@ from collections import Counter
 import pytest
 import torch
 
+from mstar.models import Call, RequestState
 from mstar.models.llama.sampling import Sampling, sample
+from test.support import llama
+from test.support.llama_ranks import Driver, mesh_view
 
 LOGITS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3]).log()
 
@@ -23,6 +26,11 @@ LOGITS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3]).log()
         ({"temperature": 1, "top_k": 2}, {1: 4, 4: 3}),
         ({"temperature": 1, "top_k": 99}, {0: 1, 1: 4, 3: 2, 4: 3}),
         ({"temperature": 1, "top_k": 3, "top_p": 0.75}, {1: 4, 4: 3}),
+        ({"temperature": 1, "min_p": 0.3}, {1: 4, 3: 2, 4: 3}),
+        ({"temperature": 0.5, "min_p": 0.3}, {1: 16, 4: 9}),
+        ({"temperature": 1, "min_p": 0.3, "top_p": 0.75}, {1: 4, 4: 3}),
+        ({"temperature": 1, "repetition_penalty": 2, "seen": {1, 2}}, {0: 1, 1: 1.6, 3: 2, 4: 3}),
+        ({"temperature": 0, "repetition_penalty": 2, "seen": {1}}, {4: 1}),
     ],
 )
 def test_the_distribution(params, weights):
@@ -35,3 +43,16 @@ def test_the_distribution(params, weights):
 def test_an_overflow_spoils_only_its_own_row():
     logits = torch.tensor([[0, float("nan")], [0, 1], [float("inf"), 0]])
     assert sample(logits, [Sampling(1, 0.5), Sampling(), Sampling()]) == [None, 1, None]
+
+
+@torch.inference_mode()
+def test_the_repetition_penalty_is_that_of_transformers(tmp_path):
+    model, prompt = llama.save_checkpoint(tmp_path, "llama"), list(range(5, 125))
+    plain, expected = (llama.generate(model, prompt, 24, repetition_penalty=each) for each in (1.0, 1.5))
+    assert plain != expected
+    node, sampling = Driver(mesh_view(0, [0], 1, 1), tmp_path).node, {"repetition_penalty": 1.5}
+    node.prefill(state := RequestState(0, tmp_path), prompt[:100], 144, None)
+    reply = [node.prefill(state, prompt[100:], 144, sampling)]
+    while len(reply) < len(expected):
+        reply += node.decode([Call(state, {"token": reply[-1], "sampling": sampling})])
+    assert reply == expected
