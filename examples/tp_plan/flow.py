@@ -40,6 +40,8 @@ class Completer(Model[Job]):
         room = self.context_length - len(prompt)
         if not prompt or room < 1:
             raise Refused(f"send a prompt of 1 to {self.context_length - 1} tokens", "prompt")
+        if unserved := sorted(request.params.keys() - {"raw", "temperature", "max_tokens"}):
+            raise Refused(f"{unserved[0][:80]}: this model does not serve it, so leave it out")
         if request.params.get("temperature"):
             raise Refused("temperature: this model is greedy, so send 0 or leave it out", "temperature")
         max_tokens = request.params.get("max_tokens", min(16, room))

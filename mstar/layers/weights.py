@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mstar.layers.cpu import prefers_column_major
+from mstar.storage.adapters import refuse_adapter_tensors
 from mstar.storage.file_faults import file_fault
 from mstar.storage.weight_files import CheckpointError as CheckpointError
 from mstar.storage.weight_files import (
@@ -64,6 +65,7 @@ class Weights:
         self._folder = folder
         self._on_read = on_read
         self._files = self._find_files(stem)
+        refuse_adapter_tensors(folder, self._files)
 
     def __contains__(self, key: str) -> bool:
         return key in self._files

@@ -4,7 +4,7 @@ import functools
 import glob
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from mstar.config import ConfigError
 from mstar.models import hub
 from mstar.models.checkpoint import Checkpoint
 from mstar.models.model import Model, WeightSet
+from mstar.storage.adapters import refuse_adapter_files
 from mstar.storage.file_faults import file_fault
+from mstar.storage.manifest import matches
 from mstar.storage.weight_files import (
     CheckpointError,
     Entry,
@@ -25,6 +27,9 @@ from mstar.storage.weight_files import (
 )
 
 log = logging.getLogger("mstar.checkpoint")
+
+# A reader goes on without these, and then the text is another.
+DECISIVE_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def inspect_checkpoint(
@@ -41,6 +46,7 @@ def inspect_checkpoint(
     inspection.check_small_files()
     needed = {each for node in nodes for each in sets.get(node, ())}
     files = {each: inspection.check(each) for each in sorted(needed)}
+    inspection.check_for_adapters(files)
     return {
         node: [glob.escape(name) for each in own for name in files.get(each) or inspection.guess(each)]
         for node, own in sets.items()
@@ -61,6 +67,20 @@ class Inspection:
                 is_read = file.match(name or "*") and ".index." not in file.name and file.name[0] != "."
                 if is_read and (fault := file_fault(file)):
                     raise unreadable(file, fault)
+        for name in hub.known_files(self._root) if self._repo else ():
+            is_needed = Path(name).name in DECISIVE_FILES and matches(name, self._small_files)
+            if is_needed and not (self._root / name).exists() and self._hub_error:
+                raise ConfigError(
+                    f"checkpoint: {self._repo}: {self._hub_error}, and the cache lacks its {name}, which "
+                    "changes the result; start once with the hub in reach"
+                )
+
+    def check_for_adapters(self, files: Mapping[WeightSet, Sequence[str]]) -> None:
+        """Look at the top of the checkpoint, and beside each set of weights."""
+        loaded = {Path(name) for names in files.values() for name in names}
+        for folder in sorted({"", *(each.folder for each in files)}):
+            others = [name for name in self._names(folder) if Path(folder, name) not in loaded]
+            refuse_adapter_files(self._root / folder, others)
 
     def check(self, weights: WeightSet) -> list[str]:
         try:
@@ -81,7 +101,7 @@ class Inspection:
 
     def _choose(self, weights: WeightSet, names: Sequence[str] | None = None) -> tuple[Entry, list[str]]:
         folder = self._root / weights.folder
-        entry = choose_entry(folder, self._names(weights) if names is None else names, weights.stem)
+        entry = choose_entry(folder, self._names(weights.folder) if names is None else names, weights.stem)
         shards = sorted(set(read_index(folder / entry.name).values())) if entry.is_index else []
         return entry, [os.path.normpath(Path(weights.folder, name)) for name in (entry.name, *shards)]
 
@@ -119,22 +139,20 @@ class Inspection:
             return str(error)
         return None
 
-    def _names(self, weights: WeightSet) -> list[str]:
+    def _names(self, folder: str) -> list[str]:
         if not self._repo:
-            return names_in(self._root / weights.folder)
+            return names_in(self._root / folder)
         paths = map(Path, hub.known_files(self._root))
-        return [path.name for path in paths if path.parent == Path(weights.folder)]
+        return [path.name for path in paths if path.parent == Path(folder)]
 
     def _tell_choice(self, weights: WeightSet, entry: Entry) -> None:
-        folder, names = self._root / weights.folder, self._names(weights)
+        folder, names = self._root / weights.folder, self._names(weights.folder)
         if entry.variant:
             log.warning("%s has only variants of its weights, so %s is loaded", folder, entry.name)
         for other in entries_among(names, weights.stem):
             if other != entry and other.variant == entry.variant:
                 message = "%s has both %s and %s. As from_pretrained would, mstar loads the first"
                 log.warning(message, folder, entry.name, other.name)
-        if "adapter_config.json" in names:
-            log.warning("%s has a PEFT adapter, which is not applied; merge it to serve it", folder)
 
 
 def _check_file(file: Path) -> None:

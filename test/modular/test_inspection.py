@@ -180,6 +180,29 @@ def test_what_stands_in_place_of_weights_is_named(folder, names, cure):
         prepare(folder)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["pytorch_lora_weights.safetensors", "adapter_config.json", "adapter_model.bin", "style.safetensors"],
+)
+def test_an_adapter_beside_the_weights_stops_the_start(folder, pipeline, name):
+    for family, root, below in (
+        ("llama", folder, ""),
+        ("cosmos3", pipeline, ""),
+        ("cosmos3", pipeline, "transformer"),
+    ):
+        save_file({"blocks.0.to_q.lora_A.weight": torch.ones(1)}, file := root / below / name)
+        with pytest.raises(ConfigError, match=f"{file} belongs to an adapter.*merge it"):
+            prepare(root, family)
+        file.unlink()
+
+
+def test_an_adapter_within_the_weights_stops_the_start(folder):
+    tensors = load_file(folder / "model.safetensors") | {"lm_head.lora_B.weight": torch.ones(1)}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"hold an adapter, such as lm_head\.lora_B.*merge it"):
+        norm_in(prepare(folder))
+
+
 def test_a_shard_that_is_cut_short_or_missing(folder):
     shard = add_shards(folder)
     (folder / "model.safetensors").unlink()
@@ -283,6 +306,21 @@ def test_only_the_files_that_are_read_are_downloaded(folder, norm, publish):
 def test_a_repository_without_safetensors_is_refused_before_a_download(folder, publish):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with publish(folder), pytest.raises(ConfigError, match=r"only pytorch_model\.bin"):
+        prepare(REPO)
+
+
+def test_a_repository_with_an_adapter_is_refused_before_a_download(folder, publish):
+    (folder / "Style-LoRA.safetensors").write_text("unread")
+    with publish(folder) as server, pytest.raises(ConfigError, match="belongs to an adapter"):
+        prepare(REPO)
+    assert not [name for name in server.downloads if name.endswith("tensors")]
+
+
+def test_a_cache_without_the_sampling_defaults_needs_the_hub(folder, publish, monkeypatch):
+    with publish(folder):
+        snapshot_download(REPO, ignore_patterns=["generation_config.json"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConfigError, match=r"lacks its generation_config\.json"):
         prepare(REPO)
 
 

@@ -68,6 +68,9 @@ class TransformerConfig(BaseModel):
     action_gen: bool = False
     action_dim: PositiveInt | None = None
     num_embodiment_domains: PositiveInt = 32
+    # NVIDIA's own switches, which diffusers drops.
+    video_temporal_causal: Literal[False] | None = None
+    temporal_compression_factor_sound: Literal[1] | None = None
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -32,7 +32,13 @@ from mstar.models.cosmos3.guardrail.preflight import prepare_checker
 from mstar.models.cosmos3.intake import Intake
 from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.memory import Cosmos3Memory
-from mstar.models.cosmos3.options import OWN_KEYS, Options, check_installed, hint_for_unused
+from mstar.models.cosmos3.options import (
+    OWN_KEYS,
+    Options,
+    check_installed,
+    hint_for_unused,
+    with_mstar_defaults,
+)
 from mstar.models.cosmos3.outputs import notice_of
 from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.settings import default_settings
@@ -63,7 +69,7 @@ class Cosmos3(Model[Job]):
         super().__init__(config)
         self._layout = Layout.of(config)
         self._options = Options.of(config.model_kwargs)
-        self._defaults = default_settings(config, self.default_domain)
+        self._defaults = default_settings(with_mstar_defaults(config), self.default_domain)
         self._sound_node = "audio_decoder" if "audio_decoder" in self._layout.nodes else "vae_decoder"
         self._decoding_turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 

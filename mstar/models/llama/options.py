@@ -6,6 +6,10 @@ from typing import Any
 
 from mstar.config import ConfigError
 from mstar.config.errors import name_value
+from mstar.models.llama.architecture import GENERATION_FIELDS, Architecture
+from mstar.models.llama.neutral import NEUTRAL
+from mstar.models.llama.params import Params
+from mstar.models.model_kwargs import refuse_unread
 
 DEFAULTS = {"kv_cache_tokens": 32768, "prefill_tokens": 512}
 
@@ -28,4 +32,10 @@ class Options:
         for name, value in values.items():
             if type(value) is not int or value < 1:
                 raise ConfigError(f"model_kwargs.{name}: {name_value(value)} is not a positive whole number")
-        return cls(**values, unused=tuple(sorted(kwargs.keys() - DEFAULTS.keys())))
+        unread = {key: value for key, value in kwargs.items() if key not in DEFAULTS}
+        refuse_unread(
+            {key: value for key, value in unread.items() if value not in NEUTRAL.get(key, ())},
+            [*Params.model_fields, *(name for name in NEUTRAL if "lora" not in name)],
+            [*Architecture.model_fields, *GENERATION_FIELDS, "eos_token_id", "sliding_window"],
+        )
+        return cls(**values, unused=tuple(sorted(unread)))

@@ -8,7 +8,7 @@ from mstar.layers.weights import CheckpointError
 from mstar.models import Refused, Request
 from mstar.models.cosmos3 import options, tiny
 from mstar.models.registry import load_model
-from test.support.cosmos3 import checkpoint, deployment, edited_checkpoint
+from test.support.cosmos3 import checkpoint, deployment, edited_checkpoint, encoded, photo
 from test.support.cosmos3_ranks import OneRank, open_model
 
 CHECKER = "test.support.cosmos3:Checker"
@@ -59,8 +59,26 @@ def test_m_stars_keys_get_one_notice():
     [notice] = construct(model_kwargs=kwargs, node_groups=groups).notices()
     assert all(name in notice for name in kwargs) and "audio_decoder" not in notice
     assert construct().notices() == []
-    [notice] = construct(model_kwargs={"compiled": True, "step_cache": True}).notices()
-    assert "did you mean compile?" in notice and "belongs in request_defaults" in notice
+    [notice] = construct(model_kwargs={"compiled": True}).notices()
+    assert "did you mean compile?" in notice
+
+
+def test_m_stars_request_defaults_apply_below_our_own():
+    kwargs = {"num_inference_steps": 9, "num_inference_steps_video": 7, "num_frames_video": 5, "fps": 10}
+    kwargs |= {"num_inference_steps_action": 4, "guidance_scale_action": 3.0, "flow_shift_action": 5}
+    picture, robot = (encoded(photo()),), {"domain_name": "av"}
+
+    def settings(**defaults):
+        model = open_model(deployment(checkpoint(), model_kwargs=kwargs, request_defaults=defaults))
+        assert model.notices() == []
+        requests = Request("image", "a"), Request("video", "a"), Request("action", "a", robot, picture)
+        return [model.accept(each).settings for each in requests]
+
+    image, video, action = settings()
+    assert [each.num_inference_steps for each in (image, video, action)] == [9, 7, 4]
+    assert (video.num_frames, video.fps, action.guidance_scale, action.flow_shift) == (5, 10, 3, 5)
+    image, video, action = settings(num_inference_steps=2, video={"seconds": 1}, action={"guidance_scale": 1})
+    assert (image.num_inference_steps, video.num_frames, action.guidance_scale) == (2, 9, 1)
 
 
 @pytest.mark.parametrize("name", [name for name in bundled_configs() if name.startswith("cosmos3")])
@@ -81,6 +99,7 @@ def test_only_more_ranks_than_query_heads_are_refused():
         ({"modular_model_index.json": {"is_distilled": True}}, "distilled"),
         ({"model_index.json": {"_class_name": "WanPipeline"}}, "WanPipeline"),
         ({"transformer/config.json": {"hidden_act": "gelu"}}, "hidden_act"),
+        ({"transformer/config.json": {"video_temporal_causal": True}}, "video_temporal_causal"),
         ({"scheduler/scheduler_config.json": {"thresholding": True}}, "thresholding"),
         ({"transformer/config.json": {"latent_channel": 16}}, "VAE has 48 latent channels.*takes 16"),
         (

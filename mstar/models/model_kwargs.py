@@ -1,0 +1,48 @@
+"""Keys of `model_kwargs` that a family does not read, and that ask for another result than it gives."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mstar.config import ConfigError
+from mstar.config.errors import closest
+from mstar.storage.adapters import MERGE
+
+# By the words that other servers and libraries have in such keys.
+CURES = {
+    r"loras?|adapters?|peft": MERGE,
+    r"quant[a-z]*|n?v?fp[48]|int[48]|[48]bit|awq|gptq|gguf|bnb|torchao": (
+        "quantization is not served, so remove the key to run the weights as they are"
+    ),
+    r"dtype|precision": "set the precision with the top-level dtype",
+    r"checkpoint|ckpt|revision|variant|subfolder|model_(path|id|name)|^(model|weights)$": (
+        "name the weights with the top-level checkpoint, as a folder or as owner/name@revision"
+    ),
+    r"tokenizer|template|overrides?|generation_config|rope|scheduler|sampler": (
+        "the checkpoint's own files say this, so change it in a copy of them"
+    ),
+}
+ASKS_FOR_NOTHING: tuple[object, ...] = (None, False, "", "auto", "none", [], {})
+TYPO = 0.85
+
+
+def refuse_unread(
+    unread: Mapping[str, Any], request_fields: Collection[str], checkpoint_fields: Collection[str]
+) -> None:
+    """The keys that pass tune another server's speed, or mean nothing. M*'s files may hold any."""
+    for key, value in unread.items():
+        if value is not None and (cure := _cure(key, value, request_fields, checkpoint_fields)):
+            raise ConfigError(f"model_kwargs.{key}: it would change the result, but is not read here; {cure}")
+
+
+def _cure(
+    key: str, value: object, request_fields: Collection[str], checkpoint_fields: Collection[str]
+) -> str | None:
+    if field := closest(key, [*request_fields, "seed"], TYPO):
+        return f"move it to request_defaults.{field}"
+    if key in checkpoint_fields:
+        return "the checkpoint's config.json says this, so change it in a copy of the checkpoint"
+    for words, cure in CURES.items():
+        if re.search(rf"(?<![a-z])({words})(?![a-z])", key.lower()) and value not in ASKS_FOR_NOTHING:
+            return cure
+    return None

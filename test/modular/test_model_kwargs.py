@@ -1,0 +1,59 @@
+"""A key of `model_kwargs` that is not read stops the start if it would change the result."""
+
+import pytest
+
+from mstar.config import ConfigError, DeploymentConfig
+from mstar.models.registry import MODELS, load_model, model_class
+
+
+def load(model, **kwargs):
+    groups = [{"node_names": sorted(model_class(model).needed_nodes()), "ranks": [0]}]
+    return load_model(DeploymentConfig(model=model, node_groups=groups, model_kwargs=kwargs))
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("key", "value", "cure"),
+    [
+        ("lora_path", "style.safetensors", "merge it"),
+        ("adapters", [{"path": "style"}], "merge it"),
+        ("quantization", "fp8", "quantization is not served"),
+        ("load_in_8bit", True, "quantization is not served"),
+        ("torch_dtype", "float16", "top-level dtype"),
+        ("revision", "fp8", "top-level checkpoint"),
+        ("hf_overrides", {"rope_theta": 1}, "change it in a copy"),
+        ("rms_norm_eps", 1e-5, "change it in a copy"),
+        ("seed", 0, "request_defaults.seed"),
+    ],
+)
+def test_every_family_refuses(model, key, value, cure):
+    with pytest.raises(ConfigError, match=f"^model_kwargs.{key}: .*{cure}"):
+        load(model, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("model", "key", "cure"),
+    [
+        ("cosmos3", "use_system_prompt", "request_defaults.use_system_prompt"),
+        ("cosmos3", "guidance_scales", "request_defaults.guidance_scale"),
+        ("cosmos3", "guidance_scale_actions", "did you mean guidance_scale_action"),
+        ("llama", "temperature", "request_defaults.temperature"),
+    ],
+)
+def test_a_request_default_is_sent_to_its_place(model, key, cure):
+    with pytest.raises(ConfigError, match=cure):
+        load(model, **{key: 0})
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_keys_that_change_no_result_are_only_named(model):
+    idle = {"lora_path": None, "enable_lora": False, "quantization": "none", "dtype": "auto"}
+    speed = {
+        "cuda_graph": True,
+        "compile_denoise": True,
+        "attention_backend": "fa3",
+        "max_inference_steps": 99,
+    }
+    kwargs = idle | speed | {"gradient_checkpointing": True, "team": "flora"}
+    notice = load(model, **kwargs).notices()[0]
+    assert all(key in notice for key in kwargs)
