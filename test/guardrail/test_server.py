@@ -40,8 +40,9 @@ def test_it_blurs_blocks_fails_alone_and_recovers_without_the_hub(hub, config, t
         assert (frame[:, 1:] == frame[:, :-1]).all(axis=-1).mean() > 0.5, "noise has no equal neighbours"
         assert len(np.unique(frame)) > 20
         assert refusal("a goblin") == refusal("a menace") == (400, "content_policy_violation")
-        assert refusal("a riddle") == refusal(BREAKS_THE_WORD_LIST) == (500, "guardrail_error")
-        assert "IndexError" in server.log
+        assert refusal(BREAKS_THE_WORD_LIST) == (400, "content_policy_violation")
+        assert refusal("a riddle") == (500, "guardrail_error")
+        assert "AttributeError" in server.log
         fields = SMALL | {"prompt": "", "num_frames": 5, "image": data_uri(encoded(photo()))}
         assert (reply := server.http.post("/v1/videos/generations", json=fields)).is_success, reply.text
         assert server.pids() == pids

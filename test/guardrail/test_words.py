@@ -13,6 +13,7 @@ PHRASES = ["Dark  Lord", "ogre", "imp", "a.b-c", "naïve orc", "wight "]
 @pytest.fixture
 def blocklist(guardrail):
     blocklist = copy.copy(guardrail._checker._words._blocklist)
+    del blocklist.censor_prompt  # which leaves the package's own
     blocklist.exact_match_words = PHRASES
     return blocklist
 
@@ -36,3 +37,9 @@ def test_the_verdicts_are_the_packages(blocklist):
 def test_the_package_is_shown_only_the_phrases_that_could_match(blocklist):
     assert WordLists(blocklist).allow("some progress")
     assert blocklist.exact_match_words == ["ogre"]
+
+
+def test_the_whitelist_still_clears_a_word(blocklist):
+    blocklist.whitelist_words = ["tr0ll"]
+    words = WordLists(blocklist)
+    assert words.allow("a *red* tr0ll") and not words.allow("a *red* troll")

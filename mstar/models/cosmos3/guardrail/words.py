@@ -1,10 +1,12 @@
-"""`WordLists`: the package's `Blocklist`, with the same verdicts in far less time."""
+"""`WordLists`: the package's `Blocklist`, in far less time, and without its faults on `*` and on phrases."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from mstar.models.cosmos3.guardrail.files import WORD_LISTS
+
+MARK = "\N{FULL BLOCK}"  # of a listed word. No prompt has it, since the package keeps only ASCII
 
 
 class WordLists:
@@ -19,18 +21,32 @@ class WordLists:
         if blocklist.guardrail_partial_match_letter_count > 0.5:
             raise ValueError("this release of it matches phrases more loosely than mstar knows")
         self._blocklist = blocklist
+        blocklist.censor_prompt = self._censor_prompt
         self._patterns = {
             phrase: re.compile(".?".join(map(re.escape, _normal(phrase))))
             for phrase in blocklist.exact_match_words
         }
 
     def allow(self, prompt: str) -> bool:
+        """The package takes a `*` for a vowel, so a listed word could also hide beside one or around it."""
+        readings = {prompt, prompt.replace("*", " "), prompt.replace("*", "")}
+        return all(map(self._allow_reading, filter(None, readings)))
+
+    def _allow_reading(self, prompt: str) -> bool:
         text = _normal(re.sub(r"[^\x00-\x7f]", " ", prompt))
         self._blocklist.exact_match_words = [
             phrase for phrase, pattern in self._patterns.items() if pattern.search(text)
         ]
         is_safe, _ = self._blocklist.is_safe(prompt)
         return bool(is_safe)
+
+    def _censor_prompt(self, prompt: str) -> tuple[bool, str]:
+        """The package's own marks its finds with `*`, and so takes any `*` for one."""
+        censored = self._blocklist.profanity.censor(prompt, censor_char=MARK)
+        # A listed phrase becomes one word, after which the whitelist would restore the wrong ones, or raise.
+        if len(censored.split()) == len(prompt.split()):
+            censored = self._blocklist.uncensor_whitelist(prompt, censored)
+        return MARK in censored, ""
 
 
 def _normal(text: str) -> str:
