@@ -20,7 +20,7 @@ class Part(NamedTuple):
     value: str | bytes  # a file's is bytes
 
 
-def not_utf8(what: str, param: str | None = None) -> Refused:
+def _not_utf8(what: str, param: str | None = None) -> Refused:
     """To guess another encoding would turn a prompt into other words."""
     return Refused(f"{what} is not UTF-8 text: encode it as UTF-8", param)
 
@@ -33,7 +33,7 @@ def parse_url_encoded(data: bytearray) -> list[Part]:
         pairs = parse_qsl(data.decode(), True, errors="strict", max_num_fields=MOST_PARTS)
         return [Part(*pair) for pair in pairs]
     except UnicodeDecodeError:
-        raise not_utf8("the form") from None
+        raise _not_utf8("the form") from None
     except ValueError:
         raise Refused(f"the form has more than {MOST_PARTS} fields") from None
 
@@ -97,7 +97,7 @@ class _Collector:
         try:
             self.parts.append(Part(name, content if is_file else content.decode()))
         except UnicodeDecodeError:
-            raise not_utf8(name, name) from None
+            raise _not_utf8(name, name) from None
         self._disposition, self._content = b"", io.BytesIO()
 
     def _end(self) -> None:

@@ -8,7 +8,7 @@ from msgspec import DecodeError, json
 
 from mstar import bounded_json
 from mstar.models import Refused, Request
-from mstar.server.forms import Part, not_utf8, parse_multipart, parse_url_encoded
+from mstar.server.forms import Part, parse_multipart, parse_url_encoded
 
 NOT_FINITE = re.compile(rb'"(\w{1,40})"\s*+:[-+\s\[\],.\deE]*+(NaN|Infinity)')
 SEARCHED_BYTES = 2**20
@@ -57,8 +57,6 @@ def _parse_object(data: bytes | bytearray, param: str | None = None) -> dict[str
     try:
         text = memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
         return _without_nulls(_DECODER.decode(text))
-    except UnicodeDecodeError:
-        raise not_utf8(what, param) from None
     except (DecodeError, ValueError, RecursionError) as error:
         found = NOT_FINITE.search(data, 0, SEARCHED_BYTES)
         why = (

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from mstar.storage.weight_files import CheckpointError, read_tensor_names
@@ -28,9 +28,15 @@ def refuse_adapter_files(folder: Path, names: Iterable[str]) -> None:
             )
 
 
-def refuse_adapter_tensors(folder: Path, keys: Iterable[str]) -> None:
-    if key := next(filter(TENSOR.search, keys), None):
-        raise CheckpointError(f"checkpoint: the weights in {folder} hold an adapter, such as {key}; {MERGE}")
+def refuse_adapter_tensors(folder: Path, keys: Collection[str]) -> None:
+    """Only beside the weight that it adapts, so that a model of the user's may read an adapter's own file."""
+    for key in keys:
+        if (found := TENSOR.search(key)) and any(
+            f"{key[: found.start()]}.{name}" in keys for name in ("weight", "base_layer.weight")
+        ):
+            raise CheckpointError(
+                f"checkpoint: the weights in {folder} hold an adapter, such as {key}; {MERGE}"
+            )
 
 
 def _tensors_in(file: Path) -> list[str]:

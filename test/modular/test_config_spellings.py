@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 
 from mstar.config import (
+    ConfigError,
     DeploymentConfig,
     Limits,
     NodeGroup,

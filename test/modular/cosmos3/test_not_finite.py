@@ -52,6 +52,7 @@ def test_sound(one_rank, value):
 
 @values
 def test_actions(one_rank, monkeypatch, value):
+    @torch.inference_mode()
     def spoilt(session, node, method, args, step=LocalSession.step):
         if method == "finish":
             session.states["dit"]["sampler"].sample[-1, 0] = value  # the last token is an action

@@ -108,7 +108,7 @@ def test_text_in_another_encoding_is_refused(text):
         (b"prompt=" + text, URL_ENCODED),
         (b'{"prompt": "' + text + b'"}', JSON),
     ):
-        with pytest.raises(Refused, match="encode it as UTF-8") as caught:
+        with pytest.raises(Refused, match="UTF-8") as caught:
             parse(data, label)
         assert caught.value.status == 400
     named = form(("files", b"bytes")).replace(b'filename="a"', b'filename="' + text + b'"')
