@@ -216,7 +216,7 @@ class Cosmos3(Model[Job]):
             "seconds": f"{seconds:g}",
             "output_format": settings.output_format,
         }
-        return described | notice_of(job)
+        return described | notice_of(job, job.seed)
 
     async def run(self, session: Session, job: Job) -> None:
         await Generator(

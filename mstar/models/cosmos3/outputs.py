@@ -16,7 +16,7 @@ def outputs_of(
     job: Job, seed: int, frames: Path | None, pcm: bytes | None, actions: bytes | None
 ) -> Iterator[Output]:
     settings = job.settings
-    shared = {"seed": seed} | notice_of(job)
+    shared = {"seed": seed} | notice_of(job, seed)
     if job.modality and frames:
         metadata = shared | {"output_format": settings.output_format, "size": settings.size}
         if job.modality == "video":
@@ -33,12 +33,10 @@ def outputs_of(
         yield Output("action", actions, shared | _described(job, _width_of(job, actions)))
 
 
-def notice_of(job: Job) -> dict[str, Any]:
+def notice_of(job: Job, seed: int) -> dict[str, Any]:
     notices = list(job.settings.notices)
-    if job.seed >= NOISE_SEEDS:
-        notices.append(
-            f"the noise takes a seed's low 32 bits, so seed {job.seed % NOISE_SEEDS} gives the same"
-        )
+    if seed >= NOISE_SEEDS:
+        notices.append(f"the noise takes a seed's low 32 bits, so seed {seed % NOISE_SEEDS} gives the same")
     return {"notice": "; ".join(notices)} if notices else {}
 
 

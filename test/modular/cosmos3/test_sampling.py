@@ -111,3 +111,9 @@ def test_a_seed_that_repeats_a_lower_one_says_so(one_rank):
     np.testing.assert_array_equal(low.frames(), high.frames())
     assert "seed 7 gives the same" in high.outputs[0].metadata["notice"]
     assert "notice" not in low.outputs[0].metadata
+
+
+def test_each_output_names_the_seed_that_it_repeats(one_rank):
+    [run] = one_rank.run(video("a kite", 2**32 - 1, n=2, **TINY))
+    last_of_its_own, repeat = (each.metadata.get("notice") for each in run.outputs)
+    assert last_of_its_own is None and "seed 0 gives the same" in repeat
