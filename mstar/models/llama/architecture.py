@@ -19,6 +19,7 @@ from mstar.config import ConfigError
 from mstar.mesh import HeadShare, share
 from mstar.models.checkpoint import read_json
 from mstar.models.heads import check_head_groups
+from mstar.models.llama.neutral import OF_TRANSFORMERS
 from mstar.storage.weight_files import TRANSFORMERS_STEM
 
 CLASSES = {
@@ -39,10 +40,12 @@ ROPE_FIELDS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
-# What vLLM takes from generation_config.json, and the request field that each is the default of.
+# The keys of generation_config.json, and the request field that each is the default of.
 GENERATION_FIELDS = {
     **{name: name for name in ("repetition_penalty", "temperature", "min_p", "top_k", "top_p")},
     "max_new_tokens": "max_tokens",
+    "stop_strings": "stop",
+    **{name: name for name in OF_TRANSFORMERS},  # so that one which asks for something stops the start
 }
 
 
@@ -87,6 +90,8 @@ class Architecture(BaseModel):
         generation = _without_nulls(read_json(file)) if file.is_file() else {}
         ends = generation.get("eos_token_id", stored.get("eos_token_id", []))
         defaults = {field: generation[key] for key, field in GENERATION_FIELDS.items() if key in generation}
+        if generation.get("do_sample") is False:
+            defaults["temperature"] = 0
         try:
             if unserved := next(_unserved(stored), None):
                 raise ConfigError(f"checkpoint: {unserved}")

@@ -89,7 +89,7 @@ class Llama(Model[TextJob]):
         except Refused as error:
             raise ConfigError(
                 f"checkpoint: generation_config.json: {error.message}; "
-                f"mend it there, or set request_defaults.{error.param}"
+                f"mend it there, or replace it with request_defaults.{error.param}"
             ) from None
 
     def inherit(self, previous: Self) -> None:
@@ -261,6 +261,8 @@ def _laid_over(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     replaced = set(REPLY_LIMITS) if any(given.get(name) for name in REPLY_LIMITS) else set()
     if given.get("repeat_penalty"):  # llama.cpp's name, which is taken only to turn the penalty off
         replaced.add("repetition_penalty")
+    if given.get("do_sample") and defaults.get("temperature") == 0:
+        replaced.add("temperature")
     return {**{name: value for name, value in defaults.items() if name not in replaced}, **given}
 
 

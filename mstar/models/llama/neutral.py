@@ -5,7 +5,22 @@ from collections.abc import Sequence
 
 from mstar.models import Refused
 
+# Those that a checkpoint's generation_config.json may have too.
+OF_TRANSFORMERS: dict[str, list[object]] = {
+    "bad_words_ids": [[]],
+    "begin_suppress_tokens": [[]],
+    "epsilon_cutoff": [0],
+    "eta_cutoff": [0],
+    "min_length": [0],
+    "min_new_tokens": [0],
+    "no_repeat_ngram_size": [0],
+    "num_beams": [1],
+    "sequence_bias": [[], {}],
+    "suppress_tokens": [[]],
+    "typical_p": [1],
+}
 NEUTRAL: dict[str, list[object]] = {
+    **OF_TRANSFORMERS,
     # OpenAI's
     "audio": [],
     "best_of": [1],
@@ -38,18 +53,14 @@ NEUTRAL: dict[str, list[object]] = {
     "early_stopping": [False],
     "length_penalty": [1],
     "logits_processors": [[]],
-    "min_new_tokens": [0],
     "min_tokens": [0],
     "mirostat": [0],
     "n_probs": [0],
     "post_sampling_probs": [False],
-    "no_repeat_ngram_size": [0],
-    "num_beams": [1],
     "repeat_penalty": [1],
     "tfs_z": [1],
     "top_a": [0],
     "top_n_sigma": [-1, 0],
-    "typical_p": [1],
     "use_beam_search": [False],
     "xtc_probability": [0],
     # Their constrained decoding
@@ -91,6 +102,8 @@ NEUTRAL: dict[str, list[object]] = {
     "truncate_prompt_tokens": [],
     "vllm_xargs": [{}],
 }
+# llama.cpp's, which would narrow the repetition penalty. They may have any value while that is off.
+OF_THE_PENALTY: dict[str, list[object]] = {"penalize_nl": [True], "repeat_last_n": [-1]}
 # Accepted with any value, since they do not affect the output.
 IGNORED = {
     "cache_prompt",
@@ -106,7 +119,8 @@ IGNORED = {
     "user",
     # Settings of a sampler that is off, since a request that turns it on is refused
     *("dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers", "dynatemp_exponent"),
-    *("mirostat_eta", "mirostat_tau", "penalize_nl", "repeat_last_n", "xtc_threshold"),
+    *("mirostat_eta", "mirostat_tau", "xtc_threshold"),
+    *OF_THE_PENALTY,
 }
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from mstar.config.errors import did_you_mean
 from mstar.models import Refused
 from mstar.models.llama.messages import Message, check_field_count
-from mstar.models.llama.neutral import IGNORED, NEUTRAL, require_neutral
+from mstar.models.llama.neutral import IGNORED, NEUTRAL, OF_THE_PENALTY, require_neutral
 
 REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")  # the first that is given holds
 NO_LIMIT = sys.maxsize
@@ -84,6 +84,8 @@ class Params(Strict):
                 require_neutral(name, value, [params.get("raw") is True])
             elif name in NEUTRAL:
                 require_neutral(name, value, NEUTRAL[name])
+            elif name in OF_THE_PENALTY and params.get("repetition_penalty") not in (None, 1):
+                require_neutral(name, value, OF_THE_PENALTY[name])
             elif name in ROUTE_FIELDS:
                 raise Refused(f"{name} is a field of the route, and not of the model", name)
             elif name not in IGNORED:

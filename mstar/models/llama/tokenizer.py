@@ -88,6 +88,13 @@ class Tokenizer:
                 encoded = self._encoder(text, add_special_tokens=False, sanitize_control_tokens=True)
         except (jinja2.TemplateError, ValueError, TypeError) as error:
             raise Refused(f"the chat template does not take these messages: {error}", "messages") from None
+        if variables.get("enable_thinking") is False and text.rstrip().endswith(("<think>", "[THINK]")):
+            raise Refused(
+                "this checkpoint's chat template always opens a thought, so leave enable_thinking and "
+                "reasoning_effort out",
+                "chat_template_kwargs",
+                code="unsupported_parameter",
+            )
         return list(encoded["input_ids"])
 
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:

@@ -254,6 +254,37 @@ def test_a_sampling_setting_that_no_request_may_have_stops_the_start(folder, tmp
     assert accept(opened(folder, request_defaults={"temperature": 2}), "hi").params.temperature == 2
 
 
+def test_a_checkpoint_that_does_not_sample_is_greedy_by_default(folder, tmp_path):
+    fields = {"do_sample": False, "temperature": 0.6, "num_beams": 1, "stop_strings": "END"}
+    model = opened(with_generation_config(folder, tmp_path, **fields))
+    asked = [accept(model, "hi", **each).params for each in ({}, {"temperature": 0.5}, {"do_sample": True})]
+    assert [each.temperature for each in asked] == [0, 0.5, 1] and asked[0].stop == ["END"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "off"),
+    [("num_beams", 4, 1), ("no_repeat_ngram_size", 3, 0), ("suppress_tokens", [7], [])],
+)
+def test_a_checkpoints_setting_that_is_not_served_stops_the_start(model, folder, tmp_path, key, value, off):
+    folder = with_generation_config(folder, tmp_path, **{key: value})
+    with pytest.raises(ConfigError, match=rf"generation_config\.json: {key} is not served.*defaults\.{key}"):
+        opened(folder)
+    assert accept(opened(folder, request_defaults={key: off}), "hi") == accept(model, "hi")
+
+
+def test_a_window_on_the_repetition_penalty_is_refused(model):
+    assert refusal(model, "hi", repetition_penalty=1.1, repeat_last_n=64).param == "repeat_last_n"
+    assert accept(model, "hi", repetition_penalty=1.1, repeat_last_n=-1).params.repetition_penalty == 1.1
+
+
+def test_thinking_that_cannot_be_turned_off_is_refused(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    llama.save_tokenizer(tmp_path, "{{ messages[0].content }}<think>\n")
+    model = opened(tmp_path)
+    assert "always opens a thought" in refusal(model, "hi", reasoning_effort="none").message
+    assert model.tokenizer.decode(accept(model, "hi").prompt) == "hi<think>"
+
+
 def test_a_limit_of_minus_one_is_all_the_room_there_is(model):
     assert accept(model, "hi", raw=True, max_tokens=-1).capacity == model.architecture.max_position_embeddings
 
