@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mstar.config import ConfigError
+from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.errors import closest
+from mstar.config.schema import DTYPE
 from mstar.storage.adapters import MERGE
 
 # By the words that other servers and libraries have in such keys.
@@ -21,25 +22,39 @@ CURES = {
     r"tokenizer|template|overrides?|generation_config|rope|scheduler|sampler": (
         "the checkpoint's own files say this, so change it in a copy of them"
     ),
+    r"guidance|cfg_scale|sigmas?|shift|(system|negative)_prompt|penalty|logit_bias|domain": (
+        "remove it, or set the request's field for it under request_defaults"
+    ),
 }
 ASKS_FOR_NOTHING: tuple[object, ...] = (None, False, "", "auto", "none", [], {})
 TYPO = 0.85
 
 
 def refuse_unread(
-    unread: Mapping[str, Any], request_fields: Collection[str], checkpoint_fields: Collection[str]
+    config: DeploymentConfig,
+    default_checkpoint: str | None,
+    unread: Collection[str],
+    request_fields: Mapping[str, str],
+    checkpoint_fields: Collection[str],
 ) -> None:
-    """The keys that pass tune another server's speed, or mean nothing. M*'s files may hold any."""
-    for key, value in unread.items():
-        if value is not None and (cure := _cure(key, value, request_fields, checkpoint_fields)):
+    """The keys that pass tune another server's speed, or mean nothing. M*'s files may hold any.
+
+    `request_fields` has the family's name of a field for each name that it goes by.
+    """
+    dtype = config.dtype_on(config.device)
+    in_force = [word for word, meaning in DTYPE.meanings.items() if meaning == dtype]
+    for key in unread:
+        if (value := config.model_kwargs[key]) in (None, config.checkpoint or default_checkpoint, *in_force):
+            continue
+        if cure := _cure(key, value, {**request_fields, "seed": "seed"}, checkpoint_fields):
             raise ConfigError(f"model_kwargs.{key}: it would change the result, but is not read here; {cure}")
 
 
 def _cure(
-    key: str, value: object, request_fields: Collection[str], checkpoint_fields: Collection[str]
+    key: str, value: Any, request_fields: Mapping[str, str], checkpoint_fields: Collection[str]
 ) -> str | None:
-    if field := closest(key, [*request_fields, "seed"], TYPO):
-        return f"move it to request_defaults.{field}"
+    if name := closest(key, request_fields, TYPO):
+        return f"move it to request_defaults.{request_fields[name]}"
     if key in checkpoint_fields:
         return "the checkpoint's config.json says this, so change it in a copy of the checkpoint"
     for words, cure in CURES.items():

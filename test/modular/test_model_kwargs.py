@@ -23,6 +23,8 @@ def load(model, **kwargs):
         ("revision", "fp8", "top-level checkpoint"),
         ("hf_overrides", {"rope_theta": 1}, "change it in a copy"),
         ("rms_norm_eps", 1e-5, "change it in a copy"),
+        ("system_prompt", "Be brief.", "request_defaults"),
+        ("sigma_max", 80, "request_defaults"),
         ("seed", 0, "request_defaults.seed"),
     ],
 )
@@ -37,7 +39,10 @@ def test_every_family_refuses(model, key, value, cure):
         ("cosmos3", "use_system_prompt", "request_defaults.use_system_prompt"),
         ("cosmos3", "guidance_scales", "request_defaults.guidance_scale"),
         ("cosmos3", "guidance_scale_actions", "did you mean guidance_scale_action"),
+        ("cosmos3", "steps", "request_defaults.num_inference_steps"),
         ("llama", "temperature", "request_defaults.temperature"),
+        ("llama", "max_new_tokens", "request_defaults.max_tokens"),
+        ("llama", "num_beams", "not served"),
     ],
 )
 def test_a_request_default_is_sent_to_its_place(model, key, cure):
@@ -55,5 +60,12 @@ def test_keys_that_change_no_result_are_only_named(model):
         "max_inference_steps": 99,
     }
     kwargs = idle | speed | {"gradient_checkpointing": True, "team": "flora"}
+    notice = load(model, **kwargs).notices()[0]
+    assert all(key in notice for key in kwargs)
+
+
+@pytest.mark.parametrize("model", ["cosmos3", "llama"])
+def test_a_key_that_asks_for_what_is_served_is_only_named(model):
+    kwargs = {"torch_dtype": "bf16", "model_path": model_class(model).default_checkpoint}
     notice = load(model, **kwargs).notices()[0]
     assert all(key in notice for key in kwargs)

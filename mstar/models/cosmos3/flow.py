@@ -69,6 +69,7 @@ class Cosmos3(Model[Job]):
         super().__init__(config)
         self._layout = Layout.of(config)
         self._options = Options.of(config.model_kwargs)
+        self._options.check_unused(config, self.default_checkpoint)
         self._defaults = default_settings(with_mstar_defaults(config), self.default_domain)
         self._sound_node = "audio_decoder" if "audio_decoder" in self._layout.nodes else "vae_decoder"
         self._decoding_turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)

@@ -52,11 +52,6 @@ class Options:
                 raise ConfigError(f"model_kwargs.{key}: Cosmos3 has no such key{hint}")
             if hint := did_you_mean(key, MSTAR_DEFAULTS, 0.9):
                 raise ConfigError(f"model_kwargs.{key}: Cosmos3 has no such key{hint}")
-        refuse_unread(
-            {key: kwargs[key] for key in others if key != "max_inference_steps"},  # M*'s cap on its loop
-            [*Params.model_fields, *SYNONYMS],
-            CHECKPOINT_FIELDS,
-        )
         enable, checker, sound, compiles = (kwargs.get(key) for key in OWN_KEYS)
         if not isinstance(enable, bool | None):
             raise ConfigError(f"model_kwargs.enable_guardrail: use true or false, not {enable!r}")
@@ -67,6 +62,11 @@ class Options:
         if checker is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", str(checker)):
             raise ConfigError(f"model_kwargs.guardrail_checker: use package.module:Name, not {checker!r}")
         return cls(enable, checker, sound, others, bool(compiles))
+
+    def check_unused(self, config: DeploymentConfig, default_checkpoint: str | None) -> None:
+        unread = [key for key in self.unused if key != "max_inference_steps"]  # M*'s cap on its loop
+        fields = {name: name for name in Params.model_fields} | SYNONYMS
+        refuse_unread(config, default_checkpoint, unread, fields, CHECKPOINT_FIELDS)
 
     def checker(self, pipeline: PipelineConfig) -> str | None:
         """The guardrail's import string, or None where it is off."""

@@ -52,6 +52,7 @@ class Llama(Model[TextJob]):
         if any(entry.cfg_size > 1 for entry in config.node_groups):
             raise ConfigError("cfg_size: a text model has no guidance, so its halves would do the same work")
         self.options = Options.of(config.model_kwargs)
+        self.options.check_unused(config, self.default_checkpoint)
         self.budgets: dict[int, KVBudget] = defaultdict(lambda: KVBudget(self.options.kv_cache_tokens))
         # The conductor applies the seed.
         self._own_defaults = {

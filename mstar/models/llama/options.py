@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mstar.config import ConfigError
+from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.errors import name_value
 from mstar.models.llama.architecture import GENERATION_FIELDS, Architecture
 from mstar.models.llama.neutral import NEUTRAL
@@ -32,10 +32,14 @@ class Options:
         for name, value in values.items():
             if type(value) is not int or value < 1:
                 raise ConfigError(f"model_kwargs.{name}: {name_value(value)} is not a positive whole number")
-        unread = {key: value for key, value in kwargs.items() if key not in DEFAULTS}
-        refuse_unread(
-            {key: value for key, value in unread.items() if value not in NEUTRAL.get(key, ())},
-            [*Params.model_fields, *(name for name in NEUTRAL if "lora" not in name)],
-            [*Architecture.model_fields, *GENERATION_FIELDS, "eos_token_id", "sliding_window"],
-        )
-        return cls(**values, unused=tuple(sorted(unread)))
+        return cls(**values, unused=tuple(sorted(kwargs.keys() - DEFAULTS.keys())))
+
+    def check_unused(self, config: DeploymentConfig, default_checkpoint: str | None) -> None:
+        unread = [key for key in self.unused if config.model_kwargs[key] not in NEUTRAL.get(key, ())]
+        served = {key: name for key, name in GENERATION_FIELDS.items() if name in Params.model_fields}
+        fields = {name: name for name in Params.model_fields} | served
+        of_checkpoint = [*Architecture.model_fields, "eos_token_id", "sliding_window"]
+        refuse_unread(config, default_checkpoint, unread, fields, of_checkpoint)
+        for key in unread:
+            if key in NEUTRAL and config.model_kwargs[key] is not None:
+                raise ConfigError(f"model_kwargs.{key}: it is not served, so remove it")
