@@ -40,6 +40,6 @@ class Options:
         fields = {name: name for name in Params.model_fields} | served
         of_checkpoint = [*Architecture.model_fields, "eos_token_id", "sliding_window"]
         refuse_unread(config, default_checkpoint, unread, fields, of_checkpoint)
-        for key in unread:
-            if key in NEUTRAL and config.model_kwargs[key] is not None:
+        for key in unread:  # an adapter's key that has come this far asks for none
+            if key in NEUTRAL and "lora" not in key and config.model_kwargs[key] is not None:
                 raise ConfigError(f"model_kwargs.{key}: it is not served, so remove it")
