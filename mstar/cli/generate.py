@@ -96,6 +96,10 @@ def generate(
         raise typer.BadParameter(
             "it needs a video; for actions alone use -o FILE.json", param_hint="--save-actions"
         )
+    if save_actions and (actions or action_mode == "forward_dynamics"):
+        raise typer.BadParameter(
+            "forward_dynamics takes actions, and makes none", param_hint="--save-actions"
+        )
     implied_mode = "forward_dynamics" if actions else "policy" if save_actions or domain else None
     given = {
         "prompt": prompt,

@@ -335,3 +335,8 @@ def test_only_loopback_skips_the_proxy(monkeypatch, host, is_direct):
     with MStarClient(f"http://{host}:8000", api_key="key") as client, pytest.raises(Dialled) as dialled:
         client.health()
     assert dialled.value.args[0][1] == (8000 if is_direct else 3128)
+
+
+def test_actions_that_will_not_come_cannot_be_saved(server, mstar, tmp_path):
+    flags = "--action-mode", "forward_dynamics", "--save-actions", tmp_path / "actions.json"
+    assert mstar("generate", "go", "-o", tmp_path / "out.mp4", *flags)[0] == 2 and not server.requests
