@@ -21,4 +21,4 @@ class Embedder(Model[list[str]]):
     async def run(self, session: Session, job: list[str]) -> None:
         for line in job:
             vector = await session.call("encoder", "embed", data=line.encode(errors="replace"))
-            session.emit(Output("text", f"{json.dumps(vector)}\n".encode()))
+            session.emit(Output("text", f"{json.dumps(vector, allow_nan=False)}\n".encode()))

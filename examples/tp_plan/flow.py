@@ -58,6 +58,8 @@ class Completer(Model[Job]):
             stream.step(self.tokenizer, token)
         while len(reply) < job.max_tokens:
             token = await session.call("LLM", "next_token", tokens=job.prompt + reply)
+            if token is None:
+                raise Refused("the model's output is not finite; serve it in a wider dtype", status=500)
             if token in self.ends:
                 break
             reply.append(token)

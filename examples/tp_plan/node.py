@@ -43,10 +43,11 @@ class CausalLM(Node):
             )
 
     @step
-    def next_token(self, state: RequestState, tokens: list[int]) -> int:
-        """Runs the tokens that the cache lacks. After a fault, that is all of them."""
+    def next_token(self, state: RequestState, tokens: list[int]) -> int | None:
+        """Runs the tokens that the cache lacks. After a fault, that is all of them. None is an overflow."""
         if "cache" not in state:
             state["cache"] = DynamicCache(config=self.model.config)
         new = torch.tensor([tokens[state["cache"].get_seq_length() :]], device=self.context.device)
         logits = self.model(new, cache=state["cache"], logits_to_keep=1).logits
-        return int(logits[0, -1].argmax())
+        peak, token = logits[0, -1].max(0)
+        return int(token) if peak.isfinite() else None

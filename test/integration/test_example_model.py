@@ -59,3 +59,13 @@ def test_a_stock_model_gives_its_own_tokens_on_either_replica(tmp_path):
     for entry, cause in ({"tp_size": 3}, "does not divide the 2 key-value"), ({"sp_size": 3}, "no use of sp"):
         with pytest.raises(ConfigError, match=cause):
             Completer(DeploymentConfig(**tp_plan_on(folder, ranks=[0, 1, 2], **entry))).open(folder)
+
+
+def test_a_stock_model_that_overflows_gives_no_text(tmp_path):
+    model = save_checkpoint(folder := tmp_path / "checkpoint", "llama")
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    with Server(tp_plan_on(folder, ranks=[0, 1], tp_size=2), tmp_path) as server:
+        reply = server.http.post("/v1/completions", json={"prompt": "Once"})
+    assert reply.status_code == 500 and "not finite" in reply.text

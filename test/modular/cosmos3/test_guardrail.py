@@ -52,7 +52,17 @@ def test_only_a_plain_yes_allows_a_prompt(monkeypatch, answer, verdict):
     assert Guardrail(CHECKER, torch.device("cpu")).check_prompt("fog") == verdict
 
 
-@pytest.mark.parametrize("answer", [False, True, [], np.zeros((8, 8, 3)), *ERRORS])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        False,
+        True,
+        [],
+        np.zeros((8, 8, 3), np.uint8),
+        *ERRORS,
+        *(np.full((1, 8, 8, 3), x) for x in (0.5, np.nan)),
+    ],
+)
 def test_only_frames_are_published(monkeypatch, answer):
     monkeypatch.setattr(Checker, "check_video_safety", answering(answer))
     frames = np.zeros((1, 8, 8, 3), np.uint8)

@@ -60,7 +60,9 @@ class Guardrail:
             answer = self._check_frames(frames)
         if answer is None:
             return None
-        checked = np.asarray_chkfinite(answer).astype(np.uint8, copy=False)
+        checked = np.asarray(answer).astype(
+            np.uint8, casting="safe", copy=False
+        )  # floats would come out black
         if checked.shape[3:] != (3,) or not checked.size:
             raise TypeError(f"check_video_safety returned the shape {checked.shape}, not [T, H, W, 3]")
         return checked
