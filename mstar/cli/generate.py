@@ -56,6 +56,9 @@ def generate(
     actions: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="JSON rows of actions to roll out.")
     ] = None,
+    robot_state: Annotated[
+        str | None, typer.Option(metavar="J1,...,J7,GRIPPER", help="Where a DROID robot is now.")
+    ] = None,
     save_actions: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Where to save the actions that come with a video.")
     ] = None,
@@ -100,7 +103,9 @@ def generate(
         raise typer.BadParameter(
             "forward_dynamics takes actions, and makes none", param_hint="--save-actions"
         )
-    implied_mode = "forward_dynamics" if actions else "policy" if save_actions or domain else None
+    implied_mode = (
+        "forward_dynamics" if actions else "policy" if save_actions or domain or robot_state else None
+    )
     given = {
         "prompt": prompt,
         "output_format": output_format,
@@ -121,6 +126,7 @@ def generate(
         "domain_name": domain,
         "action_chunk_size": chunk,
         "action": _read_actions(actions) if actions else None,
+        "robot_state": robot_state,
         "n": 1,  # whatever the server's request_defaults say
     }
     body = {key: value for key, value in given.items() if value is not None} | dict(map(_field, param or []))

@@ -180,6 +180,8 @@ class MStarClient:
         **fields: Any,
     ) -> bytes:
         """Runs a job, and gives its mp4. `on_progress` gets the job at each change. Ctrl-C cancels it."""
+        if (mode := fields.get("action_mode")) in ("policy", "inverse_dynamics"):
+            raise ValueError(f"generate_video would drop the actions of {mode}; call save_video or generate")
         call, file = self._call(request_id), io.BytesIO()
         job = videos.create(call, json_body(prompt, fields), idempotency_key)
         videos.finish(call, job, file, on_progress)

@@ -24,6 +24,9 @@ from mstar.jobs.records import (
 from mstar.jobs.schema import is_claimed, is_fetched, is_finished, is_unclaimed, is_unfinished, jobs, store
 
 BATCH = 500
+# A server of release 0.1 that is still running has no such node, so it leaves these jobs alone. It would
+# heed neither their weights nor the settings that it does not know.
+BEYOND_FORMAT_1 = "format 2"
 HAS_STATUS: dict[JobStatus, sa.ColumnElement[bool]] = {
     "queued": is_unfinished & ~jobs.c.has_started,
     "in_progress": is_unfinished & jobs.c.has_started,
@@ -60,7 +63,7 @@ class JobTable:
             id=job_id,
             model=job.model,
             identity=_encode_identity(job.identity),
-            optional_nodes=json.dumps(sorted(job.optional_nodes)),
+            optional_nodes=json.dumps([*sorted(job.optional_nodes), BEYOND_FORMAT_1]),
             details=json.dumps(job.details),
             created_at=self._now,
             idempotency_key=job.key and job.key.digest,
@@ -286,7 +289,7 @@ def _record(row: sa.Row[Any]) -> JobRecord:
         id=row.id,
         model=row.model,
         identity=json.loads(row.identity or "{}"),
-        optional_nodes=frozenset(json.loads(row.optional_nodes)),
+        optional_nodes=frozenset(json.loads(row.optional_nodes)) - {BEYOND_FORMAT_1},
         details=json.loads(row.details),
         request_digest=row.request_digest,
         attempt=row.attempt,

@@ -13,16 +13,8 @@ from mstar.server.responses import TicketResponse, json_pieces, read_pieces, wai
 router = fastapi.APIRouter(tags=["generation"])
 
 UPLOADS = ("input_reference", "image_reference", "video_reference", "image", "video")
-IMAGE_FIELDS = {
-    "prompt": "a red fox in the snow",
-    "negative_prompt": "",
-    "size": "256x256",
-    "n": 1,
-    "seed": 0,
-    "num_inference_steps": 35,
-    "guidance_scale": 6.0,
-}
-VIDEO_FIELDS = IMAGE_FIELDS | {"num_frames": 17, "fps": 24.0, "output_format": "mp4"}
+IMAGE_FIELDS = {"prompt": "a red fox in the snow", "size": "256x256", "n": 1, "seed": 0}
+VIDEO_FIELDS = IMAGE_FIELDS | {"num_frames": 25, "fps": 24.0, "output_format": "mp4"}
 
 
 @router.post("/v1/images/generations", openapi_extra=documented_body(**IMAGE_FIELDS))

@@ -107,6 +107,28 @@ def test_a_route_that_gives_only_a_file_refuses_a_request_for_actions(server):
     assert reply.status_code == 400 and "/v1/videos/generations" in reply.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("name", "extras", "form"),
+    [
+        (
+            "forward dynamics",
+            {"action": ACTIONS.tolist(), "domain_name": "umi"},
+            {"size": "101x75", "prompt": " "},
+        ),
+        ("inverse dynamics", {"raw_action_dim": 9, "domain_name": "av"}, {"prompt": "You drive a car."}),
+    ],
+)
+def test_the_requests_of_nvidias_action_notebooks_run(server, name, extras, form):
+    extras |= {"action_mode": name.replace(" ", "_"), "action_chunk_size": 8, "image_size": 256}
+    extras |= {"view_point": "ego_view", "guardrails": False}
+    form |= {"num_frames": 9, "fps": 10, "num_inference_steps": 2, "guidance_scale": 1.0, "flow_shift": 10.0}
+    form |= {"seed": 0, "extra_params": json.dumps(extras), "recipe": "nvidia"}
+    reply = server.http.post("/v1/videos", data=form, files={"input_reference": MODES[name].files[0]})
+    job, content = result_of(server, f"/v1/videos/{reply.raise_for_status().json()['id']}")
+    assert (content[4:8], "notice" in job) == (b"ftyp", False)
+    assert job.get("action", {}).get("shape") == ([8, 9] if name == "inverse dynamics" else None)
+
+
 def test_a_nan_in_a_body_is_named(server):
     body = json.dumps({"prompt": "x", "action": [[0.5, float("nan")]]})
     reply = server.http.post("/v1/videos", content=body)

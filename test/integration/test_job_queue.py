@@ -104,6 +104,7 @@ def test_metadata_is_given_back_and_the_list_filters_by_status(server):
     form = server.http.post("/v1/videos", data={"prompt": "x", "metadata[row]": "18"}).json()
     assert (wait_for_job(server, done)["metadata"], form["metadata"]) == (metadata, {"row": "18"})
     assert wait_for_job(server, failed)["error"]["message"] == "the node says no"
+    server.wait_for(lambda: server.metric("mstar_request_seconds_count", status="422") == 1, "its count", 5)
     assert listed(server, status="failed") == [failed]
     assert done in listed(server, status="completed")
     assert server.http.get("/v1/videos?status=lost").status_code == 400

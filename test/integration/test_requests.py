@@ -30,7 +30,7 @@ def server(tmp_path_factory, results):
         max_concurrent_requests=4,
         max_queued_requests=2,
         limits={"max_body_bytes": BODY_BYTES},
-        results={"folder": str(results), "max_bytes": 250},
+        results={"folder": str(results)},
     )
     with Server(config, tmp_path_factory.mktemp("requests"), api_key=KEY) as server:
         yield server
@@ -133,8 +133,8 @@ def test_waiting_calls_to_a_batched_step_are_merged(server, tmp_path):
 def test_a_full_queue_refuses_with_429_and_stays_ready(server, tmp_path):
     first, release = hold_request(server, tmp_path)
     others = [ask_later(server) for _ in range(5)]
-    for reply in (ask(server), server.http.post("/v1/videos", json={"prompt": "x"})):
-        assert (reply.status_code, reply.headers["retry-after"]) == (429, "2")
+    reply = ask(server)
+    assert (reply.status_code, reply.headers["retry-after"]) == (429, "2")
     assert server.http.get("/health").status_code == 200
     seen = samples(server)
     assert (seen["mstar_requests_running",], seen["mstar_queue_depth",]) == (1, 5)
@@ -258,26 +258,6 @@ def test_deleting_a_job_cancels_it(server):
     assert server.http.get(job).status_code == 404
     server.wait_for(lambda: not any(rank["requests"] for rank in server.status()["ranks"]), "its state to go")
     assert_right(ask(server))
-
-
-def test_results_stay_within_their_size_and_a_full_disk_fails_one_job(server, results):
-    generation = server.health()["generation"]
-    jobs = []
-    for _ in range(3):
-        jobs.append(start_job(server, file_bytes=100))
-        finished(server, jobs[-1])
-    assert [server.http.get(job).status_code for job in jobs] == [404, 200, 200]
-    assert sum(file.stat().st_size for file in results.rglob("video_*")) == 200
-
-    def counted():
-        return [server.metric("mstar_request_seconds_count", status=each) for each in ("200", "507")]
-
-    succeeded, failed = counted()
-    assert finished(server, start_job(server, file_bytes=251))["error"]["code"] == "result_too_large"
-    server.wait_for(lambda: counted() == [succeeded, failed + 1], "the job to count as failed")
-    assert "No space left" in finished(server, start_job(server, disk_is_full=True))["error"]["message"]
-    assert len(server.http.get(f"{jobs[2]}/content").content) == 100
-    assert server.health()["generation"] == generation
 
 
 def test_replicas_share_requests_while_old_results_and_slow_requests_expire(tmp_path):

@@ -213,6 +213,8 @@ def test_a_job_outlasts_a_restart_a_broken_download_and_the_timeout(server, clie
     download = [pieces(b"a longer beginning", RESET), pieces(b"vid", b"eo")]
     server.replies = [job("queued"), *away, *slow, job("completed", 100), *download]
     seen = []
+    with pytest.raises(ValueError, match="would drop the actions of policy"):
+        client.generate_video("a fox", action_mode="policy")
     assert client.generate_video("a fox", on_progress=lambda job: seen.append(job["progress"])) == b"video"
     assert seen == [0, 0, 1, 2, 100] and server.now > 150 and server.deleted == ["/v1/videos/v"]
     assert [request.method for request in server.requests].count("POST") == 1

@@ -63,7 +63,11 @@ def tuned_checkpoint(folder):
 
 
 def deployment(folder, tp=1, sp=1, cfg=1, **fields):
-    """Its collectives go through torch.distributed, as on GPUs, unless `shared_memory=True`."""
+    """Its collectives go through torch.distributed, as on GPUs, unless `shared_memory=True`.
+
+    Its recipe is that of `reference`, unless `request_defaults` names one, or None for the default.
+    """
+    fields["request_defaults"] = {"recipe": "diffusers"} | fields.get("request_defaults", {})
     ranks = list(range(cfg * sp * tp))
     return {
         "model": "cosmos3",

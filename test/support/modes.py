@@ -4,13 +4,13 @@ import base64
 import contextlib
 import functools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mstar.models import Request
-from test.support import clips, cosmos3
+from test.support import clips, cosmos3, recipes
 
 PROMPT, SEED, STEPS = "a robot opens a drawer", 5, 4
 FRAMES = clips.moving(15)
@@ -32,6 +32,7 @@ class Mode:
     source: str | None = None  # "image" or "video"
     outputs: tuple = ("video",)
     checkpoint: str = "plain"
+    prompt: str = PROMPT
 
     @property
     def params(self):
@@ -43,7 +44,7 @@ class Mode:
 
     @property
     def request(self):
-        return Request(self.outputs[0], PROMPT, self.params, self.files, SEED, self.outputs[1:])
+        return Request(self.outputs[0], self.prompt, self.params, self.files, SEED, self.outputs[1:])
 
 
 WITH_SOUND = ("video", "audio")
@@ -71,6 +72,10 @@ DISTILLED = {
     "distilled from an image": Mode(CLIP, "image", checkpoint="distilled"),
     "distilled from a video": Mode(CLIP, "video", checkpoint="distilled"),
 }
+
+
+def with_nvidias_recipe(mode):
+    return replace(mode, fields=mode.fields | {"recipe": "nvidia"})
 
 
 @functools.cache
@@ -121,14 +126,18 @@ def expected(mode):
         given = {
             "action": CosmosActionCondition(action_mode, chunk, domain, raw_actions=raw, **options, **given)
         }
-    arguments = {"prompt": PROMPT, "generator": torch.Generator().manual_seed(SEED), **fields, **given}
+    is_nvidias = fields.pop("recipe", None) == "nvidia"
+    arguments = {"prompt": mode.prompt, "generator": torch.Generator().manual_seed(SEED), **fields, **given}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with cache or contextlib.nullcontext():
             if mode.checkpoint == "distilled":
+                arguments |= recipes.text_arguments(arguments, has_negative=False) if is_nvidias else {}
                 return Result(np.stack(_distilled_pipeline()(**arguments, output="videos")))
             pipeline = cosmos3.pipeline(cosmos3.checkpoint(), "float32")
+            if is_nvidias:
+                pipeline, arguments = recipes.as_nvidia_runs(pipeline, arguments)
             made = pipeline(**arguments, num_inference_steps=steps, enable_sound="audio" in mode.outputs)
     finally:
         torch.set_num_threads(threads)
@@ -162,7 +171,7 @@ def result_in(session):
 
 
 def ask(server, mode):
-    form = {"text": PROMPT, "output_modalities": ",".join(mode.outputs), "streaming": "false"}
+    form = {"text": mode.prompt, "output_modalities": ",".join(mode.outputs), "streaming": "false"}
     form["model_kwargs"] = json.dumps(mode.params | {"seed": SEED})
     reply = server.http.post("/generate", data=form, files=[("files", each) for each in mode.files] or None)
     assert reply.status_code == 200, reply.text

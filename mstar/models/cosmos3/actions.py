@@ -1,10 +1,11 @@
-"""What the model was trained with for actions: the robots' domains, the canvases and the caption."""
+"""What the model was trained with for actions: the robots' domains, the canvases and the views."""
 
-import json
 from typing import Literal, NamedTuple
 
 Mode = Literal["policy", "forward_dynamics", "inverse_dynamics"]
-ViewPoint = Literal["ego_view", "third_person_view", "wrist_view", "concat_view"]
+ViewPoint = Literal[
+    "ego_view", "third_person_view", "wrist_view", "concat_view", "top_down_2d_view", "video_game_view"
+]
 
 
 class Domain(NamedTuple):
@@ -30,6 +31,17 @@ DOMAINS = {
     "agibot_gear_gripper": Domain(15, 29),
     "agibot_gear_gripper_ext": Domain(15, 29),
     "fractal": Domain(20, 10),
+    # These are in NVIDIA's framework, and not in diffusers.
+    "embodiment_b": Domain(9, 30),
+    "embodiment_c_gripper": Domain(15, 29),
+    "embodiment_c_gripper_ext": Domain(15, 29),
+    "xdof_yam": Domain(16, 20),
+    "molmoact2_yam": Domain(16, 20),
+    "abc_yam": Domain(16, 20),
+    "robotwin": Domain(17, 14),
+    "drawanything": Domain(21, 3),
+    "behavior1k_lerobot": Domain(22, 23),
+    "maniparena": Domain(23, 20),
 }
 # By tier: the side of the square canvas, and the long and short sides of the others. Each may stand or lie.
 CANVASES = {
@@ -38,13 +50,14 @@ CANVASES = {
     704: (960, (1088, 832), (1280, 704)),
     720: (960, (1104, 832), (1280, 720)),
 }
-ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
 FRAMINGS: dict[ViewPoint, str] = {
     "ego_view": "is captured from a first-person perspective looking at the scene",
     "third_person_view": "is captured from a third-person perspective looking towards the agent "
     "from the front",
     "wrist_view": "is captured from a wrist-mounted camera",
     "concat_view": "contains concatenated views from multiple camera perspectives",
+    "top_down_2d_view": "is captured from a top-down view of a flat 2D scene",
+    "video_game_view": "is captured from an in-game camera perspective in a virtual environment",
 }
 
 
@@ -53,20 +66,3 @@ def canvas_for(width: int, height: int, tier: int) -> tuple[int, int]:
     side, *oblong = CANVASES[tier]
     canvases = [(side, side), *(each for long, short in oblong for each in ((long, short), (short, long)))]
     return min(canvases, key=lambda canvas: abs(canvas[1] / canvas[0] - height / width))
-
-
-def action_caption(
-    instruction: str, view_point: ViewPoint, frames: int, fps: float, canvas: tuple[int, int]
-) -> str:
-    text, seconds, (width, height) = instruction.strip(), frames / fps, canvas
-    text += "." if text and text[-1] not in ".!?" else ""
-    ratio = min(ASPECT_RATIOS, key=lambda each: abs(each[0] / each[1] - width / height))
-    caption = {
-        "cinematography": {"framing": f"This video {FRAMINGS[view_point]}."},
-        "actions": [{"time": "0:00-{}:{:02}".format(*divmod(round(seconds), 60)), "description": text}],
-        "duration": f"{int(seconds)}s",
-        "fps": float(fps),
-        "resolution": {"H": height, "W": width},
-        "aspect_ratio": "{},{}".format(*ratio),
-    }
-    return json.dumps(caption)

@@ -106,13 +106,14 @@ class Dit(Node):
         num_inference_steps: int,
         flow_shift: float | None = None,
         karras: bool | None = None,
+        even: bool = False,
         done: int = 0,
         history: Tensor | None = None,
         caches_steps: bool = False,
     ) -> None:
         """Begin an output, or go on with one from what its `done`-th `denoise` returned on any mesh."""
         sequence: SequenceShard = state["inputs"].sequence
-        scheduler = self._schedule(num_inference_steps, flow_shift, karras)
+        scheduler = self._schedule(num_inference_steps, flow_shift, karras, even)
         kind = FlowEuler if self.architecture.pipeline.distilled_sigmas else UniPC
         state["sampler"] = sampler = kind(scheduler, sequence, seed)
         state["times"] = self.transformer.embed_timesteps(scheduler.timesteps)
@@ -222,12 +223,15 @@ class Dit(Node):
     def _check_scheduler(self) -> None:
         """diffusers validates its config only on use, so use it once before the weights load."""
         try:
-            scheduler, x = self._schedule(2, None, None), torch.zeros(1, 1)
+            scheduler, x = self._schedule(2, None, None, even=False), torch.zeros(1, 1)
             scheduler.step(x, scheduler.timesteps[0], x)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise ConfigError(f"checkpoint: scheduler_config.json cannot be served: {error}") from None
 
-    def _schedule(self, num_inference_steps: int, flow_shift: float | None, karras: bool | None) -> Any:
+    def _schedule(
+        self, num_inference_steps: int, flow_shift: float | None, karras: bool | None, even: bool
+    ) -> Any:
+        """`even` spaces the sigmas evenly before their shift, whatever the checkpoint says."""
         config = dict(self.scheduler_config)
         if fixed := self.architecture.pipeline.distilled_sigmas:
             euler: Any = FlowMatchEulerDiscreteScheduler.from_config(config)
@@ -237,11 +241,11 @@ class Dit(Node):
             config["flow_shift"] = flow_shift
         if karras is not None:
             config["use_karras_sigmas"] = karras
-        if karras:
+        if karras or flow_shift:
             config |= {"use_exponential_sigmas": False, "use_beta_sigmas": False}
         scheduler: Any = UniPCMultistepScheduler.from_config(config)
         sigmas = None
-        if self.architecture.pipeline.use_native_flow_schedule:
+        if even or self.architecture.pipeline.use_native_flow_schedule:
             sigmas = np.linspace(
                 1 - 1 / scheduler.config.num_train_timesteps, 0, num_inference_steps, endpoint=False
             )

@@ -4,18 +4,29 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from mstar.models.cosmos3 import droid
 from mstar.models.diffusion.clip import BadClip, read_frames
 from mstar.models.diffusion.colours import by_its_tags
-from mstar.models.diffusion.fitting import FITTINGS
+from mstar.models.diffusion.fitting import contain, cover, levels, place, stretch
 from mstar.models.diffusion.picture_decoder import open_picture
 from mstar.models.diffusion.upload_check import Reading
 from mstar.models.diffusion.wan.encoding import ClipEncoder
 from mstar.models.diffusion.wan.half import HalfVae
 from mstar.models.model import Refused
 from mstar.models.node import Node, NodeContext, RequestState, step
+
+
+def fit_for_droid(image: Image.Image, width: int, height: int) -> Tensor:
+    """As NVIDIA's server does: with no antialiasing, and rounded down."""
+    resized = F.interpolate(levels(image)[None], droid.PICTURE[::-1], mode="bilinear")[0].floor()
+    return place(resized / 127.5 - 1, width, height)
+
+
+FITTINGS = {"cover": cover, "stretch": stretch, "contain": contain, "droid": fit_for_droid}
 
 
 class VaeEncoder(Node):

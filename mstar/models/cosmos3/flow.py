@@ -14,6 +14,7 @@ from mstar.layers.compile_cache import prepare_cache
 from mstar.layers.toolchain import check_toolchain
 from mstar.mesh import Layout
 from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
+from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.architecture import (
     SIZE_MULTIPLE,
     SMALL_FILES,
@@ -26,6 +27,7 @@ from mstar.models.cosmos3.architecture import (
     read_vae,
     weight_sets,
 )
+from mstar.models.cosmos3.defaults import Defaults
 from mstar.models.cosmos3.footprint import sound_decoder_bytes, transformer_bytes
 from mstar.models.cosmos3.generate import Generator
 from mstar.models.cosmos3.guardrail.preflight import prepare_checker
@@ -41,7 +43,6 @@ from mstar.models.cosmos3.options import (
 )
 from mstar.models.cosmos3.outputs import notice_of
 from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
-from mstar.models.cosmos3.settings import default_settings
 from mstar.models.cosmos3.workload import Cosmos3Workload
 from mstar.models.diffusion.wan.footprint import decoder_bytes, encoder_bytes
 from mstar.models.heads import check_meshes
@@ -61,7 +62,6 @@ class Cosmos3(Model[Job]):
     optional_nodes = frozenset({"vae_encoder", "audio_decoder"})
     modalities = frozenset({"image", "video", "audio", "action"})
     joint_modalities = frozenset({"video", "audio", "action"})
-    default_domain: ClassVar[str | None] = None
     default_checkpoint: ClassVar[str | None] = "nvidia/Cosmos3-Nano"
     small_files = SMALL_FILES
 
@@ -70,7 +70,8 @@ class Cosmos3(Model[Job]):
         self._layout = Layout.of(config)
         self._options = Options.of(config.model_kwargs)
         self._options.check_unused(config, self.default_checkpoint)
-        self._defaults = default_settings(with_mstar_defaults(config), self.default_domain)
+        is_droid = droid.is_named_by(f"{self.default_checkpoint} {config.checkpoint}")
+        self._defaults = Defaults(with_mstar_defaults(config), is_droid=is_droid)
         self._sound_node = "audio_decoder" if "audio_decoder" in self._layout.nodes else "vae_decoder"
         self._decoding_turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -251,7 +252,6 @@ class Cosmos3Super(Cosmos3):
 
 class Cosmos3Droid(Cosmos3):
     default_checkpoint = "nvidia/Cosmos3-Nano-Policy-DROID"
-    default_domain = "droid_lerobot"
 
 
 class Cosmos3Tiny(Cosmos3):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mstar.models.cosmos3.actions import DOMAINS
+from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.guardrail.verdict import refuse_unless_allowed
 from mstar.models.cosmos3.job import Job
@@ -90,12 +90,13 @@ class Generator:
 
     async def _prepare(self) -> None:
         job, settings, actions = self._job, self._settings, None
-        if settings.action_mode and settings.domain_name:
+        if settings.action_mode:
             actions = {
-                "domain": DOMAINS[settings.domain_name].id,
+                "domain": settings.domain,
                 "steps": settings.action_chunk_size,
                 "width": settings.raw_action_dim,
                 "given": settings.action,
+                "state": settings.robot_state and droid.flip_gripper(settings.robot_state),
             }
         await self._session.call(
             "dit",
@@ -123,6 +124,7 @@ class Generator:
             num_inference_steps=steps,
             flow_shift=settings.flow_shift,
             karras=settings.use_karras_sigmas,
+            even=settings.recipe == "nvidia" and not settings.use_karras_sigmas,
             done=at.steps_done,
             history=at.history,
             caches_steps=self._job.caches_steps,

@@ -9,19 +9,11 @@ from msgspec import convert
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.models.cosmos3 import modes
 from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.defaults import SIZE_FIELDS, Defaults, kind_of
 from mstar.models.cosmos3.job import Job, Source
 from mstar.models.cosmos3.modes import refuse
 from mstar.models.cosmos3.params import LEAST_FPS, MOST_FPS, Params, merge_extras
-from mstar.models.cosmos3.settings import (
-    Settings,
-    check_limits,
-    has_default_fps,
-    has_default_video_size,
-    kind_of,
-    names_size,
-    resolve,
-    with_size_of,
-)
+from mstar.models.cosmos3.settings import Settings, check_limits, names_size, resolve, with_size_of
 from mstar.models.diffusion.picture import check_can_cover
 from mstar.models.diffusion.upload_check import Reading, check_clip, check_picture, rate_of_clip, reading_of
 from mstar.models.diffusion.uploads import Upload, take_upload
@@ -40,7 +32,7 @@ class Intake:
         model: Model[Job],
         architecture: Architecture,
         prompts: "PromptEncoder",
-        defaults: Mapping[str, Settings],
+        defaults: Defaults,
         *,
         nodes: Collection[str],
         why_silent: str | None,
@@ -50,7 +42,6 @@ class Intake:
         self._config: DeploymentConfig = model.config
         self._architecture, self._prompts, self._defaults = architecture, prompts, defaults
         self._nodes, self._why_silent, self._has_guardrail = nodes, why_silent, has_guardrail
-        self._has_default_size = has_default_video_size(model.config)
         try:
             self._check_defaults()
         except Refused as refusal:
@@ -60,13 +51,16 @@ class Intake:
         """What is cheap is checked first, and the file last, but for a clip's rate."""
         fields, limits, modalities = merge_extras(request.params), self._config.limits, request.modalities
         upload = take_upload(fields, request.files)
-        params = self._with_rate_of(upload, Params.parse(fields), modalities)
-        settings = resolve(modalities, params, self._defaults)
+        params = Params.parse(fields, has_actions="action" in modalities)
+        kind = kind_of(modalities, params)
+        params = self._with_rate_of(upload, params, kind)
+        settings = resolve(kind, params, self._defaults.of(kind, params.recipe))
+        modes.check_robot_state(settings, is_droid=self._defaults.is_droid)
         settings = modes.with_schedule(settings, params, self._architecture)
         settings = modes.with_actions(settings, params, modalities, self._architecture)
         settings = modes.with_sound(settings, params, modalities, self._why_silent, limits)
         settings = self._with_guardrail(settings, params)
-        follows_source = bool(upload) and not (names_size(params) or self._has_default_size)
+        follows_source = bool(upload) and not (names_size(params) or self._defaults.names(kind, *SIZE_FIELDS))
         check_limits(settings, limits, of_size=not (settings.action_mode or follows_source))
         modes.check_source(settings, params, upload)
         if not upload and not request.prompt.strip():
@@ -74,7 +68,7 @@ class Intake:
         self._check_text(request.prompt, "prompt")
         self._check_text(settings.negative_prompt, "negative_prompt")
         if upload:
-            settings = self._with_source(settings, upload, follows_source)
+            settings = self._with_source(settings, params, upload, follows_source)
         return self._job_of(request, settings, upload, is_new=True)
 
     def restore(self, request: Request, settings: Mapping[str, Any]) -> Job:
@@ -95,7 +89,7 @@ class Intake:
 
     def _check_defaults(self) -> None:
         """Those that only the checkpoint shows to fail every request that leaves them in force."""
-        for settings in self._defaults.values():
+        for settings in self._defaults:
             if settings.generate_sound and self._why_silent:
                 refuse("generate_sound", f"there is no sound: {self._why_silent}")
             if settings.negative_prompt:
@@ -103,22 +97,26 @@ class Intake:
             if settings.negative_prompt or settings.max_sequence_length:
                 self._tokenize("negative_prompt", settings.negative_prompt, settings, is_limited=True)
 
-    def _with_rate_of(self, upload: Upload | None, params: Params, modalities: Collection[str]) -> Params:
+    def _with_rate_of(self, upload: Upload | None, params: Params, kind: str) -> Params:
         """As with its size, a clip's rate counts unless the request or the operator names one."""
-        is_named = params.fps or has_default_fps(self._config, kind_of(modalities, params))
+        is_named = params.fps or params.robot_state or self._defaults.names(kind, "fps")
         if is_named or not (upload and upload.is_clip):
             return params
         fps = rate_of_clip(upload.data, self._config.limits)
         return params.model_copy(update={"fps": min(max(fps, LEAST_FPS), MOST_FPS)})
 
     def _with_guardrail(self, settings: Settings, params: Params) -> Settings:
-        if params.guardrails is False and self._has_guardrail:
-            modes.refuse_mode("guardrails", "only the operator sets the guardrail, and here it is on")
-        if params.guardrails and not self._has_guardrail:
-            return settings.noting("guardrails has no effect: the guardrail is off on this server")
-        return settings
+        """Neither wish is refused, since NVIDIA's cookbook sends one or the other with every request."""
+        if params.guardrails in (None, self._has_guardrail):
+            return settings
+        state = "on" if self._has_guardrail else "off"
+        return settings.noting(
+            f"the guardrail is {state} on this server, and only its operator can change that"
+        )
 
-    def _with_source(self, settings: Settings, upload: Upload, takes_its_size: bool) -> Settings:
+    def _with_source(
+        self, settings: Settings, params: Params, upload: Upload, takes_its_size: bool
+    ) -> Settings:
         """Decode all that is needed of it, so that a broken one never reaches a rank."""
         limits = self._config.limits
         if "vae_encoder" not in self._nodes:
@@ -130,7 +128,7 @@ class Intake:
         else:
             size = check_picture(upload.data, limits)
         if settings.action_mode:
-            check_limits(settings := modes.with_canvas(settings, size, upload.field), limits)
+            check_limits(settings := modes.with_canvas(settings, params, size, upload.field), limits)
             return settings
         if takes_its_size:
             check_limits(settings := with_size_of(size, settings, limits), limits)
@@ -151,6 +149,7 @@ class Intake:
         source, sound = None, self._architecture.sound
         if upload:
             fitting = "contain" if settings.canvas else "stretch" if upload.is_clip else "cover"
+            fitting = "droid" if settings.robot_state else fitting
             if reading := self._reading_of(settings, upload):
                 reading["max_pixels"] = reading["max_frames"] = UNLIMITED  # it has been checked
             size = settings.canvas or (settings.width, settings.height)

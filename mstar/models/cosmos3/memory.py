@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mstar.config import ConfigError, Limits
@@ -11,11 +11,12 @@ from mstar.models.cosmos3 import modes
 from mstar.models.cosmos3.actions import CANVASES
 from mstar.models.cosmos3.activations import DitShard, sound_bytes
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE, Shapes
+from mstar.models.cosmos3.defaults import Defaults
 from mstar.models.cosmos3.guardrail import footprint as guardrail
 from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.options import NVIDIA_CHECKER
 from mstar.models.cosmos3.params import Params
-from mstar.models.cosmos3.settings import LONGEST_SIDE, Settings
+from mstar.models.cosmos3.settings import LONGEST_SIDE
 from mstar.models.diffusion.wan.activations import decoding_bytes, encoding_bytes
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, frames_in, latent_frames_in
 from mstar.models.diffusion.wan.strips import MOST_STRIPS
@@ -63,7 +64,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
     shapes: Shapes
     checker: str | None
     sound_node: str
-    defaults: Mapping[str, Settings]
+    defaults: Defaults
     limits: Limits
     itemsize: int
     is_on_cpu: bool
@@ -94,7 +95,7 @@ class Cosmos3Memory(MemoryModel[Job, Clip]):
             raise ConfigError(f"--sound: {why}")
         if flags.actions and (why := self.shapes.why_no_actions):
             raise ConfigError(f"--actions: {why}")
-        base = self.defaults["action" if flags.actions else "image" if flags.frames == 1 else "video"]
+        base = self.defaults.of("action" if flags.actions else "image" if flags.frames == 1 else "video")
         usual_size = CANVASES[base.resolution_tier][-1] if flags.actions else (base.width, base.height)
         frames = flags.actions + 1 if flags.actions else params.num_frames or base.num_frames
         is_guided = base.guidance_scale != 1 and not self.shapes.pipeline.distilled_sigmas

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mstar.models.cosmos3.actions import DOMAINS
+from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.job import Job
 from mstar.models.model import Output
 
@@ -17,6 +17,8 @@ def outputs_of(
 ) -> Iterator[Output]:
     settings = job.settings
     shared = {"seed": seed} | notice_of(job, seed)
+    if actions and settings.robot_state:
+        actions = _in_robots_terms(job, actions)
     if job.modality and frames:
         metadata = shared | {"output_format": settings.output_format, "size": settings.size}
         if job.modality == "video":
@@ -40,6 +42,13 @@ def notice_of(job: Job, seed: int) -> dict[str, Any]:
     return {"notice": "; ".join(notices)} if notices else {}
 
 
+def _in_robots_terms(job: Job, actions: bytes) -> bytes:
+    """Without the row of its state, and without the columns that it does not use."""
+    rows = 1 + (job.settings.action_chunk_size or 0)
+    _, *steps = struct.iter_unpack(f"<{len(actions) // 4 // rows}f", actions)
+    return b"".join(struct.pack(f"<{droid.WIDTH}f", *droid.flip_gripper(step)) for step in steps)
+
+
 def _width_of(job: Job, actions: bytes) -> int:
     return len(actions) // 4 // (job.settings.action_chunk_size or 1)
 
@@ -50,5 +59,5 @@ def _described(job: Job, width: int) -> dict[str, Any]:
         "shape": [settings.action_chunk_size, width],
         "dtype": "float32",
         "raw_action_dim": settings.raw_action_dim,
-        "domain_id": DOMAINS[str(settings.domain_name)].id,
+        "domain_id": settings.domain,
     }

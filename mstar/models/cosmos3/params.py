@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
 
 from mstar import bounded_json
 from mstar.config.errors import did_you_mean
+from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.actions import CANVASES, DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.neutral import IGNORED, NEUTRAL, require_neutral
@@ -16,13 +17,14 @@ from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
 from mstar.models.model import Refused
 
 T = TypeVar("T")
+Recipe = Literal["nvidia", "diffusers"]
 
 # Unsupported fields of diffusers, M* and OpenAI. A no-op value (false, 0, empty) is accepted.
 UNSERVED = {
     "sound as an input is not served; set generate_sound to make some": "sound audio",
     "there is no such parameter; send `action`, as rows of numbers": "actions raw_actions",
     "the width is the checkpoint's, and the rate is `fps`": "action_dim action_fps",
-    "name the domain by `domain_name`": "domain_id",
+    "this server reads no path, so send `action`, as rows of numbers": "action_path",
     "there is no such parameter; send `video` as a data URI": "input_video",
     "this server reads no path and fetches no URL, so send `image` as a data URI": "image_path image_url",
     "this server reads no path and fetches no URL, so send `video` as a data URI": "video_path video_url",
@@ -43,6 +45,7 @@ ACTION_FIELDS = (
     "action_chunk_size",
     "raw_action_dim",
     "action",
+    "robot_state",
     "resolution_tier",
     "view_point",
 )
@@ -53,6 +56,7 @@ LEAST_FPS, MOST_FPS = 0.1, 240.0
 SYNONYMS = {
     "steps": "num_inference_steps",
     "num_steps": "num_inference_steps",
+    "shift": "flow_shift",
     "cfg": "guidance_scale",
     "cfg_scale": "guidance_scale",
     "resolution": "size",
@@ -81,6 +85,7 @@ Timestep = Annotated[Number[float], Field(ge=0)]
 class Params(BaseModel):
     """Numbers and booleans may be strings, as they are in a form. None is "not given"."""
 
+    recipe: Recipe | None = None
     size: tuple[int, int] | None = None
     width: Count | None = None
     height: Count | None = None
@@ -105,9 +110,12 @@ class Params(BaseModel):
     sound_duration: Annotated[Number[float], Field(gt=0)] | None = None
     action_mode: Mode | None = None
     domain_name: str | None = None
+    domain_id: Annotated[Number[int], Field(ge=0)] | None = None
     action_chunk_size: Count | None = None
     raw_action_dim: Count | None = None
     action: Several[Several[Number[float]]] | None = None
+    robot_state: Several[Number[float]] | None = None
+    format_prompt_as_json: bool | None = None
     resolution_tier: Number[int] | None = None
     view_point: ViewPoint | None = None
     guardrails: bool | None = None  # it cannot change what the operator has set
@@ -123,28 +131,28 @@ class Params(BaseModel):
 
     @field_validator("size", mode="before")
     @classmethod
-    def _parse_size(cls, size: object) -> tuple[int, int] | None:
+    def _parse_size(cls, size: object, info: ValidationInfo) -> tuple[int, int] | None:
         if size is None or size == "auto":
             return None
         if not (isinstance(size, str) and (match := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", size.strip()))):
             raise ValueError('should be WIDTHxHEIGHT, such as "1280x720"')
         sides = int(match[1]), int(match[2])
-        if any(side == 0 or side % SIZE_MULTIPLE for side in sides):
+        if not info.context and any(side == 0 or side % SIZE_MULTIPLE for side in sides):
             nearest = "x".join(str(_nearest_side(side)) for side in sides)
             raise ValueError(f"should have sides that are multiples of {SIZE_MULTIPLE}, such as {nearest}")
         return sides
 
     @field_validator("width", "height")
     @classmethod
-    def _check_side(cls, side: int | None) -> int | None:
-        if side and side % SIZE_MULTIPLE:
+    def _check_side(cls, side: int | None, info: ValidationInfo) -> int | None:
+        if side and not info.context and side % SIZE_MULTIPLE:
             raise ValueError(f"should be a multiple of {SIZE_MULTIPLE}, such as {_nearest_side(side)}")
         return side
 
     @field_validator("num_frames")
     @classmethod
-    def _check_frames(cls, frames: int | None) -> int | None:
-        if frames and (extra := (frames - 1) % FRAMES_PER_LATENT):
+    def _check_frames(cls, frames: int | None, info: ValidationInfo) -> int | None:
+        if frames and not info.context and (extra := (frames - 1) % FRAMES_PER_LATENT):
             below = frames - extra
             raise ValueError(
                 f"should be {FRAMES_PER_LATENT}k+1, such as {below} or {below + FRAMES_PER_LATENT}"
@@ -164,11 +172,11 @@ class Params(BaseModel):
     @classmethod
     def _check_interval(cls, interval: tuple[float, float] | None) -> tuple[float, float] | None:
         # Read as timesteps, a pair of fractions would silently turn guidance off.
-        if interval and (interval[0] > interval[1] or 0 < interval[1] <= 1):
+        if interval and (interval[0] > min(interval[1], 1000) or 0 < interval[1] <= 1):
             raise ValueError("should be [low, high] in timesteps from 0 to 1000, such as [400, 1000]")
         return interval
 
-    @field_validator("condition_frame_indexes_vision", "action", mode="before")
+    @field_validator("condition_frame_indexes_vision", "action", "robot_state", mode="before")
     @classmethod
     def _parse_list(cls, value: object) -> object:
         if not isinstance(value, str):
@@ -185,11 +193,20 @@ class Params(BaseModel):
             raise ValueError("should have numbers that fit float32")
         return rows
 
+    @field_validator("robot_state")
+    @classmethod
+    def _check_state(cls, state: tuple[float, ...] | None) -> object:
+        if state is not None and (len(state) != droid.WIDTH or max(map(abs, state)) > LARGEST_FLOAT32):
+            raise ValueError("should be 8 numbers: the positions of 7 joints and of the gripper")
+        return state
+
     @field_validator("domain_name")
     @classmethod
     def _check_domain(cls, name: str | None) -> str | None:
         if name is not None and name not in DOMAINS:
-            raise ValueError(f"should be one of the domains {', '.join(DOMAINS)}")
+            raise ValueError(
+                f"should be left out for domain_id, or be one of the domains {', '.join(DOMAINS)}"
+            )
         return name
 
     @field_validator("resolution_tier")
@@ -200,14 +217,16 @@ class Params(BaseModel):
         return tier
 
     @classmethod
-    def parse(cls, fields: Mapping[str, Any]) -> "Params":
+    def parse(cls, fields: Mapping[str, Any], *, has_actions: bool = False) -> "Params":
         """Raises `Refused`, with the field as its `param` and as the first word of its message."""
-        fields = _in_our_words(fields)
+        has_actions = has_actions or is_set(fields.get("action_mode"))
+        fields = _in_our_words(fields, has_actions)
         for name, value in fields.items():
             if name not in cls.model_fields:
                 _check_unknown(name, value)
         try:
-            return cls.model_validate(fields)
+            # With actions the size is the input's own and the frames are the chunk's, so any will do.
+            return cls.model_validate(fields, context=has_actions)
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
@@ -240,11 +259,18 @@ def merge_extras(fields: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _in_our_words(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _in_our_words(fields: Mapping[str, Any], has_actions: bool) -> dict[str, Any]:
     """Clients that fill in every field send false, 0 or nothing for the modes that they do not use."""
     idle = ["action_mode", "sound_duration", "condition_video_keep", *SOUND_ALIASES]
     idle += [] if is_set(fields.get("action_mode")) else ACTION_FIELDS
     ours = {name: value for name, value in fields.items() if name not in idle or is_set(value)}
+    if (tier := ours.pop("image_size", None)) and has_actions:  # NVIDIA's name
+        if str(ours.setdefault("resolution_tier", tier)) != str(tier):
+            raise Refused("image_size: it is another name for resolution_tier; give only one", "image_size")
+    elif is_set(tier):
+        raise Refused(
+            "image_size: it needs action_mode; set the size of anything else with size", "image_size"
+        )
     for name in ("generate_sound", "condition_frame_indexes_vision"):
         if ours.get(name) in ("", {}) or (name in CLIP_FIELDS and ours.get(name) is False):
             del ours[name]

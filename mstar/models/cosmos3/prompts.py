@@ -1,4 +1,4 @@
-"""Prompt templates and tokenization, as in the model's training.
+"""The chat template and tokenization, as in the model's training.
 
 It uses `tokenizers` and jinja2 directly: importing transformers would add a second to every start.
 """
@@ -12,27 +12,12 @@ from tokenizers import Tokenizer
 
 from mstar.config import ConfigError
 from mstar.models.checkpoint import read_json
-from mstar.models.cosmos3.actions import action_caption
+from mstar.models.cosmos3.captions import caption
 from mstar.models.cosmos3.settings import Settings
 
 # "give" is as the model saw it in training.
 SYSTEM_PROMPT = "You are a helpful assistant who will generate {medium}s from a give prompt."
 START_OF_GENERATION = "<|vision_start|>"
-
-
-def caption(prompt: str, settings: Settings, *, negative: bool) -> str:
-    """The prompt, then sentences that state the length and the size. A negative prompt denies them."""
-    if settings.canvas:
-        shot = settings.view_point, settings.num_frames, settings.fps, settings.canvas
-        return prompt if negative else action_caption(prompt, *shot)
-    verb = "is not" if negative else "is"
-    facts = []
-    if settings.use_duration_template and settings.num_frames > 1:
-        seconds = settings.num_frames / settings.fps
-        facts.append(f"The video {verb} {seconds:.1f} seconds long and {verb} of {settings.fps:.0f} FPS")
-    if settings.use_resolution_template:
-        facts.append(f"This {_medium(settings)} {verb} of {settings.height}x{settings.width} resolution")
-    return ". ".join(filter(None, [prompt.rstrip("."), *facts])) + "." if facts else prompt
 
 
 class PromptEncoder:
@@ -77,7 +62,7 @@ class PromptEncoder:
         messages = [{"role": "user", "content": text}]
         use_system_prompt = settings.use_system_prompt
         if self._default_use_system_prompt if use_system_prompt is None else use_system_prompt:
-            messages.insert(0, {"role": "system", "content": SYSTEM_PROMPT.format(medium=_medium(settings))})
+            messages.insert(0, {"role": "system", "content": SYSTEM_PROMPT.format(medium=settings.medium)})
         chat = self._template.render(
             messages=messages, add_generation_prompt=True, add_vision_id=False, **self._named
         )
@@ -103,7 +88,3 @@ def _load_tokenizer(folder: Path) -> Tokenizer:
 
     tokenizer: Tokenizer = Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer
     return tokenizer
-
-
-def _medium(settings: Settings) -> str:
-    return "image" if settings.num_frames == 1 else "video"

@@ -81,7 +81,10 @@ class Sound(Segment):
 
 
 class Actions(Segment):
-    """[steps, the model's width], of which a domain uses the first `width`. Step i leads to frame i + 1."""
+    """[steps, the model's width], of which a domain uses the first `width`. Step i leads to frame i + 1.
+
+    The steps may be `given`. A robot's `state` is a further given row before them, at frame 0.
+    """
 
     name = "action"
 
@@ -93,12 +96,13 @@ class Actions(Segment):
         steps: int,
         width: int,
         given: Sequence[Sequence[float]] | None,
+        state: Sequence[float] | None = None,
     ) -> None:
         assert config.action_dim
-        self.domain, self.tokens, self.features = domain, steps, config.action_dim
-        self.shape = steps, self.features
-        self._times = _times(config, steps, fps, FRAMES_PER_LATENT, first=1)
-        self._width, self._given = width, given
+        self.domain, self.tokens, self.features = domain, steps + bool(state), config.action_dim
+        self.shape = self.tokens, self.features
+        self._times = _times(config, self.tokens, fps, FRAMES_PER_LATENT, first=0 if state else 1)
+        self._width, self._given = width, [state] if state else given or []
 
     def to_tokens(self, latents: Tensor) -> Tensor:
         return latents
@@ -110,10 +114,12 @@ class Actions(Segment):
         return F.pad(self._times[:, None], (0, 2))
 
     def mask(self) -> Tensor:
-        return (torch.arange(self.features) < (0 if self._given else self._width)).expand(self.shape)
+        is_denoised = torch.arange(self.tokens)[:, None] >= len(self._given)
+        return is_denoised & (torch.arange(self.features) < self._width)
 
     def condition(self, noise: Tensor) -> Tensor:
-        used = torch.tensor(self._given, dtype=noise.dtype) if self._given else noise[:, : self._width]
+        given = torch.tensor(self._given, dtype=noise.dtype).view(-1, self._width)
+        used = torch.cat([given, noise[len(given) :, : self._width]])
         return F.pad(used, (0, self.features - self._width))
 
 

@@ -1,14 +1,12 @@
 """`Settings`: a request's `Params` with the defaults filled in, checked against the deployment's limits."""
 
 import math
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from mstar.config import ConfigError, DeploymentConfig, Limits
-from mstar.models.cosmos3.actions import Mode, ViewPoint
+from mstar.config import Limits
+from mstar.models.cosmos3.actions import DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
-from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params, is_set
+from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params, Recipe
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, frames_in, latent_frames_in
 from mstar.models.model import Refused
 
@@ -36,6 +34,8 @@ SAME_NAME = {
     "generate_sound",
     "sound_duration",
     "action_mode",
+    "domain_id",
+    "format_prompt_as_json",
     *CLIP_FIELDS,
     *ACTION_FIELDS,
 }
@@ -43,11 +43,12 @@ SAME_NAME = {
 
 @dataclass(frozen=True)
 class Settings:
-    """None leaves the choice to the checkpoint."""
+    """None leaves the choice to the checkpoint. A stored job that lacks a field means its default here."""
 
     output_format: str
     num_frames: int
     seconds: float | None = None  # set if the request gave its length in seconds
+    recipe: Recipe = "diffusers"
     width: int = 1024
     height: int = 1024
     n: int = 1
@@ -71,9 +72,12 @@ class Settings:
     sound_duration: float | None = None
     action_mode: Mode | None = None
     domain_name: str | None = None
+    domain_id: int | None = None
     action_chunk_size: int | None = None
     raw_action_dim: int | None = None
     action: tuple[tuple[float, ...], ...] | None = None
+    robot_state: tuple[float, ...] | None = None  # set for the DROID policy alone
+    format_prompt_as_json: bool = True
     resolution_tier: int = 480
     view_point: ViewPoint = "ego_view"
     canvas: tuple[int, int] | None = None  # with actions, the size at which the source is encoded
@@ -87,6 +91,14 @@ class Settings:
         return f"{self.width}x{self.height}"
 
     @property
+    def medium(self) -> str:
+        return "image" if self.num_frames == 1 else "video"
+
+    @property
+    def domain(self) -> int:
+        return DOMAINS[str(self.domain_name)].id if self.domain_id is None else self.domain_id
+
+    @property
     def latent_frames(self) -> int:
         return latent_frames_in(self.num_frames)
 
@@ -96,66 +108,8 @@ class Settings:
         return frames_in(self.latent_frames)
 
 
-KINDS = {
-    "image": Settings("png", 1),
-    "video": Settings("mp4", 17),
-    "action": Settings("mp4", 17, action_mode="policy"),
-}
-# What a default at the top of `request_defaults` does not touch.
-UNFIT = {
-    "image": {"num_frames", "seconds", "generate_sound", "sound_duration"},
-    "video": {"n"},
-    "action": {"n", "generate_sound"},
-}
-
-
-def default_settings(config: DeploymentConfig, domain_name: str | None = None) -> dict[str, Settings]:
-    """For each kind of request, what one with no fields gets."""
-    shared = {name: value for name, value in config.request_defaults.items() if name not in KINDS}
-    defaults, section = {}, ""
-    try:
-        common = _parse_defaults(shared)
-        _check_defaults(common, config.limits)
-        for kind, base in KINDS.items():
-            section, own = f"{kind}.", config.request_defaults.get(kind) or {}
-            if not isinstance(own, dict):
-                raise ConfigError(f"request_defaults.{kind}: it holds the defaults of one kind, as a mapping")
-            params, formats = _parse_defaults(own, kind), FORMATS.get(kind, FORMATS["video"])
-            unfit = UNFIT[kind] | (set() if common.output_format in formats else {"output_format"})
-            settings = _apply(
-                common.model_copy(update=dict.fromkeys(unfit)), replace(base, domain_name=domain_name)
-            )
-            defaults[kind] = _checked(kind, params, settings)
-            _check_defaults(params, config.limits)
-    except Refused as refusal:
-        raise ConfigError(f"request_defaults.{section}{refusal.message}") from None
-    return defaults
-
-
-def _parse_defaults(fields: Mapping[str, Any], kind: str | None = None) -> Params:
-    for name in ("prompt", "seed", "image", "video", "action", "model"):
-        if name in fields:
-            raise Refused(f"{name}: it belongs to each request and has no default; remove it")
-    if kind != "action" and is_set(fields.get("action_mode")):
-        raise Refused("action_mode: its default goes under request_defaults.action")
-    return Params.parse(fields)
-
-
-def _check_defaults(params: Params, limits: Limits) -> None:
-    """Only the operator's must fit the limits. If built-in ones do not, requests ask for less."""
-    check_limits(_apply(params, Settings("mp4", 1, width=1, height=1, num_inference_steps=1)), limits)
-
-
 def names_size(params: Params) -> bool:
     return bool(params.size or params.width or params.height)
-
-
-def has_default_video_size(config: DeploymentConfig) -> bool:
-    """For defaults that `default_settings` has passed."""
-    shared = {name: value for name, value in config.request_defaults.items() if name not in KINDS}
-    return any(
-        names_size(Params.parse(each)) for each in (shared, config.request_defaults.get("video") or {})
-    )
 
 
 def with_size_of(source: tuple[int, int], settings: Settings, limits: Limits) -> Settings:
@@ -173,25 +127,11 @@ def with_size_of(source: tuple[int, int], settings: Settings, limits: Limits) ->
     return replace(settings, width=width, height=height)
 
 
-def kind_of(modalities: Collection[str], params: Params) -> str:
-    has_actions = params.action_mode or "action" in modalities
-    return "image" if "image" in modalities else "action" if has_actions else "video"
-
-
-def has_default_fps(config: DeploymentConfig, kind: str) -> bool:
-    return any(each.get("fps") for each in (config.request_defaults, config.request_defaults.get(kind) or {}))
-
-
-def resolve(modalities: Collection[str], params: Params, defaults: Mapping[str, Settings]) -> Settings:
-    kind = kind_of(modalities, params)
-    return _checked(kind, params, defaults[kind])
-
-
-def _checked(kind: str, params: Params, base: Settings) -> Settings:
+def resolve(kind: str, params: Params, base: Settings) -> Settings:
     if kind == "image" and (params.seconds or (params.num_frames or 1) > 1):
         name = "seconds" if params.seconds else "num_frames"
         raise Refused(f"{name}: an image has one frame, so ask for a video", name)
-    settings, medium = _apply(params, base), "image" if kind == "image" else "video"
+    settings, medium = apply(params, base), "image" if kind == "image" else "video"
     if settings.output_format not in FORMATS[medium]:
         formats = " or ".join(FORMATS[medium])
         raise Refused(
@@ -202,13 +142,21 @@ def _checked(kind: str, params: Params, base: Settings) -> Settings:
     return settings
 
 
-def _apply(params: Params, base: Settings) -> Settings:
+def apply(params: Params, base: Settings) -> Settings:
     width, height = params.size or (params.width or base.width, params.height or base.height)
     if (params.width or width, params.height or height) != (width, height):
         raise Refused(f"size: {width}x{height} contradicts width and height; give one or the other", "size")
     settings = replace(
         base, width=width, height=height, **params.model_dump(include=SAME_NAME, exclude_none=True)
     )
+    if params.flow_shift and params.use_karras_sigmas:
+        raise Refused(
+            "flow_shift: Karras sigmas have no shift; leave it or use_karras_sigmas out", "flow_shift"
+        )
+    if params.flow_shift or params.use_karras_sigmas:  # each takes the other's place
+        settings = replace(settings, flow_shift=params.flow_shift, use_karras_sigmas=not params.flow_shift)
+    if params.domain_name or params.domain_id is not None:
+        settings = replace(settings, domain_name=params.domain_name, domain_id=params.domain_id)
     seconds = params.seconds or (None if params.num_frames else base.seconds)
     frames = params.num_frames or base.num_frames
     if seconds:

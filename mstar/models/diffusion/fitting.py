@@ -12,27 +12,29 @@ from mstar.models.diffusion.picture import contained_size, covering_size, trimme
 def cover(image: Image.Image, width: int, height: int) -> Tensor:
     """Resized to cover the frame, and cut to its centre."""
     wide, high = covering_size(image.size, width, height)
-    pixels = F.interpolate(_levels(image)[None], (high, wide), mode="bilinear", antialias=True)[0]
+    pixels = F.interpolate(levels(image)[None], (high, wide), mode="bilinear", antialias=True)[0]
     pixels = pixels.narrow(1, round((high - height) / 2), height).narrow(2, round((wide - width) / 2), width)
     return pixels.round().clamp_(0, 255) / 127.5 - 1
 
 
 def stretch(image: Image.Image, width: int, height: int) -> Tensor:
-    return _levels(image.resize((width, height), Image.Resampling.BILINEAR)) / 255 * 2 - 1
+    return levels(image.resize((width, height), Image.Resampling.BILINEAR)) / 255 * 2 - 1
 
 
 def contain(image: Image.Image, width: int, height: int) -> Tensor:
+    """Squeezed to whole latents first, as in diffusers."""
+    return place(stretch(image, *trimmed_size(image.size)), width, height)
+
+
+def place(pixels: Tensor, width: int, height: int) -> Tensor:
     """Whole, never enlarged, and in the top left corner. The rest mirrors it, or repeats its edge."""
-    wide, high = contained_size(image.size, width, height)
-    pixels = stretch(image, *trimmed_size(image.size))[None]
+    wide, high = contained_size((pixels.size(2), pixels.size(1)), width, height)
+    pixels = pixels[None]
     if pixels.shape[2:] != (high, wide):
         pixels = F.interpolate(pixels, (high, wide), mode="bicubic", antialias=True)
     can_mirror = width < 2 * wide and height < 2 * high
     return F.pad(pixels, (0, width - wide, 0, height - high), "reflect" if can_mirror else "replicate")[0]
 
 
-def _levels(image: Image.Image) -> Tensor:
+def levels(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).movedim(-1, 0).float()
-
-
-FITTINGS = {each.__name__: each for each in (cover, stretch, contain)}

@@ -26,6 +26,6 @@ def trimmed_size(source: tuple[int, int]) -> tuple[int, int]:
 
 def contained_size(source: tuple[int, int], width: int, height: int) -> tuple[int, int]:
     """The largest size with about the aspect ratio of `source` that is within both it and the frame."""
-    wide, high = trimmed_size(source)
+    wide, high = source
     scale = min(width / wide, height / high, 1)
     return max(1, int(scale * wide + 0.5)), max(1, int(scale * high + 0.5))

@@ -70,6 +70,24 @@ def variant(name="plain", **fields):
         (PICTURE, ROLL_OUT | {"action": [[1e39] * 10]}, "action", "float32"),
         (PICTURE, ROLL_OUT | {"action": [0.5] * 10}, "action", "a row of numbers"),
         (PICTURE, ROLL_OUT | {"action": [[0] * 10], "outputs": "action"}, "action_mode", "gives no actions"),
+        (PICTURE, ROLL_OUT | {"action": [[0] * 10], "num_frames": 5, "recipe": "nvidia"}, "action", "1 rows"),
+        (PICTURE, ROLL_OUT | {"action_path": "/data/a.json"}, "action_path", "reads no path"),
+        (PICTURE, POLICY | {"size": "1280x720"}, "size", "here to 96x64"),
+        (PICTURE, POLICY | {"domain_id": 1}, "domain_id", "pusht is domain 4"),
+        (
+            PICTURE,
+            {"action_mode": "policy", "domain_id": 31},
+            "raw_action_dim",
+            "domain 31 has no usual width",
+        ),
+        (PICTURE, {"action_mode": "policy", "domain_id": 32, "raw_action_dim": 2}, "domain_id", "32 domains"),
+        (PICTURE, POLICY | {"robot_state": [0] * 8}, "robot_state", "model: cosmos3_droid"),
+        (PICTURE, POLICY | {"use_duration_template": False}, "use_duration_template", "recipe diffusers"),
+        (PICTURE, POLICY | {"image_size": 256, "resolution_tier": 480}, "image_size", "only one"),
+        ((), {"image_size": 256}, "image_size", "needs action_mode"),
+        ((), {"recipe": "best"}, "recipe", "'nvidia' or 'diffusers'"),
+        ((), {"flow_shift": 5, "use_karras_sigmas": True}, "flow_shift", "Karras sigmas have no shift"),
+        ((), {"guidance_interval": [2000, 3000]}, "guidance_interval", "from 0 to 1000"),
         ((), {"extra_params": "[1]"}, "extra_params", "JSON object"),
         ((), {"extra_args": {"seed": 1}}, "extra_args", "send seed beside it"),
         ((), {"extra_params": {"depth": True}}, "depth", "transfer with control videos is not served"),
@@ -94,12 +112,6 @@ def test_a_refusal_names_its_field_and_its_cause(model, files, params, param, ca
         ("distilled", {}, POLICY, "distilled"),
         ("distilled", {}, {"num_inference_steps": 35}, "runs 4 steps"),
         ("distilled", {}, {"guidance_scale": 6}, "without guidance"),
-        (
-            "plain",
-            {"guardrail_checker": "test.support.cosmos3:Checker"},
-            {"guardrails": False},
-            "only the operator",
-        ),
     ],
 )
 def test_a_mode_that_the_deployment_lacks_is_named(checkpoint, kwargs, params, cause):
@@ -179,6 +191,7 @@ def test_each_kind_has_its_own_defaults():
         ({"video": {"steps": 9}}, "request_defaults.video.steps: .*num_inference_steps"),
         ({"video": {"num_inference_steps": 999}}, "request_defaults.video.num_inference_steps: .*max_steps"),
         ({"image": "fox.png"}, "request_defaults.image: .*mapping"),
+        ({"action": {"size": "64x64"}}, "request_defaults.action.size: the input and resolution_tier"),
         ({"action_mode": "policy"}, "under request_defaults.action"),
     ],
 )
@@ -187,8 +200,42 @@ def test_a_bad_default_is_named(defaults, cause):
         variant(request_defaults=defaults)
 
 
-def test_the_droid_model_knows_its_robot():
-    assert accept(variant(model="cosmos3_droid"), PICTURE, "action").settings.domain_name == "droid_lerobot"
+def test_a_request_to_turn_the_guardrail_off_runs_with_it_and_says_so():
+    model = variant(model_kwargs={"guardrail_checker": "test.support.cosmos3:Checker"})
+    assert "the guardrail is on" in model.describe(accept(model, guardrails=False))["notice"]
+
+
+@pytest.mark.parametrize(
+    ("params", "domain", "width"),
+    [
+        ({"domain_id": 31, "raw_action_dim": 5}, 31, 5),
+        ({"domain_id": 8}, 8, 10),
+        ({"domain_id": 8, "domain_name": "droid_lerobot", "raw_action_dim": 7}, 8, 7),
+        ({"domain_id": "0", "action_mode": "forward_dynamics", "action": [[0] * 3]}, 0, 3),
+    ],
+)
+def test_domain_id_names_any_domain_over_the_default_one(params, domain, width):
+    model = variant(request_defaults={"domain_name": "av"})
+    settings = accept(model, PICTURE, **{"action_mode": "policy"} | params).settings
+    assert (settings.domain, settings.raw_action_dim) == (domain, width)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"size": "101x75"},
+        {"size": "96x64"},
+        {"num_frames": 16, "action_chunk_size": 16},
+        {"image_size": "480"},
+    ],
+)
+def test_other_ways_to_say_the_same_of_actions_change_nothing(model, params):
+    assert accept(model, PICTURE, **POLICY | params) == accept(model, PICTURE, **POLICY)
+
+
+def test_the_default_length_of_actions_sets_their_chunk():
+    model = variant(request_defaults={"num_frames": 5, "action": {"num_frames": 9}})
+    assert accept(model, PICTURE, **POLICY).settings.action_chunk_size == 8
 
 
 def test_actions_alone_are_cheap_enough_to_overtake_a_video_of_their_own_size(model):

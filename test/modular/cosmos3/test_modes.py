@@ -10,6 +10,8 @@ from diffusers.pipelines.cosmos import pipeline_cosmos3_omni as theirs
 from diffusers.video_processor import VideoProcessor
 
 from mstar.models.cosmos3 import actions
+from mstar.models.cosmos3.captions import caption
+from mstar.models.cosmos3.settings import Settings
 from mstar.models.diffusion.fitting import contain
 from test.support import clips, cosmos3, modes
 from test.support.cosmos3_ranks import OneRank
@@ -63,8 +65,9 @@ def test_actions_alone_decode_no_video(one_rank):
 
 
 def test_the_tables_are_the_references():
-    assert {name: each.id for name, each in actions.DOMAINS.items()} == theirs._EMBODIMENT_TO_DOMAIN_ID
-    widths = {name: each.width for name, each in actions.DOMAINS.items() if each.width}
+    domains = {name: actions.DOMAINS[name] for name in theirs._EMBODIMENT_TO_DOMAIN_ID}
+    assert {name: each.id for name, each in domains.items()} == theirs._EMBODIMENT_TO_DOMAIN_ID
+    widths = {name: each.width for name, each in domains.items() if each.width}
     assert widths == theirs._EMBODIMENT_TO_RAW_ACTION_DIM
     for tier, bins in theirs._ACTION_RESOLUTION_BINS.items():
         for height in range(16, 2000, 16):
@@ -79,7 +82,8 @@ def test_the_tables_are_the_references():
 def test_the_caption_is_the_references(view_point, text, frames, fps):
     shot = {"view_point": view_point, "num_frames": frames, "fps": fps, "height": 736, "width": 544}
     expected = theirs.Cosmos3OmniPipeline._build_action_json_prompt(text, **shot)
-    assert actions.action_caption(text, view_point, frames, fps, (544, 736)) == expected
+    settings = Settings("mp4", frames, fps=fps, view_point=view_point, canvas=(544, 736))
+    assert caption(text, settings, negative=False) == expected
 
 
 @pytest.mark.parametrize("size", [(641, 363), (200, 500), (250, 170), (33, 20)])

@@ -94,9 +94,9 @@ def test_a_schedule_whose_first_timesteps_are_equal_runs_to_its_end(one_rank):
     assert frames(one_rank, size="32x32", num_frames=1, **steep).std() > 20
 
 
-def test_an_idle_flow_shift_is_pointed_out(one_rank):
-    [session] = one_rank.run(video("a kite", flow_shift=5, use_karras_sigmas=True, **CLIP))
-    assert "use_karras_sigmas" in session.outputs[0].metadata["notice"]
+def test_the_operators_flow_shift_takes_effect_as_a_requests_does(one_rank, tmp_path):
+    shifted = OneRank(deployment(checkpoint(), request_defaults={"flow_shift": 5}), tmp_path)
+    np.testing.assert_array_equal(frames(shifted), frames(one_rank, flow_shift=5))
 
 
 def test_latents_that_overflow_are_refused_and_not_drawn_flat(one_rank, monkeypatch):

@@ -50,7 +50,10 @@ def test_a_default_that_would_fail_every_request_stops_the_start(defaults):
 
 
 def test_a_default_seed_of_minus_one_is_taken():
-    assert open_model(deployment(checkpoint(), request_defaults={"seed": -1})).config.request_defaults == {}
+    assert (
+        "seed"
+        not in open_model(deployment(checkpoint(), request_defaults={"seed": -1})).config.request_defaults
+    )
 
 
 def test_m_stars_keys_get_one_notice():
