@@ -54,6 +54,13 @@ groups:
         labels: {severity: page}
         annotations: {summary: "{{ $labels.instance }} claims no job: {{ $labels.reason }}. /health says more."}
 
+      - alert: MstarJobsStranded
+        # The least of all servers, since one that can run them is enough.
+        expr: min by (job) (mstar_jobs_unservable) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations: {summary: "Every server of {{ $labels.job }} has jobs that it cannot run. Their notice says why."}
+
       - alert: MstarDomainSpent
         # A spent domain is tried again now and then, which must not resolve the alert.
         expr: |

@@ -101,13 +101,24 @@ class Conductor(Leader):
         self._check_ready()
         if check_room:
             self.scheduler.queue.check_room()
-        job = await asyncio.to_thread(self._opened.make_job, request)
+        job = await asyncio.to_thread(self._make_job, request)
         while job.model is not self.model:  # an edit has come meanwhile, and does not wait for this one
-            job = await asyncio.to_thread(self._opened.make_job, request)
+            job = await asyncio.to_thread(self._make_job, request)
         if self.draining or self.failure:
             self._check_ready()
         self.scheduler.check_not_quarantined(job)
         return job
+
+    def _make_job(self, request: Request) -> Job:
+        opened, good = self._opened, self._editor.good if self._editor else self._opened
+        try:
+            return opened.make_job(request)
+        except Refused:
+            if opened is good:
+                raise
+        good.make_job(request)
+        message = "an edit of the config is being tried, under which this request could not be served"
+        raise Unserved(message, 503, "not_ready", retry=True)  # since the edit may yet be rejected
 
     def resume(self, job: Job, snapshot: Snapshot | None, age_s: float, trail: Trail | None = None) -> Ticket:
         """Queue a job from the job store, or raise `Refused`."""

@@ -40,7 +40,7 @@ class Editor:
         """`use` makes a model the one that accepts requests."""
         self._watcher, self._use = watcher, use
         self._cluster, self._supervisor, self._queue = cluster, supervisor, queue
-        self._good = first  # the latest whose mesh has served
+        self.good = first  # the latest whose mesh has served
         self._on_trial: OpenModel | None = None
         self._failure: str | None = None  # of the last trial
 
@@ -51,7 +51,7 @@ class Editor:
                 try:
                     stages = await on_daemon_thread(lambda: self._open_stages(self._watcher.load()))
                     for stage in stages:
-                        stage.model.inherit(self._good.model)
+                        stage.model.inherit(self.good.model)
                 except Exception as error:  # a model's own code runs here, and no edit may end the server
                     self._watcher.record_outcome(
                         str(error) if isinstance(error, ConfigError) else repr(error)
@@ -64,12 +64,12 @@ class Editor:
     def settle(self, failure: str | None) -> None:
         """The mesh on trial serves, or the supervisor has gone back to the last good one."""
         if self._on_trial and not failure:
-            self._good = self._on_trial
+            self.good = self._on_trial
         self._on_trial, self._failure = None, failure and f"its mesh failed to start: {failure}"
         self._cluster.clock.notify()
 
     def _open_stages(self, model: Model[Any]) -> list[OpenModel]:
-        good, edited = self._good.model.config, model.config
+        good, edited = self.good.model.config, model.config
         check_live_edit(good, edited)
         self._cluster.check_room_for(edited.world_size)
         check_small_files((host := self._cluster.present[0]).manifest)
@@ -81,14 +81,14 @@ class Editor:
         return [OpenModel.of(each, self._cluster.local).with_memory_plan(self._cluster) for each in models]
 
     def _runs_mesh_of(self, config: DeploymentConfig) -> bool:
-        return not self._on_trial and config.node_groups == self._good.model.config.node_groups
+        return not self._on_trial and config.node_groups == self.good.model.config.node_groups
 
     async def _apply(self, stages: list[OpenModel]) -> None:
         self._watcher.record_applying()
         for stage in stages:
             self._use(stage)
             if failure := await self._finish_accepted_work(stage) or await self._try(stage):
-                self._use(self._on_trial or self._good)
+                self._use(self._on_trial or self.good)
                 self._watcher.record_outcome(failure)
                 return
         if self._watcher.status.state == "applying":  # a later edit may have been rejected since
@@ -113,7 +113,7 @@ class Editor:
 
         if not is_finished():
             log.info("the edit waits for accepted requests that its mesh could not serve")
-        timeout_s = self._good.model.config.drain_timeout_s
+        timeout_s = self.good.model.config.drain_timeout_s
         if await self._cluster.clock.until(is_finished, timeout_s):
             return None
         return (

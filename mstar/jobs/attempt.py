@@ -17,7 +17,7 @@ from mstar.jobs.access import StoreAccess
 from mstar.jobs.blame import Blame, blame_for
 from mstar.jobs.records import Claim, DatabaseAway, Failure, JobRecord, Report
 from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
-from mstar.jobs.soundness import Soundness
+from mstar.jobs.soundness import OUT_OF_MEMORY, WRITE_FAILED, Soundness
 from mstar.models import Output, Refused
 from mstar.models.model import is_out_of_room
 from mstar.protocol.hosts import SERVING_STATUSES
@@ -40,6 +40,7 @@ ROUTE = "/v1/videos"
 HANDED_BACK = Outcome(503, "handed_back")
 TICK_S = 0.05
 RETRY_S = 0.5
+LONGEST_ASIDE_S = 3600
 MOST_FILE_ERRORS = 5  # in a folder that otherwise works
 SAVING_SHARE = 0.2  # of the time, at most, so that a slow volume gets fewer snapshots
 
@@ -137,8 +138,12 @@ class Attempt:
         if blame is Blame.MISMATCH:
             log.warning("%s is left for a server that can run it: %s", self.job.id, error.message)
             self.set_aside = SetAside(error.message)
-        elif blame is Blame.DISK:  # for longer than the pause, since a smaller job may fit
-            self.set_aside = SetAside(error.message, time.monotonic() + 2 * self._soundness.pause_for_room())
+        elif blame in (Blame.DISK, Blame.MEMORY):  # for a while, in which a smaller job may fit
+            self._soundness.record_shortage(
+                self.job.id, WRITE_FAILED if blame is Blame.DISK else OUT_OF_MEMORY
+            )
+            seconds = min(2**self.claim.attempt, LONGEST_ASIDE_S)
+            self.set_aside = SetAside(error.message, time.monotonic() + seconds)
         elif blame is Blame.UNKNOWN and await self._soundness.passes_canary():
             if self.must_run_alone:
                 return None

@@ -10,7 +10,9 @@ class Blame(enum.Enum):
     SHUTDOWN = enum.auto()
     MISMATCH = enum.auto()  # this server's mesh or settings do not suit this job, and may suit others
     DISK = enum.auto()
-    UNKNOWN = enum.auto()  # as with running out of memory. A canary decides
+    # The plan has admitted it, so another program holds some, or it leaks. A canary is too small to tell.
+    MEMORY = enum.auto()
+    UNKNOWN = enum.auto()  # as when the model's flow raises. A canary decides
 
 
 BY_CODE = {
@@ -20,6 +22,7 @@ BY_CODE = {
     "node_not_placed": Blame.MISMATCH,
     "not_ready": Blame.MISMATCH,
     "not_restorable": Blame.MISMATCH,
+    "out_of_memory": Blame.MEMORY,
     "input_lost": Blame.JOB,  # no server can mend that
     "servers_lost": Blame.JOB,
     "step_failed": Blame.JOB,  # the scheduler has cleared the ranks with a canary

@@ -1,7 +1,7 @@
 """What the job store holds, as plain values."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,8 @@ from mstar.models import Request
 
 JOB_ID = r"video_[0-9a-f]{32}"
 FETCHED_KEPT_S = 86400  # unless `results.max_age_s` is set
+# Before a fetched result may go to make room. What has been sent may never have arrived.
+FETCHED_SAFE_S = 600
 
 JobStatus = Literal["queued", "in_progress", "completed", "failed"]
 
@@ -36,9 +38,22 @@ class IdempotencyKey(NamedTuple):
     request_digest: str  # of the request that came with it
 
 
+class Kind(NamedTuple):
+    """What a job needs of its server."""
+
+    identity: frozenset[tuple[str, str]]
+    optional_nodes: frozenset[str]
+
+
+class Room(NamedTuple):
+    jobs: int  # that wait, or that the server which asks runs
+    result_bytes: int
+    unservable: Collection[Kind] = ()  # such jobs wait for other servers, and take none of it
+
+
 class NewJob(NamedTuple):
     model: str
-    identity: Mapping[str, str]  # from `Conductor.model_identity`
+    identity: Mapping[str, str]  # from `Conductor.identity`
     optional_nodes: frozenset[str]
     details: dict[str, Any]
     # By `time.monotonic`. After it, its client is told to try again, so it must not be stored.
@@ -91,6 +106,10 @@ class JobRecord:
     @property
     def claim(self) -> Claim:
         return Claim(self.id, self.attempt)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(frozenset(self.identity.items()), self.optional_nodes)
 
     @property
     def status(self) -> JobStatus:

@@ -14,7 +14,7 @@ from mstar.conductor.conductor import Conductor
 from mstar.jobs.access import StoreAccess
 from mstar.jobs.attempt import FRUITLESS_ATTEMPTS_TO_ISOLATE, Attempt, SetAside
 from mstar.jobs.matching import why_unfit
-from mstar.jobs.records import Claim, DatabaseAway, JobRecord, Report
+from mstar.jobs.records import Claim, DatabaseAway, JobRecord, Kind, Report, Room
 from mstar.jobs.soundness import Soundness
 from mstar.protocol.hosts import SERVING_STATUSES
 
@@ -34,6 +34,7 @@ class JobRunner:
     def __init__(self, conductor: Conductor, store: StoreAccess, soundness: Soundness) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{uuid.uuid4().hex[:8]}"
         self.attempts: dict[Attempt, asyncio.Task[None]] = {}
+        self.unservable = 0  # jobs that wait, and that this server leaves to others
         self._conductor = conductor
         self._store = store
         self._soundness = soundness
@@ -43,6 +44,7 @@ class JobRunner:
         self._nothing_waited_at = 0.0  # when there last was no job for it to claim
         self._count_due_at = 0.0
         self._set_aside: dict[int, tuple[SetAside, object]] = {}  # by job number, with `_setup` as it was
+        self._unfit: set[Kind] = set()
         self._logged: set[str] = set()  # why jobs wait
         self._woken = asyncio.Event()
 
@@ -64,11 +66,13 @@ class JobRunner:
                 await self._work_once()
             await wait_at_most(self._woken, POLL_S)
 
-    def why_not(self, job: JobRecord) -> str | None:
-        """Why this server leaves the job to others."""
-        if job.number in self._set_aside:
-            return self._set_aside[job.number][0].why
-        return why_unfit(job, self._conductor)
+    @property
+    def room(self) -> Room:
+        jobs = self._conductor.scheduler.queue.capacity + len(self._set_aside)
+        return Room(jobs, self._conductor.config.results.max_bytes, self._unfit)
+
+    def why_set_aside(self, job: JobRecord) -> str | None:
+        return self._set_aside[job.number][0].why if job.number in self._set_aside else None
 
     def wake(self) -> None:
         self._woken.set()
@@ -136,11 +140,12 @@ class JobRunner:
         writable_s = time.monotonic() - max(self._store.back_at, self._store.full_at)
         may_take_over = writable_s > self._lease_s and not is_renewal_late
         waiting = view.heads + [job for job in view.claimed if job.is_abandoned and may_take_over]
-        reasons = {job.number: self.why_not(job) for job in waiting}
-        for why in (unfit := set(filter(None, reasons.values()))) - self._logged:
+        reasons = {job.kind: why for job in waiting if (why := why_unfit(job, self._conductor))}
+        for why in set(reasons.values()) - self._logged:
             log.warning("a stored job waits for another server: %s", why)
-        self._logged = unfit
-        return sorted((job for job in waiting if not reasons[job.number]), key=lambda job: job.number)
+        self._unfit, self._logged = set(reasons), set(reasons.values())
+        ours = (job for job in waiting if job.kind not in reasons and job.number not in self._set_aside)
+        return sorted(ours, key=lambda job: job.number)
 
     async def _claim(self, jobs: list[JobRecord]) -> None:
         ours = [*jobs, *(each.job for each in self.attempts)]
@@ -159,10 +164,13 @@ class JobRunner:
 
     async def _count_backlog(self) -> None:
         if time.monotonic() >= self._count_due_at:
-            model, identity = self._conductor.config.model, self._conductor.identity
-            count = await self._store.query(lambda store: store.table.count_waiting(model, identity))
-            self._conductor.scheduler.queue.backlog = count + sum(not each.ticket for each in self.attempts)
-            self._count_due_at = time.monotonic() + count / JOBS_COUNTED_PER_S
+            counts = await self._store.query(lambda s: s.table.count_waiting(self._conductor.config.model))
+            self.unservable = min(
+                counts.total(), sum(counts[kind] for kind in self._unfit) + len(self._set_aside)
+            )
+            claimed = sum(not each.ticket for each in self.attempts)
+            self._conductor.scheduler.queue.backlog = counts.total() - self.unservable + claimed
+            self._count_due_at = time.monotonic() + counts.total() / JOBS_COUNTED_PER_S
 
     def _has_room(self) -> bool:
         """A job that would only wait here is left for a server that can begin it."""

@@ -18,6 +18,7 @@ from mstar.conductor.conductor import Conductor
 from mstar.config import ConfigError
 from mstar.jobs.access import QUERY_TIMEOUT_S, StoreAccess
 from mstar.jobs.location import locate_store
+from mstar.jobs.matching import why_unfit
 from mstar.jobs.records import (
     JOB_ID,
     DatabaseAway,
@@ -29,7 +30,7 @@ from mstar.jobs.records import (
     NoRoom,
 )
 from mstar.jobs.runner import JobRunner
-from mstar.jobs.soundness import PROBLEMS, STORE_FULL, Soundness
+from mstar.jobs.soundness import FOLDER_FULL, PROBLEMS, STORE_FULL, Soundness
 from mstar.models import Refused
 from mstar.models.model import is_out_of_room
 from mstar.scheduler.errors import Unserved
@@ -110,11 +111,8 @@ class JobService:
         nodes = frozenset(job.model.optional_nodes_of(job.model_job))
         deadline = time.monotonic() + QUERY_TIMEOUT_S - 1
         new = NewJob(config.model, conductor.identity, nodes, details, deadline, key)
-        created = await self._ask(
-            lambda store: store.create(
-                new, job_input, self._runner.name, queue.capacity, config.results.max_bytes
-            )
-        )
+        room = self._runner.room
+        created = await self._ask(lambda store: store.create(new, job_input, self._runner.name, room))
         self._last_refusal = created if isinstance(created, NoRoom) else None
         if isinstance(created, NoRoom):
             raise self._error_for(created)
@@ -149,9 +147,10 @@ class JobService:
         """None for a job that runs, has ended, or only waits for its turn."""
         if not job.is_waiting:
             return None
-        if problem := self._soundness.problem():
+        unfit = why_unfit(job, self._conductor)
+        if not unfit and (problem := self._soundness.problem()):
             return f"the job waits, since this server claims none for now: {problem.reason}"
-        why = self._runner.why_not(job)
+        why = unfit or self._runner.why_set_aside(job)
         return why and f"the job waits for a server that can run it: {why}"
 
     async def mark_fetched(self, job: JobRecord) -> JobRecord:
@@ -199,6 +198,8 @@ class JobService:
         store, registry = self._store, self._conductor.registry
         up = Gauge("mstar_job_store_up", "0 while the job database or folder is away.", registry=registry)
         up.set_function(lambda: not (store.is_away or store.is_folder_away))
+        unservable = Gauge("mstar_jobs_unservable", "Jobs that wait for another server.", registry=registry)
+        unservable.set_function(lambda: self._runner.unservable)
         paused = Gauge("mstar_claims_paused", "1 for why no job is claimed.", ["reason"], registry=registry)
         for code in {problem.code for problem in PROBLEMS}:
             paused.labels(code).set_function(partial(self._has_problem, code))
@@ -235,9 +236,7 @@ class JobService:
         while True:
             with contextlib.suppress(DatabaseAway):  # the runner logs that
                 try:
-                    await self._store.transfer(
-                        lambda s: s.expire(self._conductor.config.results), UPKEEP_TIMEOUT_S
-                    )
+                    await self._store.transfer(self._expire, UPKEEP_TIMEOUT_S)
                     if time.monotonic() - swept_at > ORPHANS_S:
                         if count := await self._store.transfer(
                             lambda s: s.collect_orphans(), UPKEEP_TIMEOUT_S
@@ -247,6 +246,11 @@ class JobService:
                 except OSError as error:
                     log.warning("the upkeep of results.folder failed: %s", error)
             await self._until_next_round()
+
+    def _expire(self, store: "JobStore") -> None:
+        """On a full disk, fetched results give way whatever the limit."""
+        limits, is_full = self._conductor.config.results, self._soundness.store_problem is FOLDER_FULL
+        store.expire(limits.model_copy(update={"max_bytes": 0}) if is_full else limits)
 
     async def _until_next_round(self) -> None:
         conductor, limits = self._conductor, self._conductor.config.results

@@ -23,12 +23,22 @@ FOLDER_FULL = Problem("folder_full", "the disk of results.folder or of the job d
 STORE_FULL = Problem(
     "store_full",
     "the job store is full of videos that nobody has fetched; "
-    "download or delete some, or raise results.max_bytes",
+    "download some, delete some with DELETE /v1/videos/ID, or raise results.max_bytes",
 )
 TMP_FULL = Problem("tmp_full", "the disk of the temporary folder (TMPDIR) is full", fails_requests=True)
-WRITE_FAILED = Problem("write_failed", "the last job's files found no room in TMPDIR or in results.folder")
+WRITE_FAILED = Problem("write_failed", "the last jobs found no room in TMPDIR or in results.folder")
+OUT_OF_MEMORY = Problem("out_of_memory", "the last jobs ran out of memory; another program may hold some")
 CANARY_FAILED = Problem("canary_failed", "even a canary request fails; the log says why", fails_requests=True)
-PROBLEMS = (DATABASE_AWAY, FOLDER_AWAY, FOLDER_FULL, STORE_FULL, TMP_FULL, WRITE_FAILED, CANARY_FAILED)
+PROBLEMS = (
+    DATABASE_AWAY,
+    FOLDER_AWAY,
+    FOLDER_FULL,
+    STORE_FULL,
+    TMP_FULL,
+    WRITE_FAILED,
+    OUT_OF_MEMORY,
+    CANARY_FAILED,
+)
 
 
 class Soundness:
@@ -39,6 +49,8 @@ class Soundness:
         self._is_tmp_full = False
         self._has_failed_canary = False
         self._canaries_running = 0
+        self._short_jobs: set[str] = set()  # that have lacked room or memory since the last success
+        self._shortage = WRITE_FAILED
         self._pause_s = FIRST_PAUSE_S
         self._paused_until = 0.0
 
@@ -53,7 +65,7 @@ class Soundness:
     def problem(self) -> Problem | None:
         if self._is_tmp_full or self._has_failed_canary:
             return TMP_FULL if self._is_tmp_full else CANARY_FAILED
-        return self.store_problem or (WRITE_FAILED if time.monotonic() < self._paused_until else None)
+        return self.store_problem or (self._shortage if time.monotonic() < self._paused_until else None)
 
     async def may_claim(self) -> bool:
         if not self.problem():
@@ -88,14 +100,16 @@ class Soundness:
             self._canaries_running -= 1
         return not self._has_failed_canary
 
-    def pause_for_room(self) -> float:
-        """After a job has found no room. Only the next one can show that there is. Returns the seconds."""
-        seconds, self._pause_s = self._pause_s, min(2 * self._pause_s, LONGEST_PAUSE_S)
-        self._paused_until = time.monotonic() + seconds
-        return seconds
+    def record_shortage(self, job_id: str, problem: Problem) -> None:
+        """One job may just be too large. After a second, claims pause, until another job may try."""
+        self._short_jobs.add(job_id)
+        if len(self._short_jobs) > 1:
+            self._shortage, self._paused_until = problem, time.monotonic() + self._pause_s
+            self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
 
     def record_success(self) -> None:
         self._pause_s = FIRST_PAUSE_S
+        self._short_jobs.clear()
 
     async def _check_disks(self) -> None:
         was_full, outputs = self._is_tmp_full, self._conductor.local.paths.outputs

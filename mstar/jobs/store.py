@@ -12,7 +12,7 @@ from msgspec import json
 from mstar.config import ConfigError, Results
 from mstar.jobs.database import Database
 from mstar.jobs.folder import ROOT, JobFolder, is_orphan, writing_whole
-from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, NewJob, NoRoom, Report
+from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, NewJob, NoRoom, Report, Room
 from mstar.jobs.table import BATCH, JobTable
 from mstar.models.model import is_out_of_room
 
@@ -49,14 +49,12 @@ class JobStore:
             on_failure.pop_all()
         return cls(database, table, JobFolder(folder))
 
-    def create(
-        self, new: NewJob, job_input: JobInput, owner: str, room: int, max_bytes: int
-    ) -> JobRecord | NoRoom:
+    def create(self, new: NewJob, job_input: JobInput, owner: str, room: Room) -> JobRecord | NoRoom:
         """As `JobTable.insert`. After `DatabaseAway` the row may exist, so the input stays."""
         job_id = f"video_{uuid.uuid4().hex}"
         with writing_whole(self.folder.input_of(job_id)) as file:
             file.write(json.encode(job_input))
-        job = self.table.insert(job_id, new, owner, room, max_bytes)
+        job = self.table.insert(job_id, new, owner, room)
         if isinstance(job, NoRoom) or job.id != job_id:
             self.folder.input_of(job_id).unlink()
         return job

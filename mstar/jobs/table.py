@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,14 +13,17 @@ from mstar.config import Results
 from mstar.jobs.database import Database
 from mstar.jobs.records import (
     FETCHED_KEPT_S,
+    FETCHED_SAFE_S,
     Claim,
     DatabaseAway,
     Failure,
     JobRecord,
     JobStatus,
+    Kind,
     NewJob,
     NoRoom,
     Report,
+    Room,
 )
 from mstar.jobs.schema import is_claimed, is_fetched, is_finished, is_unclaimed, is_unfinished, jobs, store
 
@@ -57,8 +61,8 @@ class JobTable:
             if not row.has_folder:
                 connection.execute(store.update().values(has_folder=True))
 
-    def insert(self, job_id: str, job: NewJob, owner: str, room: int, max_bytes: int) -> JobRecord | NoRoom:
-        """The job that has its idempotency key, if one has. `room` is for those that wait or `owner` runs."""
+    def insert(self, job_id: str, job: NewJob, owner: str, room: Room) -> JobRecord | NoRoom:
+        """The job that has its idempotency key, if one has."""
         insertion = jobs.insert().values(
             id=job_id,
             model=job.model,
@@ -72,9 +76,10 @@ class JobTable:
         with self._database.writing() as connection:
             if job.key and (first := self._find(connection, jobs.c.idempotency_key == job.key.digest)):
                 return first
-            if _is_full(connection, max_bytes):
+            if _is_full(connection, room.result_bytes):
                 return NoRoom.IN_STORE
-            if self._count_waiting(connection, job.model, job.identity, jobs.c.owner == owner) >= room:
+            counts = self._count_waiting(connection, job.model, jobs.c.owner == owner)
+            if sum(count for kind, count in counts.items() if kind not in room.unservable) >= room.jobs:
                 return NoRoom.IN_QUEUE
             row = connection.execute(insertion.returning(*self._columns)).one()
             if time.monotonic() > job.deadline:
@@ -118,10 +123,10 @@ class JobTable:
             heads = list(self._heads(connection, model, except_for))
             return QueueView(list(map(_record, claimed)), heads, _is_full(connection, max_bytes))
 
-    def count_waiting(self, model: str, identity: Mapping[str, str]) -> int:
-        """Those that wait for other weights are left out. Its cost grows with the count."""
+    def count_waiting(self, model: str) -> Counter[Kind]:
+        """Its cost grows with the count."""
         with self._database.reading() as connection:
-            return self._count_waiting(connection, model, identity, sa.false())
+            return self._count_waiting(connection, model, sa.false())
 
     def claim(self, job: JobRecord, owner: str, lease_s: float) -> tuple[JobRecord, float] | None:
         """The job and its age in seconds, or None if it has been claimed or renewed since it was read."""
@@ -170,7 +175,7 @@ class JobTable:
                 is_done = sa.and_(jobs.c.id == claim.id, jobs.c.attempt == claim.attempt, is_finished)
                 return [] if connection.scalar(sa.select(jobs.c.id).where(is_done)) else [claim]
             _count_bytes(connection, ending.get("result_bytes", 0))
-            return _make_room(connection, max_bytes)
+            return self._make_room(connection, max_bytes)
 
     def mark_fetched(self, job_id: str) -> JobRecord | None:
         update = jobs.update().where(jobs.c.id == job_id, is_finished, ~is_fetched)
@@ -187,7 +192,9 @@ class JobTable:
             else:
                 is_old = is_finished & (jobs.c.finished_at < now - limits.max_age_s)
             old = sa.select(jobs.c.number).where(is_old).limit(BATCH)
-            return _delete(connection, jobs.c.number.in_(old)) or _make_room(connection, limits.max_bytes)
+            return _delete(connection, jobs.c.number.in_(old)) or self._make_room(
+                connection, limits.max_bytes
+            )
 
     def _find(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> JobRecord | None:
         row = connection.execute(self._select.where(which)).first()
@@ -214,15 +221,32 @@ class JobTable:
             )
 
     def _count_waiting(
-        self, connection: sa.Connection, model: str, identity: Mapping[str, str], also: sa.ColumnElement[bool]
-    ) -> int:
-        count = sa.select(sa.func.count()).where(
-            jobs.c.model == model, jobs.c.identity.in_(["", _encode_identity(identity)])
-        )
-        return sum(
-            connection.execute(count.where(which)).scalar_one()
-            for which in (is_unclaimed, is_claimed & (self._is_abandoned | also))
-        )
+        self, connection: sa.Connection, model: str, also: sa.ColumnElement[bool]
+    ) -> Counter[Kind]:
+        kind = jobs.c.identity, jobs.c.optional_nodes
+        query = sa.select(*kind, sa.func.count()).where(jobs.c.model == model).group_by(*kind)
+        counts: Counter[Kind] = Counter()
+        for which in is_unclaimed, is_claimed & (self._is_abandoned | also):
+            for identity, nodes, count in connection.execute(query.where(which)):
+                counts[Kind(frozenset(json.loads(identity or "{}").items()), _decode_nodes(nodes))] += count
+        return counts
+
+    def _make_room(self, connection: sa.Connection, max_bytes: int) -> list[Claim]:
+        """Only fetched results go, in the order of their fetching."""
+        if (excess := _excess(connection, max_bytes)) <= 0:
+            return []
+        may_go = is_fetched & (jobs.c.fetched_at < self._now - FETCHED_SAFE_S) & (jobs.c.result_bytes > 0)
+        results = sa.select(jobs.c.number, jobs.c.result_bytes).where(may_go).order_by(jobs.c.fetched_at)
+        numbers = []
+        for number, size in connection.execute(results.limit(BATCH)).all():
+            if excess > 0:
+                numbers.append(number)
+                excess -= size
+        return _delete(connection, jobs.c.number.in_(numbers))
+
+
+def _decode_nodes(stored: str) -> frozenset[str]:
+    return frozenset(json.loads(stored)) - {BEYOND_FORMAT_1}
 
 
 def _encode_identity(identity: Mapping[str, str]) -> str:
@@ -270,26 +294,13 @@ def _is_full(connection: sa.Connection, max_bytes: int) -> bool:
     return excess >= (connection.scalar(sa.select(sa.func.sum(jobs.c.result_bytes)).where(is_fetched)) or 0)
 
 
-def _make_room(connection: sa.Connection, max_bytes: int) -> list[Claim]:
-    """Only fetched results go, in the order of their fetching."""
-    if (excess := _excess(connection, max_bytes)) <= 0:
-        return []
-    results = sa.select(jobs.c.number, jobs.c.result_bytes).where(is_fetched, jobs.c.result_bytes > 0)
-    numbers = []
-    for number, size in connection.execute(results.order_by(jobs.c.fetched_at).limit(BATCH)).all():
-        if excess > 0:
-            numbers.append(number)
-            excess -= size
-    return _delete(connection, jobs.c.number.in_(numbers))
-
-
 def _record(row: sa.Row[Any]) -> JobRecord:
     return JobRecord(
         number=row.number,
         id=row.id,
         model=row.model,
         identity=json.loads(row.identity or "{}"),
-        optional_nodes=frozenset(json.loads(row.optional_nodes)) - {BEYOND_FORMAT_1},
+        optional_nodes=_decode_nodes(row.optional_nodes),
         details=json.loads(row.details),
         request_digest=row.request_digest,
         attempt=row.attempt,

@@ -13,14 +13,12 @@ from typing import Any, BinaryIO, NamedTuple
 from mstar.config import ConfigError
 from mstar.config.errors import name_value
 from mstar.models import hub
-from mstar.storage.manifest import WEIGHT_SUFFIXES
+from mstar.storage.manifest import WEIGHT_SUFFIXES, matches
 from mstar.storage.weight_files import unreadable
 from mstar.storage.weight_source import WeightSource
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 REVISION = re.compile(r"(?!.*\.\.)\w[^\s~^:?*[\\]*")  # as git has it. The hub's cache makes a path of it
-
-READ_SUFFIXES = (".json", ".jinja", ".txt", ".model", *WEIGHT_SUFFIXES)
 
 # For a model's `small_files`.
 INDEXES = "*.safetensors*.index.*json"
@@ -44,37 +42,48 @@ class Checkpoint(NamedTuple):
         """For clients, so without the path."""
         return f"{self.repo}@{Path(self.folder).name}" if self.repo else Path(self.folder).name
 
-    def digest(self) -> str:
-        """As `fingerprint`, but the same for two hub commits that differ only in files such as the README."""
+    def digest(self, small_files: Sequence[str]) -> str:
+        """A hash of the weights and the `small_files`, which a README or a stray report leaves as it is."""
+        folder = Path(self.folder)
         if not self.repo:
-            return self.fingerprint()
-        blobs = hub.blob_ids(Path(self.folder)) or {}
-        read = sorted(each for each in blobs.items() if each[0].endswith(READ_SUFFIXES))
+            return _sample(folder, _those_read(_readable_files(folder), small_files))
+        blobs = hub.blob_ids(folder) or {}
+        read = [(name, blobs[name]) for name in _those_read(sorted(blobs), small_files)]
         return hashlib.sha256(json.dumps(read or self.name).encode()).hexdigest()[:16]
 
     def fingerprint(self) -> str:
-        """A hash to compare checkpoints across machines. It ignores the path and samples large files."""
-        folder = Path(self.folder)
+        """A hash to compare checkpoints across machines."""
         if self.repo:
             return self.name
-        digest = hashlib.sha256()
-        for file in sorted(folder.rglob("*")):
-            name = file.relative_to(folder).as_posix()
-            if (
-                file.suffix in (".json", ".jinja", ".safetensors")
-                and not name.startswith(".")
-                and file.is_file()
-                and os.access(file, os.R_OK)  # or no node reads it
-            ):
-                size = file.stat().st_size
-                digest.update(f"{name} {size}".encode())
-                with file.open("rb") as content:
-                    for offset in sorted({0, size // 2, max(0, size - 2**16)}):
-                        content.seek(offset)
-                        digest.update(content.read(2**16))
-                    for start, end in _tensor_spans(content, size) if file.suffix == ".safetensors" else ():
-                        digest.update(os.pread(content.fileno(), min(256, end - start), start))
-        return digest.hexdigest()[:16]
+        names = _readable_files(folder := Path(self.folder))
+        return _sample(folder, [name for name in names if name.endswith((".json", ".jinja", ".safetensors"))])
+
+
+def _those_read(names: Sequence[str], small_files: Sequence[str]) -> list[str]:
+    """Beside safetensors, a file such as `optimizer.pt` is what training has left."""
+    weights = ".safetensors" if any(name.endswith(".safetensors") for name in names) else WEIGHT_SUFFIXES
+    return [name for name in names if name.endswith(weights) or matches(name, small_files)]
+
+
+def _readable_files(folder: Path) -> list[str]:
+    files = (file for file in sorted(folder.rglob("*")) if file.is_file() and os.access(file, os.R_OK))
+    return [name for file in files if not (name := file.relative_to(folder).as_posix()).startswith(".")]
+
+
+def _sample(folder: Path, names: Sequence[str]) -> str:
+    """It ignores the folder's own path, and reads only parts of large files."""
+    digest = hashlib.sha256()
+    for name in names:
+        file = folder / name
+        size = file.stat().st_size
+        digest.update(f"{name} {size}".encode())
+        with file.open("rb") as content:
+            for offset in sorted({0, size // 2, max(0, size - 2**16)}):
+                content.seek(offset)
+                digest.update(content.read(2**16))
+            for start, end in _tensor_spans(content, size) if file.suffix == ".safetensors" else ():
+                digest.update(os.pread(content.fileno(), min(256, end - start), start))
+    return digest.hexdigest()[:16]
 
 
 def _tensor_spans(file: BinaryIO, size: int) -> list[tuple[int, int]]:

@@ -158,6 +158,7 @@ class Failed(Message):
     step: int | None = None
     is_secondary: bool = False  # raised while it waited for a peer
     missing_ranks: tuple[int, ...] = ()
+    is_out_of_memory: bool = False
 
 
 class OutOfMemory(Message):

@@ -7,6 +7,7 @@ luck, and getting past it wipes it. A second, with no other request in the step,
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mstar.protocol.ranks import OUT_OF_MEMORY
 from mstar.scheduler.dispatcher import Stage
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Ticket
@@ -82,6 +83,8 @@ class CrashTracker:
 
     def quarantine_error(self, fingerprint: str, request: int | None) -> Unserved:
         *_, before, last = self.crashes_of(fingerprint)
+        if before.fault.is_out_of_memory and last.fault.is_out_of_memory:
+            return Unserved(str(last.fault), 500, OUT_OF_MEMORY, retry=False)
         has_raised_twice = before.fault.kind is last.fault.kind is FaultKind.RAISED
         if has_raised_twice and before.requests == last.requests and request in last.requests:
             return Unserved(str(last.fault), 500, "step_failed", retry=False)

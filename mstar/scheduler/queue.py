@@ -64,7 +64,10 @@ class RequestQueue:
         ticket = self._tickets.pop(position)
         while position and _may_overtake(ticket, self._tickets[position - 1]):
             position -= 1
-            self._tickets[position].overtaken_by += ticket.job.cost
+            if _is_much_cheaper(ticket, ahead := self._tickets[position]):
+                ahead.overtaken_by += ticket.job.cost
+            else:
+                ahead.yielded += ticket.job.cost
         self._tickets.insert(position, ticket)
 
     def _renumber(self) -> None:
@@ -74,7 +77,12 @@ class RequestQueue:
 
 def _may_overtake(ticket: Ticket, ahead: Ticket) -> bool:
     """Nobody starves: each lets others by up to its own cost, and a stored job also by what it has done."""
-    if ticket.is_stored != ahead.is_stored:
-        return ahead.is_stored and ahead.overtaken_by <= ahead.job.cost * (1 + ahead.progress)
-    cost = ticket.job.cost
-    return MUCH_CHEAPER * cost <= ahead.job.cost and ahead.overtaken_by + cost <= ahead.job.cost
+    is_cheap = _is_much_cheaper(ticket, ahead)
+    if ticket.is_stored != ahead.is_stored:  # in two accounts, so that videos cannot use up the images' share
+        let_by = ahead.overtaken_by if is_cheap else ahead.yielded
+        return ahead.is_stored and let_by <= ahead.job.cost * (1 + ahead.progress)
+    return is_cheap and ahead.overtaken_by + ticket.job.cost <= ahead.job.cost
+
+
+def _is_much_cheaper(ticket: Ticket, than: Ticket) -> bool:
+    return MUCH_CHEAPER * ticket.job.cost <= than.job.cost

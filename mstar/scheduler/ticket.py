@@ -60,7 +60,8 @@ class Ticket:
     cancellations: "asyncio.Queue[Ticket]"  # which the scheduler reads
     is_stored: bool = False  # it is an attempt at a job of the job store, so no client waits on it
     position: int = 0  # in the queue: the lowest gets the ranks first
-    overtaken_by: float = 0.0  # the cost of those that went ahead of it
+    overtaken_by: float = 0.0  # the cost of the much cheaper ones that went ahead of it
+    yielded: float = 0.0  # and that of the others, which only a stored job lets by
     has_started: bool = False  # a step of it has been sent, in any session
     restarts: int = 0  # sessions that it has lost after they had sent a step
     restarts_in_place: int = 0  # of those, the ones since it last got further

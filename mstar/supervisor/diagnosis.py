@@ -73,6 +73,7 @@ class RankSnapshot:
             () if failure.step is None else (failure.step,),
             failure.message,
             failure.traceback,
+            is_out_of_memory=failure.is_out_of_memory,
         )
 
     def loss_of(self, ranks: list[int], reason: str) -> Fault:

@@ -24,6 +24,7 @@ class Fault:
     stack: str = ""
     exit_code: int | None = None
     signal: str | None = None
+    is_out_of_memory: bool = False
 
     def __str__(self) -> str:
         return f"{self.reason}: {' '.join(self.error.split())}" if self.error else self.reason

@@ -56,7 +56,8 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
             model.prepare_nodes(Path(checkpoint.folder) if checkpoint else None, nodes)
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
-        digest = checkpoint.digest() if checkpoint and model and "video" in model.modalities else ""
+        has_jobs = model and "video" in model.modalities
+        digest = checkpoint.digest(model.small_files) if checkpoint and model and has_jobs else ""
         fields = config.model_dump(mode="json", exclude={"checkpoint", "results"})
         facts = {field: json.dumps(value, sort_keys=True) for field, value in fields.items()} | {
             "command": "serve" if setup.with_model else "check",

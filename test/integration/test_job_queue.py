@@ -75,17 +75,31 @@ def test_only_results_that_were_fetched_whole_make_room(server, tmp_path):
 
     refused = server.http.post("/v1/videos", json={"prompt": "x"})
     assert (refused.status_code, refused.json()["error"]["code"]) == (507, "store_full")
-    assert "download or delete some, or raise results.max_bytes" in refused.json()["error"]["message"]
+    assert "DELETE /v1/videos/ID, or raise results.max_bytes" in refused.json()["error"]["message"]
     assert server.wait_for_health("degraded", "nobody has fetched").status_code == 200
     assert server.metric("mstar_claims_paused", reason="store_full") == 1
     assert [server.http.get(each).json()["expires_at"] for each in (first, second)] == [None, None]
 
     answer(server, first)
     assert answer(server, waiting)["steps"] == answer(server, create(server))["steps"] == 4
-    assert [server.http.get(each).status_code for each in (first, second)] == [404, 200]
     answer(server, second)
     job = server.http.get(second).json()
     assert 0 <= job["expires_at"] - job["completed_at"] - 86400 < 60
+
+
+@pytest.mark.parametrize("when", ["alone", "among collectives"])
+def test_jobs_wait_while_another_program_holds_the_memory(tmp_path, when):
+    short = {"do": "out_of_memory", "at": 2, "rank": 0, "only_if": str(held := tmp_path / "held")}
+    ranks = [0, 1] if when == "among collectives" else [0]
+    groups = [{"node_names": ["core"], "ranks": ranks, "tp_size": len(ranks)}]
+    with Server(deployment(tmp_path, node_groups=groups, max_concurrent_requests=1), tmp_path) as server:
+        held.touch()
+        routes = [create(server, misdeed=short, seed=seed) for seed in range(2)]
+        server.wait_for_health("degraded", "ran out of memory")
+        assert [server.http.get(each).json()["error"] for each in routes] == [None, None]
+        held.unlink()
+        if when == "alone":  # after a crash they are in quarantine for minutes
+            assert [answer(server, each)["resumed_at"] for each in routes] == [2, 2]
 
 
 def test_a_repeated_request_is_one_job_and_another_under_its_key_is_refused(server):

@@ -171,17 +171,24 @@ def test_a_server_on_which_every_request_fails_leaves_the_jobs_to_another(tmp_pa
             assert {answer(bad, each)["server"] for each in routes} == {good.process.pid}
         (tmp_path / "broken").unlink()
         bad.wait_healthy()
-        own_fault = wait_for_job(bad, create(bad, misdeed={"do": "out_of_memory"}))
-        assert (own_fault["status"], "memory" in own_fault["error"]["message"]) == ("failed", True)
+        assert (
+            "TypeError" in wait_for_job(bad, create(bad, steps="many"))["error"]["message"]
+        )  # its own fault
 
 
 def test_a_job_waits_for_the_options_that_accepted_it(tmp_path):
     with Server(deployment(tmp_path, model_kwargs={"style": "oil"}), tmp_path) as oil:
         route, release = stop_half_way(oil, tmp_path)
-        with Server(deployment(tmp_path, model_kwargs={"style": "ink"}), tmp_path) as ink:
+        with Server(
+            deployment(
+                tmp_path, model_kwargs={"style": "ink"}, max_concurrent_requests=1, max_queued_requests=0
+            ),
+            tmp_path,
+        ) as ink:
             oil.process.terminate()
             oil.wait_exit()
             release()
+            ink.wait_for(lambda: ink.metric("mstar_jobs_unservable") == 1, "its count")
             assert answer(ink, create(ink))["server"] == ink.process.pid
             assert (
                 "it needs the model_kwargs that it was accepted with" in ink.http.get(route).json()["notice"]
@@ -233,7 +240,7 @@ def test_a_result_that_this_server_cannot_write_is_left_for_another(tmp_path):
     with Server(deployment(tmp_path), tmp_path) as limited:
         psutil.Process(limited.process.pid).rlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
         large = create(limited, bytes=2**22)
-        limited.wait_for_health("degraded", "found no room")
+        limited.wait_for(lambda: "not be stored" in limited.http.get(large).json().get("notice", ""), "it")
         assert answer(limited, create(limited))["server"] == limited.process.pid
         with Server(deployment(tmp_path), tmp_path) as other:
             assert answer(limited, large)["server"] == other.process.pid

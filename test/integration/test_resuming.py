@@ -132,7 +132,10 @@ def test_an_edit_that_drops_a_node_waits_for_the_work_that_needs_it(server, file
         for group in config["node_groups"]
         if (names := [name for name in group["node_names"] if name != "vae_encoder"])
     ]
-    assert edit(server, file, config | {"node_groups": groups})["state"] == "applied"
+    write(file, config | {"node_groups": groups})
+    server.wait_for_log("the edit waits for accepted requests")
+    assert server.http.post("/v1/videos", json=CLIP | {"image": picture}).status_code == 503
+    server.wait_for(lambda: server.status()["config"]["state"] == "applied", "the edit")
     assert ahead.frames().shape == behind.frames().shape
     assert server.http.post("/v1/videos", json=CLIP | {"image": picture}).status_code == 400
     assert edit(server, file, config)["state"] == "applied"

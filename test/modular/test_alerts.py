@@ -61,6 +61,7 @@ CASES = {
         {"mstar_job_store_up": "1x20 0x9", PAUSED % "database_away": "0x20 1x9"},
         ["MstarJobStoreAway"],
     ),
+    "jobs for other weights": ({"mstar_jobs_unservable": "4x30"}, ["MstarJobsStranded"]),
     "a full job store": ({PAUSED % "store_full": "0x20 1x9"}, ["MstarClaimsPaused"]),
     "a spent domain that is being tried again": (
         {DOMAIN % "spent": "1x25 0x4", DOMAIN % "serving": "0x30", 'mstar_state{state="degraded"}': "1x30"},

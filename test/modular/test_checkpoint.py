@@ -142,9 +142,20 @@ def test_a_hub_checkpoint_comes_small_files_first_and_once(folder, tmp_path):
     assert facts["fingerprint"] == f"{REPO}@{COMMIT}"
 
 
+def test_a_folder_has_another_digest_only_if_a_file_that_is_read_has_changed(tmp_path):
+    def digest_with(name, content):
+        (tmp_path / name).write_text(content)
+        return Checkpoint(str(tmp_path)).digest(["config.json"])
+
+    assert digest_with("model.bin", "a") != digest_with("model.bin", "b")
+    first = digest_with("model.safetensors", "a")
+    assert first == digest_with("eval_results.json", "{}") == digest_with("optimizer.pt", "a")
+    assert first != digest_with("config.json", "{}")
+
+
 def test_a_hub_commit_has_another_digest_only_if_a_file_that_is_read_has_changed(folder, tmp_path):
     def digest(**files):
-        script = f"from mstar.models.checkpoint import locate; print(locate({REPO!r}, ['*.json']).digest())"
+        script = f"from mstar.models.checkpoint import locate; print(locate({REPO!r}, []).digest(['*.json']))"
         with serving(folder) as hub:
             hub.files |= files
             environment = os.environ | hub.environment(tmp_path / f"cache{next(caches)}")

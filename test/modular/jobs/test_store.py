@@ -20,7 +20,7 @@ from alembic.migration import MigrationContext
 from mstar.config import ConfigError, Results
 from mstar.jobs import host_lock, schema
 from mstar.jobs.location import locate_store
-from mstar.jobs.records import DatabaseAway, Failure, IdempotencyKey, JobInput, NewJob, NoRoom, Report
+from mstar.jobs.records import DatabaseAway, Failure, IdempotencyKey, JobInput, NewJob, NoRoom, Report, Room
 from mstar.jobs.store import JobStore
 from mstar.models import Request
 from test.support.programs import PASSWORD
@@ -52,10 +52,12 @@ def store(open_store):
     return open_store()
 
 
-def create(store, model="m", room=100, nodes=(), deadline=math.inf, weights="w", key=None, max_bytes=10**9):
+def create(
+    store, model="m", room=100, nodes=(), deadline=math.inf, weights="w", key=None, max_bytes=10**9, apart=()
+):
     details = {"prompt": INPUT.request.prompt}
     new = NewJob(model, {"checkpoint": weights}, frozenset(nodes), details, deadline, key)
-    return store.create(new, INPUT, "a", room, max_bytes)
+    return store.create(new, INPUT, "a", Room(room, max_bytes, apart))
 
 
 def look(store, max_bytes=10**9, except_for=()):
@@ -180,7 +182,15 @@ def test_the_queue_has_a_limit_that_jobs_on_other_servers_do_not_count_against(s
     assert create(store, room=1).id and create(store, room=1) is NoRoom.IN_QUEUE
     claim(store, "b")
     assert create(store, room=1).id and names(store) == ["0.input"] * 2
-    assert create(store, room=1, weights="other").id  # nor do those that wait for other weights
+    (kind,) = store.table.count_waiting("m")
+    assert create(store, room=1, nodes=["encoder"], apart=[kind]).id  # nor do those that this one cannot run
+
+
+def test_a_server_of_release_0_1_finds_a_node_that_it_lacks_in_each_new_job(store):
+    job = create(store, nodes=["encoder"])
+    with store.database.reading() as connection:
+        assert connection.scalar(sa.select(schema.jobs.c.optional_nodes)) == '["encoder", "format 2"]'
+    assert job.optional_nodes == {"encoder"}
 
 
 def test_after_a_takeover_the_old_owner_can_change_nothing(store):
@@ -231,6 +241,10 @@ def test_only_fetched_results_make_room_whichever_server_wrote_them(store, open_
     assert look(store, max_bytes=10).is_full
     store.table.mark_fetched(jobs[1].id)
     assert not look(store, max_bytes=10).is_full
+    store.expire(Results(max_bytes=10))
+    assert len(listed(store)) == 5  # a download that has broken off can be repeated
+    with store.database.writing() as connection:
+        connection.execute(schema.jobs.update().values(fetched_at=schema.jobs.c.fetched_at - 601))
     complete(store, claim(store), max_bytes=15)
     assert listed(store) == [failed.id, jobs[0].id, jobs[1].id, jobs[3].id]
 

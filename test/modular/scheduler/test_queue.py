@@ -28,6 +28,17 @@ def test_direct_requests_overtake_stored_jobs_until_those_have_waited_their_own_
     assert [each.number for each in queue] == [1, 2, 3, 0, 4, 5]
 
 
+def test_direct_videos_do_not_use_up_what_a_stored_job_lets_by_of_images():
+    queue, stored = RequestQueue(1, 10), ticket_of(0, 100)
+    stored.is_stored = True
+    queue.add(stored)
+    for number in (1, 2):
+        queue.add(abandoned := ticket_of(number, 100))
+        queue.remove(abandoned)
+    queue.add(ticket_of(3, 1))
+    assert [each.number for each in queue] == [3, 0]
+
+
 class Queue(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
