@@ -68,7 +68,7 @@ class Attempt:
         self.claim = job.claim
         self.ticket: Ticket | None = None
         self.set_aside: SetAside | None = None
-        self.is_ending = False  # all that is left is to write its outcome to the database
+        self.is_ending = False  # all that is left is to write its outcome
         self._conductor = conductor
         self._store = store
         self._soundness = soundness
@@ -253,6 +253,7 @@ class Attempt:
     async def _write_result(self, output: Output) -> int:
         """On a full disk it holds the result until there is room, since no other server has any either."""
         while True:
+            self.is_ending = True  # or a takeover would cancel it, and leave its file behind
             try:
                 return await self._transfer_patiently(lambda s: s.write_result(self.claim, output.data))
             except OSError as error:
@@ -262,6 +263,7 @@ class Attempt:
                     raise Refused(message, status=507, code="storage_failed") from None
                 if self._conductor.draining:
                     raise HandBack(message) from None
+            self.is_ending = False
             self._store.note_full()
             await asyncio.sleep(RETRY_S)
 

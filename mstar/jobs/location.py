@@ -38,5 +38,8 @@ def locate_store(results: Results, port: int) -> tuple[Path, str | None]:
 
 def _default_folder(port: int) -> Path:
     """The same command finds it again, and no server on another port or host shares it by chance."""
-    state = platformdirs.user_state_path("mstar")
+    try:
+        state = platformdirs.user_state_path("mstar")
+    except RuntimeError:
+        raise ConfigError("results.folder: this user has no home, so name a folder for video jobs") from None
     return expand_home(state, "results.folder") / f"{socket.gethostname()}-{port}"

@@ -56,6 +56,8 @@ JOB = {
     "completed_at": None,
     "expires_at": None,
     "error": None,
+    "checkpoint": {"name": "Cosmos3-Nano", "digest": "0123456789abcdef"},
+    "metadata": {},
     "model": "cosmos3",
     "prompt": "a red fox in the snow",
     "seed": 0,

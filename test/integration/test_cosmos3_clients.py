@@ -42,7 +42,7 @@ def client(server):
 
 
 def expected(prompt, **fields):
-    frames = reference(checkpoint(), prompt, **DEFAULTS | fields)
+    frames = reference(checkpoint(), prompt, recipe="nvidia", **DEFAULTS | fields)
     frames[:, :8, :8] = 0
     return frames
 

@@ -65,6 +65,7 @@ def test_sp2_with_the_vae_inside_the_entry(tmp_path):
 @pytest.mark.parametrize(("shared_memory", "transport"), [("false", "torch"), ("true", "shared_memory")])
 def test_the_production_file_for_tp2_sp2(tmp_path, shared_memory, transport):
     flags = "--device", "cpu", "--checkpoint", checkpoint(), "--set", f"shared_memory={shared_memory}"
+    flags += "--set", "request_defaults.recipe=diffusers"
     with Server("cosmos3_nano_tp2_sp2", tmp_path, *flags, healthy=False) as server:
         assert_matches_diffusers(server, transport)
 

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from mstar.cluster.machine import usable_cores
-from test.support.probe import ask, ask_later, assert_right, deployment, held, hold_request
+from test.support.probe import ask, ask_later, assert_right, deployment, hold_request
 from test.support.server import MSTAR, Server, config_path, environment, is_gone, run_mstar, wait_until
 
 
@@ -106,22 +106,15 @@ def test_two_servers_start_at_once_and_drain(tmp_path, temp):
 
 
 def drain_gracefully(server, folder):
-    misdeed, reached, release = held(folder, "job")
-    job = server.http.post(
-        "/v1/videos", json={"prompt": "x", "seed": 1, "file_bytes": 2, "misdeed": misdeed}
-    ).json()
-    server.wait_for(reached.exists, "the job to run")
+    running, release = hold_request(server, folder, "drained")
     queued, descendants = ask_later(server), server.descendants()
     os.killpg(server.process.pid, signal.SIGTERM)
     assert (queued.result().status_code, queued.result().headers["x-should-retry"]) == (503, "true")
     assert server.health()["status"] == "draining"
     assert codes(server)[::2] == [200, 503]
     assert ask(server).status_code == 503
-    release.touch()
-    server.wait_for(
-        lambda: server.http.get(f"/v1/videos/{job['id']}").json()["status"] == "completed", "the job"
-    )
-    assert server.http.get(f"/v1/videos/{job['id']}/content").content == b"10"
+    release()
+    assert_right(running.result())
     assert server.wait_exit() == 0
     assert all(map(is_gone, descendants))
 

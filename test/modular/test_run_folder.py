@@ -17,7 +17,7 @@ from mstar.cluster.errors import Fatal
 from mstar.cluster.private_folder import PrivateFolder
 from mstar.cluster.run_folder import RunFolder
 from mstar.config import ConfigError, Results
-from mstar.jobs.access import StoreAccess
+from mstar.jobs.location import locate_store
 from mstar.models.checkpoint import cache_folder
 from mstar.storage.file_record import FileRecord
 
@@ -84,12 +84,14 @@ def test_with_no_temporary_folder_the_error_names_tmpdir(monkeypatch, tmp_path):
 
 
 def test_with_no_home_each_error_names_its_setting(monkeypatch, tmp_path):
-    for name in ("HOME", "XDG_CACHE_HOME", "MSTAR_CACHE_DIR"):
+    for name in ("HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "MSTAR_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     with pytest.raises(ConfigError, match=r"no home folder.*MSTAR_CACHE_DIR"):
         cache_folder()
     with pytest.raises(ConfigError, match=r"results\.folder: ~ names no home folder"):
-        StoreAccess.of(Results(folder="~/jobs"), tmp_path)
+        locate_store(Results(folder="~/jobs"), 8000)
+    with pytest.raises(ConfigError, match=r"results\.folder"):
+        locate_store(Results(), 8000)
     monkeypatch.setenv("MSTAR_CACHE_DIR", str(tmp_path))
     assert cache_folder() == tmp_path

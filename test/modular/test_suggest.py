@@ -65,7 +65,7 @@ def test_the_comparison_ranks_the_meshes_and_says_why_one_is_out(suggest):
 
 
 def test_replicas_win_where_one_mesh_would_wait_for_the_network(suggest):
-    mesh, table = suggest("cosmos3", 32, "80GB")
+    mesh, table = suggest("cosmos3", 32, "80GB", "--size", "1024x1024", "--frames", 17)
     assert mesh == (2, 8, 1) and "CFG 2 x SP 8, 2 replicas" in table
 
 

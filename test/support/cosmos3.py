@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from test.support import recipes
+
 RECIPES = {
     "plain": {},
     # The model's other branches, the multi-file layout, and heads x head size != hidden.
@@ -107,20 +109,23 @@ def sea_cache(folder):
         transformer.disable_cache()
 
 
-def reference(folder, prompt, *, seed, size, num_frames=1, dtype="float32", scheduler=None, **arguments):
+def reference(
+    folder, prompt, *, seed, size, num_frames=1, dtype="float32", scheduler=None, recipe=None, **arguments
+):
     """diffusers' uint8 frames [T, H, W, 3]. `scheduler` has changes to the scheduler's config."""
     import torch
 
     pipe = pipeline(folder, dtype)
-    saved, threads = pipe.scheduler, torch.get_num_threads()
     width, height = map(int, size.split("x"))
+    arguments |= {"prompt": prompt, "width": width, "height": height, "num_frames": num_frames}
+    if recipe == "nvidia":
+        pipe, arguments = recipes.as_nvidia_runs(pipe, arguments)
+    saved, threads = pipe.scheduler, torch.get_num_threads()
     try:
         torch.set_num_threads(1)  # on a busy machine, threads that wait for each other are far slower
         pipe.scheduler = type(saved).from_config({**saved.config, **(scheduler or {})})
         generator = torch.Generator("cpu").manual_seed(seed)
-        video = pipe(
-            prompt, width=width, height=height, num_frames=num_frames, generator=generator, **arguments
-        )
+        video = pipe(generator=generator, **arguments)
     finally:
         pipe.scheduler = saved
         torch.set_num_threads(threads)

@@ -131,7 +131,7 @@ def test_the_cache_goes_with_its_request(tiny):
     state, _ = Driver(mesh_view(0, [0], 1, 1), tiny[0]["qwen2"][0]).prefill([1, 2, 3], 4)
     assert state["cache"].length == 3
     state.cleanup.close()
-    assert not state
+    assert "cache" not in state
 
 
 @torch.inference_mode()

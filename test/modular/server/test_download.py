@@ -17,7 +17,7 @@ def fetch(path, stat, on_start=lambda: None):
         sent.append(message.get("body", b""))
 
     scope = {"type": "http", "method": "GET", "headers": []}
-    asyncio.run(Download(path, stat_result=stat)(scope, asyncio.Event().wait, send))
+    asyncio.run(Download(path, lambda: asyncio.sleep(0), stat_result=stat)(scope, asyncio.Event().wait, send))
     return b"".join(sent)
 
 
