@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import io
 import itertools
+import math
 import random
 import subprocess
 import tempfile
@@ -23,6 +24,7 @@ from typing import Any
 import httpx
 import numpy as np
 
+from mstar.jobs.records import FETCHED_SAFE_S
 from test.support import cosmos3
 from test.support.disks import filled, inside, small_disks
 from test.support.programs import Postgres
@@ -40,6 +42,7 @@ CLIP = {
 MESHES = [(1, 1), (2, 1), (1, 2)]
 KINDS = ["plain", "plain", "without sound", "on other weights"]
 PATIENCE_S = 600
+NOTICED_WITHIN_S = 10  # that a disk has room again
 
 
 @dataclass
@@ -47,6 +50,7 @@ class Finished:
     seed: int
     job: dict[str, Any]
     content: bytes
+    fetched_at: float
 
 
 class Fleet(contextlib.ExitStack):
@@ -55,6 +59,7 @@ class Fleet(contextlib.ExitStack):
         self.servers: dict[int, Server] = {}  # by slot
         self._folder, self._url, self._dice = folder, url, dice
         self._turns = itertools.count()
+        self.store_was_full_at = -math.inf
         self._tuned = cosmos3.tuned_checkpoint(folder / "tuned")
         self._disks = [folder / name for name in ("0", "1", "results")]  # each slot's TMPDIR, and the store
         # It holds the namespace with the disks, which every server enters.
@@ -91,7 +96,10 @@ class Fleet(contextlib.ExitStack):
             return f"a kill, and then a server that is {kind}"
         with filled(inside(self._holder, disk := self._dice.choice(self._disks))):
             time.sleep(self._dice.uniform(1, 8))
-        return "a full store" if disk.name == "results" else "a full TMPDIR"
+        if disk.name != "results":
+            return "a full TMPDIR"
+        self.store_was_full_at = time.monotonic() + NOTICED_WITHIN_S
+        return "a full store"
 
     def ask(self, method: str, route: str, **options: Any) -> httpx.Response:
         """Of each server in turn, as behind a load balancer, until one answers."""
@@ -116,7 +124,8 @@ class Fleet(contextlib.ExitStack):
             if job["error"] or job["progress"] < before["progress"] or time.monotonic() > deadline:
                 raise AssertionError(f"a job failed, fell back or hung: {before}, and then {job}")
         assert job["checkpoint"] == accepted_on
-        return Finished(seed, job, self.ask("GET", f"{route}/content").content)
+        asked_at = time.monotonic()
+        return Finished(seed, job, self.ask("GET", f"{route}/content").content, asked_at)
 
 
 def _refusal(reply: httpx.Response) -> str:
@@ -145,14 +154,17 @@ def trial(fleet: Fleet, count: int) -> None:
     for each in finished:
         right = expected[each.job["checkpoint"]["digest"], each.seed]
         cosmos3.assert_same_pixels(np.load(io.BytesIO(each.content)), np.load(io.BytesIO(right)))
+    # On a full disk, results that were fetched long enough ago give way.
+    kept = [each for each in finished if fleet.store_was_full_at - each.fetched_at < FETCHED_SAFE_S]
+    for each in kept:
         # Had it completed again, its time or its bytes would have changed since its client first saw them.
         route = f"/v1/videos/{each.job['id']}"
         assert fleet.ask("GET", route).json() | {"expires_at": None} == each.job
         assert fleet.ask("GET", f"{route}/content").content == each.content
     fleet.replace(0, "plain").wait_healthy()  # which collects the orphans
     files = Counter(file.name.partition(".")[0] for file in fleet.results.rglob("video_*"))
-    assert {files[each.job["id"]] for each in finished} == {1}
-    assert len(list(fleet.results.rglob("*.result"))) == len(finished) + len(undisturbed)
+    assert {files[each.job["id"]] for each in kept} == set(files.values()) == {1}
+    assert files.keys() <= {each.job["id"] for each in finished + undisturbed}, "a request became two jobs"
     restarts = Counter(each.job["restarts"] for each in finished)
     print(f"{count} faults: {dict(faults)}")
     print(f"{len(finished)} jobs, all right. By their restarts: {dict(sorted(restarts.items()))}")
