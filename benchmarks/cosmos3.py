@@ -16,8 +16,8 @@ import torch
 from diffusers import Cosmos3OmniPipeline
 
 from benchmarks.report import Row, main
+from mstar.media.writing import Frames
 from mstar.models.cosmos3.tiny import build
-from mstar.models.diffusion.media import Frames
 from mstar.models.workload import Mesh
 from test.support.cosmos3 import deployment, frames_of
 from test.support.server import Server

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.config import ConfigError, DeploymentConfig
+from mstar.memory.advice import advise, describe_largest
+from mstar.memory.plan import MemoryPlan, Planner
 from mstar.mesh import Layout
 from mstar.models import ShapeFlags
-from mstar.models.memory_advice import advise, describe_largest
-from mstar.models.memory_plan import MemoryPlan, Planner
 from mstar.models.registry import MODELS, load_model
 from mstar.sizes import name_bytes
 

@@ -11,7 +11,7 @@ from mstar.config import ConfigError
 from mstar.sizes import name_bytes
 
 if TYPE_CHECKING:
-    from mstar.models.suggestion import Candidate, Chooser
+    from mstar.memory.suggestion import Candidate, Chooser
 
 USUAL_MEMORY = "80GB"
 USUAL_HOST = 8  # devices
@@ -65,8 +65,8 @@ def _is_usual(devices: int, hosts: int) -> bool:
 
 def _chooser(fields: dict[str, Any], flags: Any) -> "Chooser":
     from mstar.config.loader import load_flags
+    from mstar.memory.suggestion import Chooser
     from mstar.models.registry import MODELS, load_model, model_class
-    from mstar.models.suggestion import Chooser
 
     if ":" in fields["model"]:
         raise ConfigError(f"model: a mesh can be suggested for {', '.join(MODELS)}, and not for your own")

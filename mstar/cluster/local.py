@@ -15,6 +15,7 @@ import zmq
 import zmq.asyncio
 from msgspec import msgpack, structs
 
+from mstar.checkpoint.kept.weight_store import WeightStore
 from mstar.cluster.children import Reaper, describe_exit, unreaped_exit_code
 from mstar.cluster.clock import TICK_S, Clock
 from mstar.cluster.launcher import Launcher, threads_for
@@ -34,7 +35,6 @@ from mstar.protocol.template import (
     Prepare,
     routing_id,
 )
-from mstar.storage.weight_store import WeightStore
 
 log = logging.getLogger("mstar.hosts")
 

@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from mstar.checkpoint.kept.weight_store import UNLIMITED
 from mstar.config import ConfigError
 from mstar.mesh import Layout
 from mstar.models import Model
-from mstar.models.memory_plan import estimate_weights
 from mstar.protocol.manifest import Manifest
 from mstar.sizes import name_bytes
-from mstar.storage.weight_store import UNLIMITED
 
 # Host memory for an accelerator's rank: the driver, the tensor that it is loading, and decoded frames.
 RANK_RESERVE_BYTES = 8 * 10**9
@@ -80,8 +79,8 @@ def estimate_bytes(model: Model[Any], ranks: Collection[int], manifest: Manifest
 
 def _weight_bytes(model: Model[Any], node: str, tp_size: int, place: int) -> int | None:
     try:
-        return estimate_weights(model, node, tp_size, place)
-    except ConfigError:  # `open` will say the same
+        return model.weight_bytes(node, tp_size, place)
+    except (ConfigError, AttributeError):  # `open`, which has not run yet, says or sets it
         return None
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 from prometheus_client import CollectorRegistry, Counter
 
+from mstar.checkpoint.locate import Checkpoint
 from mstar.cluster.channel import ControlEndpoint
 from mstar.cluster.leader_link import HostLost
 from mstar.cluster.local import LocalHost
@@ -19,7 +20,6 @@ from mstar.conductor.open_model import OpenModel
 from mstar.config import DeploymentConfig
 from mstar.config.live import LIVE_FIELDS
 from mstar.models import Model, Refused, Request
-from mstar.models.checkpoint import Checkpoint
 from mstar.protocol.hosts import SERVING_STATUSES, Health
 from mstar.protocol.ranks import FromRank
 from mstar.scheduler.errors import Unserved
@@ -84,10 +84,6 @@ class Conductor(Leader):
         return structs.replace(
             health, status="recovering" if problem.fails_requests else "degraded", reason=reason
         )
-
-    async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
-        """Accept a request into the queue, or raise `Refused`. The field `chosen_by` set its modality."""
-        return self.scheduler.add(await self.accept(request, chosen_by=chosen_by), stream=stream)
 
     async def accept(self, request: Request, *, chosen_by: str = "model", check_room: bool = True) -> Job:
         """Check a request, or raise `Refused`."""

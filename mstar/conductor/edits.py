@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from mstar.checkpoint.manifest import check_small_files, check_weight_files
 from mstar.cluster.cluster import Cluster
 from mstar.conductor.config_watcher import ConfigWatcher
 from mstar.conductor.open_model import OpenModel
@@ -18,7 +19,6 @@ from mstar.mesh import Layout
 from mstar.models import Model
 from mstar.scheduler.queue import RequestQueue
 from mstar.scheduler.ticket import Ticket
-from mstar.storage.manifest import check_small_files, check_weight_files
 from mstar.supervisor.supervisor import Supervisor
 from mstar.threads import on_daemon_thread
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.cluster.cluster import Cluster
+from mstar.memory.advice import advise, check_weights_fit, describe_largest
+from mstar.memory.plan import MemoryPlan, Planner
 from mstar.mesh import Placement
 from mstar.models import Model, Refused, ShapeFlags
-from mstar.models.memory_advice import advise, check_weights_fit, describe_largest
-from mstar.models.memory_plan import MemoryPlan, Planner
 from mstar.scheduler.ticket import Job
 from mstar.sizes import name_both
 

@@ -55,11 +55,6 @@ class WorkerParallelGroups:
         self.node_to_sp_group = self._groups_by_node("sp")
         self.node_to_cfg_group = self._groups_by_node("cfg")
 
-    def groups_for(self, node: str, graph_walk: str) -> tuple[CommGroup, CommGroup]:
-        """The TP and SP group of a node that several `node_groups` list, with different `graph_walks`."""
-        _, groups = self._instance_of(node, graph_walk)
-        return groups["tp"], groups["sp"]
-
     def device_mesh(self, node: str, graph_walk: str | None = None) -> DeviceMesh:
         """This rank's instance of `node` as a torch `DeviceMesh`, with the dimensions "cfg", "sp" and "tp".
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mstar.cluster.clock import REMINDER_S
 from mstar.jobs.records import DatabaseAway
-from mstar.models.model import is_out_of_room
+from mstar.refusal import is_out_of_room
 from mstar.threads import on_daemon_thread
 
 if TYPE_CHECKING:

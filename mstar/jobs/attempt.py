@@ -19,8 +19,8 @@ from mstar.jobs.records import Claim, DatabaseAway, Failure, JobRecord, Report
 from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
 from mstar.jobs.soundness import OUT_OF_MEMORY, WRITE_FAILED, Soundness
 from mstar.models import Output, Refused
-from mstar.models.model import is_out_of_room
 from mstar.protocol.hosts import SERVING_STATUSES
+from mstar.refusal import is_out_of_room
 from mstar.scheduler.errors import CLIENT_CLOSED
 from mstar.scheduler.intake import restore_job
 from mstar.scheduler.ticket import Job, Snapshot, Ticket

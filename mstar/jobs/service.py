@@ -32,7 +32,7 @@ from mstar.jobs.records import (
 from mstar.jobs.runner import JobRunner
 from mstar.jobs.soundness import FOLDER_FULL, PROBLEMS, STORE_FULL, Soundness
 from mstar.models import Refused
-from mstar.models.model import is_out_of_room
+from mstar.refusal import is_out_of_room
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Job
 from mstar.scheduler.trail import Trail

@@ -7,7 +7,7 @@ import time
 from mstar.conductor.conductor import Conductor, Problem
 from mstar.jobs.access import QUERY_TIMEOUT_S, StoreAccess
 from mstar.models import Refused
-from mstar.models.model import is_out_of_room
+from mstar.refusal import is_out_of_room
 from mstar.storage.folders import check_room
 from mstar.threads import on_daemon_thread
 

@@ -14,7 +14,7 @@ from mstar.jobs.database import Database
 from mstar.jobs.folder import ROOT, JobFolder, is_orphan, writing_whole
 from mstar.jobs.records import Claim, Failure, JobInput, JobRecord, NewJob, NoRoom, Report, Room
 from mstar.jobs.table import BATCH, JobTable
-from mstar.models.model import is_out_of_room
+from mstar.refusal import is_out_of_room
 
 
 class JobStore:

@@ -1,14 +1,12 @@
 """Linear layers: replicated, column-parallel and row-parallel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mstar.distributed import CommGroup
-from mstar.layers.cpu import FEW_TOKENS as FEW_TOKENS
-from mstar.layers.cpu import product as product
+from mstar.layers.cpu import product
 from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Slice, Weights
 
@@ -20,6 +18,7 @@ class Linear(Layer):
     bias: Tensor | None = registered()
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
         self.weight, self.bias = weight, bias
 
     @classmethod
@@ -60,6 +59,7 @@ class RowLinear(Layer):
     tp: CommGroup
 
     def __init__(self, weight: Tensor, bias: Tensor | None, tp: CommGroup) -> None:
+        super().__init__()
         self.weight, self.bias, self.tp = weight, bias, tp
 
     @classmethod
@@ -73,8 +73,3 @@ class RowLinear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         total, bias = self.tp.all_reduce(product(x, self.weight)), self.bias
         return total if bias is None else total.add_(bias)  # after the all-reduce, so it is added only once
-
-
-# Both support dataclasses.replace and match statements. They keep nn.Module's repr, equality and hash.
-for _layer in (Linear, RowLinear):
-    dataclass(init=False, repr=False, eq=False)(_layer)

@@ -29,6 +29,7 @@ class MLP(Layer):
         activation: Literal["silu", "relu2"] = "silu",
         bias: bool = False,
     ) -> None:
+        super().__init__()
         own = share(range(intermediate), tp.world_size, tp.rank)
         self.gated = activation == "silu"
         projections = ("gate_proj", "up_proj") if self.gated else ("up_proj",)

@@ -1,7 +1,7 @@
 """`Layer`, the `nn.Module` base class of the layers."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -34,23 +34,12 @@ class Layer(nn.Module):
     """A module for inference that returns one tensor.
 
     A plain tensor assigned to `weight` or `bias` becomes a parameter that needs no gradient and shares
-    the tensor's memory and strides. Any callable may replace a submodule.
+    the tensor's memory and strides.
     """
 
     __call__: Callable[..., Tensor]  # nn.Module declares Any
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Here and not in `__init__`, which a subclass may call late or never.
-        layer = super().__new__(cls)
-        nn.Module.__init__(layer)
-        return layer
-
-    def __init__(self) -> None:
-        pass
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias") and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             value = nn.Parameter(value, requires_grad=False)
-        elif callable(value) and not isinstance(value, nn.Module):
-            self._modules.pop(name, None)
         super().__setattr__(name, value)

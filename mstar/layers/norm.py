@@ -11,6 +11,7 @@ class RMSNorm(Layer):
     weight: Tensor = registered()
 
     def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
+        super().__init__()
         self.weight = weights.whole(f"{name}.weight", size)
         self.eps = eps
 

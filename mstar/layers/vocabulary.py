@@ -10,9 +10,10 @@ from mstar.mesh import share, split_sizes
 
 
 class Vocabulary(Layer):
-    """Each TP rank holds a range of rows. Calling the module is `embed`."""
+    """Each TP rank holds a range of rows."""
 
     def __init__(self, weights: Weights, name: str, size: int, hidden: int, tp: CommGroup) -> None:
+        super().__init__()
         self._tp = tp
         self._own = share(range(size), tp.world_size, tp.rank)
         self._sizes = split_sizes(size, tp.world_size)
@@ -20,9 +21,6 @@ class Vocabulary(Layer):
         self.weight = weights.load_slices([shard], matrix=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.embed(tokens)
-
-    def embed(self, tokens: Tensor) -> Tensor:
         """[tokens, hidden]. A rank gives zeros for the tokens outside its range, and an all-reduce sums."""
         rows = tokens - self._own.start
         held = rows.clamp(0, len(self._own) - 1)

@@ -11,11 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mstar.layers.cpu import prefers_column_major
-from mstar.storage.adapters import refuse_adapter_tensors
-from mstar.storage.file_faults import file_fault
-from mstar.storage.weight_files import CheckpointError as CheckpointError
-from mstar.storage.weight_files import (
+from mstar.checkpoint.adapters import refuse_adapter_tensors
+from mstar.checkpoint.file_faults import file_fault
+from mstar.checkpoint.kept.weight_source import WeightSource
+from mstar.checkpoint.weight_files import (
+    CheckpointError,
     Entry,
     choose_entry,
     entries_among,
@@ -23,7 +23,7 @@ from mstar.storage.weight_files import (
     read_index,
     read_tensor_names,
 )
-from mstar.storage.weight_source import WeightSource
+from mstar.layers.cpu import prefers_column_major
 
 PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
 

@@ -71,14 +71,6 @@ class Instance:
     def tp_groups(self) -> list[Ranks]:
         return self.groups_along("tp")
 
-    @property
-    def sp_groups(self) -> list[Ranks]:
-        return self.groups_along("sp")
-
-    def groups_of(self, rank: int) -> tuple[Ranks, Ranks]:
-        """The TP group and the SP group of a member."""
-        return self.group_along("tp", rank), self.group_along("sp", rank)
-
     def _stride(self, axis: Axis) -> int:
         return math.prod(self.shape[inner] for inner in AXES[: AXES.index(axis)])
 

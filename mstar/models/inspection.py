@@ -8,14 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mstar.config import ConfigError
-from mstar.models import hub
-from mstar.models.checkpoint import Checkpoint
-from mstar.models.model import Model, WeightSet
-from mstar.storage.adapters import refuse_adapter_files
-from mstar.storage.file_faults import file_fault
-from mstar.storage.manifest import matches
-from mstar.storage.weight_files import (
+from mstar.checkpoint import hub
+from mstar.checkpoint.adapters import refuse_adapter_files
+from mstar.checkpoint.file_faults import file_fault
+from mstar.checkpoint.locate import Checkpoint
+from mstar.checkpoint.manifest import matches
+from mstar.checkpoint.weight_files import (
     CheckpointError,
     Entry,
     choose_entry,
@@ -25,6 +23,8 @@ from mstar.storage.weight_files import (
     read_tensor_names,
     unreadable,
 )
+from mstar.config import ConfigError
+from mstar.models.model import Model, WeightSet
 
 log = logging.getLogger("mstar.checkpoint")
 

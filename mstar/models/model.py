@@ -1,44 +1,21 @@
 """`Model`: a family's request handling and flow. It runs in the HTTP process and must not import torch."""
 
 import copy
-import errno
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from mstar.checkpoint.locate import Checkpoint, locate
 from mstar.config import ConfigError, DeploymentConfig
-from mstar.models.checkpoint import Checkpoint, locate
 from mstar.models.memory import MemoryModel
 from mstar.models.seeds import read_seed
 from mstar.models.workload import Workload
 from mstar.protocol.values import ResultFile
+from mstar.refusal import Refused
 
 Job = TypeVar("Job")
-
-
-class Refused(Exception):
-    """A request that will not be served. It is no fault: the client gets `status` and nothing restarts.
-
-    A node raises it before its first collective, and on every rank alike.
-    """
-
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None):
-        super().__init__(message)
-        self.message = message
-        self.param = param
-        self.status = status
-        self.code = code
-
-
-def is_out_of_room(error: Exception) -> bool:
-    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def status_of_failure(error: Exception) -> int:
-    """The HTTP status for an error in making or storing a result: 507 for a full disk, else 500."""
-    return 507 if is_out_of_room(error) else 500
 
 
 @dataclass(frozen=True)
@@ -117,8 +94,6 @@ class Model(ABC, Generic[Job]):
     """Each node's name and its class as "package.module:Name", so that the flow need not import it."""
     optional_nodes: ClassVar[frozenset[str]] = frozenset()
     """Nodes that a deployment may leave unplaced, and that the server goes on without if their ranks fail."""
-    ignored_nodes: ClassVar[frozenset[str]] = frozenset()
-    """Names that a deployment may place to no effect."""
     modalities: ClassVar[frozenset[str]] = frozenset({"text"})
     joint_modalities: ClassVar[frozenset[str]] = frozenset()
     """Those of `modalities` that one request may ask for together."""

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from mstar.checkpoint.adapters import MERGE
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.errors import closest
 from mstar.config.schema import DTYPE
-from mstar.storage.adapters import MERGE
 
 # By the words that other servers and libraries have in such keys.
 CURES = {

@@ -1,10 +1,9 @@
 """`Node`: a model component on the ranks. A step is one call of one of its methods by a flow."""
 
 import contextlib
-import importlib
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
@@ -69,16 +68,6 @@ class Call(NamedTuple):
     args: dict[str, Any]
 
 
-def _group_of_one() -> Any:
-    return importlib.import_module("mstar.distributed").CommGroup([0], 0)  # by name: it imports torch
-
-
-def _no_device_mesh() -> "DeviceMesh":
-    raise RuntimeError(
-        "this NodeContext has no mesh: make it with device_mesh=lambda: view.device_mesh(node)"
-    )
-
-
 @dataclass(frozen=True)
 class NodeContext:
     """Everything a node is given. There are no global groups."""
@@ -89,12 +78,12 @@ class NodeContext:
     dtype: "torch.dtype"
     tp: "CommGroup"
     sp: "CommGroup"
-    advance: Callable[[], None] = lambda: None
-    """Reports progress during a long load, which resets the `startup_timeout_s` timer."""
-    cfg: "CommGroup" = field(default_factory=_group_of_one)
+    cfg: "CommGroup"
     """This rank, and with `cfg_size: 2` the one that has the same shards in the other half."""
-    device_mesh: Callable[[], "DeviceMesh"] = _no_device_mesh
+    device_mesh: Callable[[], "DeviceMesh"]
     """Gives `cfg`, `sp` and `tp` as a torch `DeviceMesh`, for DTensor. Its ranks are in torch's numbers."""
+    advance: Callable[[], None]
+    """Reports progress during a long load, which resets the `startup_timeout_s` timer."""
 
     @property
     def is_first(self) -> bool:

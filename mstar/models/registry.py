@@ -58,7 +58,7 @@ def placement_faults(config: DeploymentConfig, family: type[Model[Any]]) -> list
         f"{did_you_mean(node, family.nodes)}; its nodes are {', '.join(family.nodes)}"
         for index, entry in enumerate(config.node_groups)
         for node in entry.node_names
-        if node not in family.nodes and node not in family.ignored_nodes
+        if node not in family.nodes
     )
     faults = list(islice(unknown, MOST_FAULTS))
     placed = {node for entry in config.node_groups for node in entry.node_names}

@@ -7,9 +7,9 @@ between their steps, and an image can run between the steps of a video that fill
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 
+from mstar.memory.plan import MemoryPlan, Planner, RankPlan
 from mstar.mesh import Domain, Layout
 from mstar.models.memory import Usage
-from mstar.models.memory_plan import MemoryPlan, Planner, RankPlan
 from mstar.scheduler.routing import Binding, Replica
 from mstar.scheduler.ticket import Ticket
 from mstar.supervisor.states import State

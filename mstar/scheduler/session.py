@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 from mstar.cluster.cluster import Cluster
 from mstar.models import Output, Refused, ResultFile
-from mstar.models.model import status_of_failure
 from mstar.protocol import values
 from mstar.protocol.ranks import OUT_OF_MEMORY, Refusal
 from mstar.protocol.values import Handle
+from mstar.refusal import status_of_failure
 from mstar.scheduler.dispatcher import Call, Stage
 from mstar.scheduler.errors import Unserved
 from mstar.scheduler.executor import Executor, ReplicaLost

@@ -1,1 +1,1 @@
-"""What outlives a rank: large tensors that flows pass by handle, and kept weights."""
+"""The object store, which holds the large tensors that flows pass by handle, and the folders it lives in."""

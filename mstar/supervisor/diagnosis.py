@@ -5,10 +5,10 @@ import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mstar.checkpoint.manifest import CheckpointChanged
 from mstar.cluster.children import describe_exit, signal_name
 from mstar.mesh import Step, name_ranks
 from mstar.protocol.ranks import PHASES
-from mstar.storage.manifest import CheckpointChanged
 from mstar.supervisor.fault import Fault, FaultKind
 from mstar.supervisor.rank_state import RankState
 from mstar.supervisor.steps import RunningStep

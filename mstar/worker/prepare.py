@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from mstar import __version__
+from mstar.checkpoint.manifest import take_manifest
 from mstar.cluster.memory import available_memory
 from mstar.cluster.weight_budget import choose_budget, estimate_bytes
 from mstar.config import ConfigError, DeploymentConfig
@@ -24,7 +25,6 @@ from mstar.models.registry import load_model
 from mstar.protocol.hosts import HostFailed, Prepared
 from mstar.protocol.manifest import Manifest
 from mstar.protocol.template import HostSetup
-from mstar.storage.manifest import take_manifest
 from mstar.worker import processes
 from mstar.worker.hardware import one_line
 from mstar.worker.traps import inspect_host, name_masks, why_no_accelerator

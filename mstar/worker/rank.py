@@ -14,17 +14,17 @@ import torch
 from filelock import FileLock
 from msgspec import json
 
+from mstar.checkpoint.locate import download
 from mstar.config import DeploymentConfig
 from mstar.config.live import LIVE_FIELDS, with_live_fields
 from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.layers.attention_kernel import avoid_cudnn_attention
 from mstar.logs import configure_logging
+from mstar.memory.plan import ACCELERATOR_MARGIN
 from mstar.mesh import Instance, Ranks
 from mstar.mesh.placement import find_domains
 from mstar.models import Checkpoint, Node, NodeContext
-from mstar.models.checkpoint import download
-from mstar.models.memory_plan import ACCELERATOR_MARGIN
 from mstar.models.registry import import_class, model_class
 from mstar.protocol import ranks as messages
 from mstar.protocol.template import RankSetup, RunPaths
@@ -168,9 +168,9 @@ class Rank:
                 getattr(torch, self.config.dtype_on(self.device.type)),
                 self.view.node_to_tp_group[name].renumbered(self.domain.ranks),
                 self.view.node_to_sp_group[name].renumbered(self.domain.ranks),
-                self.advance,
                 self.view.node_to_cfg_group[name].renumbered(self.domain.ranks),
                 lambda: self.view.device_mesh(name),
+                self.advance,
             )
 
         # A rank that only tries its device must not count as a load that needs no weights.

@@ -12,7 +12,6 @@ import torch
 
 from mstar.mesh import Ranks
 from mstar.models import Call, Node, Refused, RequestState
-from mstar.models.model import status_of_failure
 from mstar.models.node import STEP_MARK
 from mstar.protocol.ranks import (
     OUT_OF_MEMORY,
@@ -27,6 +26,7 @@ from mstar.protocol.ranks import (
     RunStep,
     Value,
 )
+from mstar.refusal import status_of_failure
 from mstar.storage.objects import Objects
 from mstar.worker.failures import describe_failure, is_out_of_memory
 from mstar.worker.tensors import TensorCodec

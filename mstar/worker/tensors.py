@@ -7,10 +7,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from mstar.models.model import status_of_failure
 from mstar.protocol import values
 from mstar.protocol.ranks import Refusal, Report, Stored
 from mstar.protocol.values import Handle
+from mstar.refusal import status_of_failure
 from mstar.storage.objects import Objects, new_name
 
 LARGEST_INLINE_BYTES = 2**16

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from mstar.config import DeploymentConfig
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
-from mstar.models.memory_plan import ACCELERATOR_MARGIN
+from mstar.memory.plan import ACCELERATOR_MARGIN
 from mstar.protocol.hardware import Hardware
 from mstar.protocol.template import HostSetup
 from mstar.sizes import name_bytes

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from mstar.config import DeploymentConfig
-from mstar.models import NodeContext
 from mstar.models.llama.cache import Decode
 from mstar.models.llama.node import LLM
 from test.support import llama
+from test.support.contexts import context_of
 from test.support.device_ranks import run_on_mesh
 from test.support.ranks import preload
 from test.support.server import Server
@@ -68,7 +68,7 @@ def run_in_bfloat16(view, note, folder, texts):
     tp, sp, results = view.node_to_tp_group["LLM"], view.node_to_sp_group["LLM"], {}
     for family in FAMILIES:
         note(family)
-        node = LLM(NodeContext(view.config, folder / family, view.device, torch.bfloat16, tp, sp))
+        node = LLM(context_of(view.config, folder / family, view.device, torch.bfloat16, tp, sp))
         assert (node.transformer.device, node.transformer.dtype) == (view.device, torch.bfloat16)
         node.warm_up()
         right = logits_of(node.transformer, texts)

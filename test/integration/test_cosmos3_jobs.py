@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from mstar.models.checkpoint import Checkpoint
+from mstar.checkpoint.locate import Checkpoint
 from test.support import cosmos3
 from test.support.disks import filled, inside, small_disks
 from test.support.server import MSTAR, Server

@@ -9,11 +9,11 @@ import signal
 import psutil
 import pytest
 
+from mstar.checkpoint.kept.open_watch import watch_opens
+from mstar.checkpoint.kept.weight_store import WeightStore
 from mstar.cluster.local import LocalHost
 from mstar.config import DeploymentConfig
 from mstar.protocol import hosts
-from mstar.storage.open_watch import watch_opens
-from mstar.storage.weight_store import WeightStore
 from test.support import hub, llama
 from test.support.kept import STORE, kept_bytes, store_files
 from test.support.kept_nodes import MATRIX_BYTES, save_weights

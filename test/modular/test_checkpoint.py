@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
+from mstar.checkpoint.cache import build_once, cache_folder
+from mstar.checkpoint.locate import Checkpoint, locate
 from mstar.config import ConfigError
-from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from test.support.hub import COMMIT, OLD_COMMIT, REPO, serving
 from test.support.ranks import run_ranks
 
@@ -106,7 +107,7 @@ def test_a_build_that_broke_off_leaves_nothing_to_be_mistaken_for_a_checkpoint(t
 FETCH = f"""
 import json, pathlib
 from mstar.config import ConfigError
-from mstar.models.checkpoint import download, locate
+from mstar.checkpoint.locate import download, locate
 
 def refusal(*args, **options):
     try:
@@ -155,7 +156,7 @@ def test_a_folder_has_another_digest_only_if_a_file_that_is_read_has_changed(tmp
 
 def test_a_hub_commit_has_another_digest_only_if_a_file_that_is_read_has_changed(folder, tmp_path):
     def digest(**files):
-        script = f"from mstar.models.checkpoint import locate; print(locate({REPO!r}, []).digest(['*.json']))"
+        script = f"from mstar.checkpoint.locate import locate; print(locate({REPO!r}, []).digest(['*.json']))"
         with serving(folder) as hub:
             hub.files |= files
             environment = os.environ | hub.environment(tmp_path / f"cache{next(caches)}")
@@ -168,7 +169,7 @@ def test_a_hub_commit_has_another_digest_only_if_a_file_that_is_read_has_changed
 PIN = """
 import json, sys
 from mstar.config import ConfigError
-from mstar.models.checkpoint import download, locate
+from mstar.checkpoint.locate import download, locate
 
 def fingerprint(source):
     try:

@@ -12,10 +12,11 @@ import torch
 from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
 
+from mstar.checkpoint import hub
+from mstar.checkpoint.locate import download
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.layers.weights import Weights
-from mstar.models import Node, hub
-from mstar.models.checkpoint import download
+from mstar.models import Node
 from mstar.models.inspection import inspect_checkpoint
 from mstar.models.registry import import_class, load_model, model_class
 from test.support import cosmos3, llama

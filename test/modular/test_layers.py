@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import json
 
 import pytest
@@ -10,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
+from mstar.checkpoint.weight_files import CheckpointError
 from mstar.config import DeploymentConfig
 from mstar.distributed import CommGroup, GlobalParallelConfig
 from mstar.layers.attention import Heads
-from mstar.layers.cpu import MANY_TOKENS, fast_conv3d
-from mstar.layers.linear import FEW_TOKENS, Linear, RowLinear, product
+from mstar.layers.cpu import FEW_TOKENS, MANY_TOKENS, fast_conv3d, product
+from mstar.layers.linear import Linear, RowLinear
 from mstar.layers.mlp import MLP
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import Rotation, rotary_frequencies
 from mstar.layers.vocabulary import Vocabulary
-from mstar.layers.weights import CheckpointError, MetaWeights, Weights
+from mstar.layers.weights import MetaWeights, Weights
 from mstar.mesh import split_sizes
 from test.support.compiling import CountingBackend
 from test.support.ranks import run_ranks
@@ -99,7 +99,7 @@ def check_on_a_mesh(rank, folder, tp_size, sp_size):
         torch.testing.assert_close(mlp(x), whole("mlp.down_proj", inner))
 
     vocabulary = Vocabulary(weights, "words", WORDS, HIDDEN, tp)
-    assert torch.equal(vocabulary.embed(torch.arange(WORDS)), TENSORS["words.weight"])
+    assert torch.equal(vocabulary(torch.arange(WORDS)), TENSORS["words.weight"])
     torch.testing.assert_close(vocabulary.logits(x), x @ TENSORS["words.weight"].T)
 
 
@@ -250,23 +250,6 @@ def test_a_subclass_may_override_call(folder):
     torch.testing.assert_close(mlp(x), expected)
 
 
-def test_any_callable_may_replace_a_submodule_and_the_reverse(folder):
-    mlp, x = MLP(weights_in(folder), "mlp", HIDDEN, INTERMEDIATE, ALONE), noise(3, HIDDEN)
-    expected, down = mlp(x), mlp.down
-    mlp.down = lambda inner: 2 * down(inner)
-    torch.testing.assert_close(mlp(x), 2 * expected)
-    mlp.down = down
-    assert torch.equal(mlp(x), expected) and "down.weight" in mlp.state_dict()
-
-
-def test_the_linears_are_dataclasses():
-    weight, bias, x = noise(WORDS, HIDDEN), noise(WORDS), noise(3, HIDDEN)
-    for layer in (Linear(weight=weight), RowLinear(weight=weight, bias=None, tp=ALONE)):
-        torch.testing.assert_close(dataclasses.replace(layer, bias=bias)(x), F.linear(x, weight, bias))
-        assert layer.bias is None
-    assert RowLinear.__match_args__ == ("weight", "bias", "tp")
-
-
 def test_torchs_module_functions_apply(folder):
     mlp, x = MLP(weights_in(folder), "mlp", HIDDEN, INTERMEDIATE, ALONE, bias=True), noise(3, HIDDEN)
     assert list(mlp.state_dict()) == ["up.weight", "up.bias", "down.weight", "down.bias"]
@@ -274,14 +257,6 @@ def test_torchs_module_functions_apply(folder):
     zeros = {name: torch.zeros_like(value) for name, value in mlp.named_parameters()}
     assert not torch.func.functional_call(mlp, zeros, x).any()
     assert mlp.to("meta").up.weight.is_meta
-
-
-def test_a_subclass_need_not_call_the_constructor():
-    class Doubling(Linear):
-        def __init__(self):
-            self.weight, self.bias = 2 * torch.eye(3), None
-
-    assert Doubling()(torch.ones(1, 3)).tolist() == [[2, 2, 2]]
 
 
 @pytest.mark.parametrize("options", [{}, {"dim": -1}, {"p": 1}, {"eps": 2.0}])

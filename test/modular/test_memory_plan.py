@@ -8,12 +8,12 @@ import pytest
 from transformers import AutoConfig
 
 from mstar.config import DeploymentConfig, bundled_configs
+from mstar.memory.plan import Planner
 from mstar.mesh import Layout
 from mstar.models import Request, ShapeFlags
 from mstar.models.cosmos3.architecture import Architecture, SoundConfig
 from mstar.models.cosmos3.footprint import sound_decoder_bytes
 from mstar.models.cosmos3.published import PUBLISHED, TINY
-from mstar.models.memory_plan import Planner
 from mstar.models.registry import load_model
 from mstar.scheduler.memory_ledger import fit_together
 from test.support import cosmos3, llama, modes

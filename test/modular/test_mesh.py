@@ -22,20 +22,20 @@ from test.support.meshes import deployment, mesh, overlapping, random_deployment
 def test_a_block_is_row_major():
     (instance,) = Layout.of(mesh(2, 3)).instances
     assert instance.tp_groups == [(0, 1), (2, 3), (4, 5)]
-    assert instance.sp_groups == [(0, 2, 4), (1, 3, 5)]
+    assert instance.groups_along("sp") == [(0, 2, 4), (1, 3, 5)]
 
 
 def test_the_halves_of_guidance_are_outermost_and_pair_equal_shards():
     entry = {"node_names": ["dit"], "ranks": "0-7", "tp_size": 2, "sp_size": 2, "cfg_size": 2}
     (instance,) = Layout.of(deployment([entry])).instances
     assert instance.tp_groups == [(0, 1), (2, 3), (4, 5), (6, 7)]
-    assert instance.sp_groups == [(0, 2), (1, 3), (4, 6), (5, 7)]
+    assert instance.groups_along("sp") == [(0, 2), (1, 3), (4, 6), (5, 7)]
     assert instance.groups_along("cfg") == [(0, 4), (1, 5), (2, 6), (3, 7)]
 
 
 def test_a_ranks_place_and_not_its_number_picks_its_shard():
     layout = Layout.of(mesh(2, 2, [3, 1, 2, 0]))
-    assert layout.instances[0].groups_of(0) == ((2, 0), (1, 0))
+    assert [layout.instances[0].group_along(axis, 0) for axis in ("tp", "sp")] == [(2, 0), (1, 0)]
     assert layout.groups == [(0, 1), (0, 2), (1, 3), (2, 3)]
 
 
@@ -77,8 +77,8 @@ def test_on_random_layouts_groups_tile_their_block_and_all_ranks_keep_pace():
             for groups in map(instance.groups_along, instance.shape):
                 assert sorted(rank for group in groups for rank in group) == sorted(instance.ranks)
             for rank in instance.ranks:
-                tp, sp = instance.groups_of(rank)
-                assert (tp in instance.tp_groups, sp in instance.sp_groups) == (True, True)
+                tp, sp = instance.group_along("tp", rank), instance.group_along("sp", rank)
+                assert (tp in instance.tp_groups, sp in instance.groups_along("sp")) == (True, True)
                 assert set(tp) & set(sp) == {rank}
         for rank in range(layout.world_size):
             steps = creation_steps(layout.groups, rank, "two_pass")

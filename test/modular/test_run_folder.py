@@ -12,14 +12,14 @@ from unittest import mock
 
 import pytest
 
+from mstar.checkpoint.cache import cache_folder
+from mstar.checkpoint.kept.file_record import FileRecord
 from mstar.cluster import run_folder
 from mstar.cluster.errors import Fatal
 from mstar.cluster.private_folder import PrivateFolder
 from mstar.cluster.run_folder import RunFolder
 from mstar.config import ConfigError, Results
 from mstar.jobs.location import locate_store
-from mstar.models.checkpoint import cache_folder
-from mstar.storage.file_record import FileRecord
 
 
 @pytest.fixture

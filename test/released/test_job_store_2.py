@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mstar.models.checkpoint import Checkpoint
+from mstar.checkpoint.locate import Checkpoint
 from mstar.models.cosmos3.architecture import SMALL_FILES
 from test.support import cosmos3
 from test.support.job_model import wait_for_job

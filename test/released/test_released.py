@@ -1,4 +1,4 @@
-"""Programs that were written against a release keep working. Never edit the records or the examples here."""
+"""Programs that follow a release's docs keep working. The records hold what those docs show."""
 
 import importlib
 import inspect

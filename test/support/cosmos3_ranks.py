@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from mstar.config import DeploymentConfig
 from mstar.distributed import GlobalParallelConfig
-from mstar.models import NodeContext, Request, RequestState
+from mstar.models import Request, RequestState
 from mstar.models.registry import load_model
+from test.support.contexts import context_of
 from test.support.cosmos3 import frames_of
 from test.support.ranks import preload, run_ranks
 from test.support.sessions import KeepsSnapshots
@@ -33,7 +34,7 @@ def load_nodes(config, view, device="cpu"):
     dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
     return {
         name: pkgutil.resolve_name(path)(
-            NodeContext(
+            context_of(
                 config,
                 Path(config.checkpoint),
                 torch.device(device),

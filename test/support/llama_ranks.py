@@ -6,8 +6,9 @@ import torch
 
 from mstar.config import DeploymentConfig
 from mstar.distributed.communication import GlobalParallelConfig
-from mstar.models import Call, NodeContext, RequestState
+from mstar.models import Call, RequestState
 from mstar.models.llama.node import LLM
+from test.support.contexts import context_of
 from test.support.transports import expect_transport
 
 
@@ -15,7 +16,7 @@ class Driver:
     def __init__(self, view, folder, dtype=torch.float32):
         self.view = view
         self.tp, self.sp = view.node_to_tp_group["LLM"], view.node_to_sp_group["LLM"]
-        self.node = LLM(NodeContext(view.config, folder, torch.device("cpu"), dtype, self.tp, self.sp))
+        self.node = LLM(context_of(view.config, folder, torch.device("cpu"), dtype, self.tp, self.sp))
 
     def first_ranks(self, tokens):
         tokens = torch.tensor([-1 if token is None else token for token in tokens])

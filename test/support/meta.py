@@ -24,8 +24,9 @@ from mstar.distributed import CommGroup
 from mstar.distributed.backends.transport import Transport
 from mstar.layers.weights import MetaWeights
 from mstar.mesh import Layout
-from mstar.models import Call, NodeContext, RequestState
+from mstar.models import Call, RequestState
 from mstar.models.node import STEP_MARK
+from test.support.contexts import context_of
 from test.support.sessions import KeepsSnapshots
 
 META = torch.device("meta")
@@ -183,10 +184,11 @@ class MetaRank:
         for name, path in model.nodes.items():
             for instance in Layout.of(config).replicas(name):
                 if rank in instance.ranks:
-                    groups = (meta_group(members, rank) for members in instance.groups_of(rank))
-                    cfg = meta_group(instance.group_along("cfg", rank), rank)
+                    groups = (
+                        meta_group(instance.group_along(axis, rank), rank) for axis in ("tp", "sp", "cfg")
+                    )
                     node = pkgutil.resolve_name(path)
-                    context = NodeContext(config, Path(config.checkpoint), META, dtype, *groups, cfg=cfg)
+                    context = context_of(config, Path(config.checkpoint), META, dtype, *groups)
                     with _without_weight_files(dtype), self._strictly():
                         self.nodes[name] = node(context)
 

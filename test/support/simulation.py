@@ -407,9 +407,13 @@ class Simulation(contextlib.AbstractContextManager):
 
     def submit(self, prompt="hello", *, stream=False, **params):
         """The ticket, or the refusal."""
+
+        async def submit():
+            job = await self.conductor.accept(Request("text", prompt, params))
+            return self.conductor.scheduler.add(job, stream=stream)
+
         try:
-            request = Request("text", prompt, params)
-            return self.loop.run_until_complete(self.conductor.submit(request, stream=stream))
+            return self.loop.run_until_complete(submit())
         except Refused as refusal:
             return refusal
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
+from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import ConfigError
 from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES, read_json
 from mstar.models.diffusion.wan.config import VaeConfig
 from mstar.models.heads import check_head_groups
 from mstar.models.model import WeightSet
-from mstar.storage.weight_files import DIFFUSERS_STEM
 
 SIZE_MULTIPLE = 16
 TIME_FEATURES = 256

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mstar.checkpoint.cache import cache_folder
 from mstar.distributed import CommGroup
 from mstar.layers.attention import Heads
 from mstar.layers.compiler import SHORTEST, CompiledBlock
 from mstar.layers.module import Layer
 from mstar.layers.rotary import Rotation
-from mstar.models.checkpoint import cache_folder
 from mstar.models.cosmos3.transformer import KeysAndValues, Transformer
 
 
@@ -18,6 +18,7 @@ class CompiledLayer(Layer):
     """Takes the place of a `GenerationLayer`."""
 
     def __init__(self, layer: nn.Module, block: CompiledBlock) -> None:
+        super().__init__()
         self.layer, self._block = layer, block
 
     def forward(

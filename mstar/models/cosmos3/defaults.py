@@ -8,7 +8,7 @@ from mstar.config import ConfigError, DeploymentConfig, Limits
 from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.params import Params, Recipe, is_set
 from mstar.models.cosmos3.settings import FORMATS, Settings, apply, check_limits, resolve
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 # The bare signature of diffusers' pipeline.
 DIFFUSERS = {

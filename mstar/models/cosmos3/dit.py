@@ -14,6 +14,7 @@ from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchE
 from diffusers.schedulers.scheduling_unipc_multistep import UniPCMultistepScheduler
 from torch import Tensor
 
+from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import ConfigError
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
@@ -22,7 +23,6 @@ from mstar.models.cosmos3.compiled import compile_layers
 from mstar.models.cosmos3.options import Options
 from mstar.models.cosmos3.segments import Actions, Sound, Vision, angles
 from mstar.models.cosmos3.transformer import Conditioning, Transformer
-from mstar.models.diffusion.loading import WEIGHTS_STEM
 from mstar.models.diffusion.samplers import FlowEuler, Sampler, UniPC
 from mstar.models.diffusion.sequence import Segment, SequenceShard
 from mstar.models.diffusion.step_cache import Residuals, indicator, relative_change
@@ -50,7 +50,7 @@ class Dit(Node):
         self.scheduler_config = read_json(folder / "scheduler/scheduler_config.json")
         self._check_scheduler()
         weights = Weights(
-            folder / "transformer", WEIGHTS_STEM, context.device, context.dtype, context.advance
+            folder / "transformer", DIFFUSERS_STEM, context.device, context.dtype, context.advance
         )
         self.transformer = Transformer(weights, self.architecture.transformer, context.tp, context.sp)
         if Options.of(context.config.model_kwargs).compile:

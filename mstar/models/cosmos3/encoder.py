@@ -8,16 +8,16 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from mstar.media.clip import BadClip, read_frames
+from mstar.media.colours import by_its_tags
+from mstar.media.fitting import contain, cover, levels, place, stretch
+from mstar.media.picture_decoder import open_picture
+from mstar.media.upload_check import Reading
 from mstar.models.cosmos3 import droid
-from mstar.models.diffusion.clip import BadClip, read_frames
-from mstar.models.diffusion.colours import by_its_tags
-from mstar.models.diffusion.fitting import contain, cover, levels, place, stretch
-from mstar.models.diffusion.picture_decoder import open_picture
-from mstar.models.diffusion.upload_check import Reading
 from mstar.models.diffusion.wan.encoding import ClipEncoder
 from mstar.models.diffusion.wan.half import HalfVae
-from mstar.models.model import Refused
 from mstar.models.node import Node, NodeContext, RequestState, step
+from mstar.refusal import Refused
 
 
 def fit_for_droid(image: Image.Image, width: int, height: int) -> Tensor:

@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from mstar.checkpoint.cache import build_once, cache_folder
+from mstar.checkpoint.locate import Checkpoint, locate
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.layers.compile_cache import prepare_cache
 from mstar.layers.toolchain import check_toolchain
 from mstar.mesh import Layout
-from mstar.models.checkpoint import Checkpoint, build_once, cache_folder, locate
 from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.architecture import (
     SIZE_MULTIPLE,
@@ -46,7 +47,8 @@ from mstar.models.cosmos3.published import PUBLISHED, TINY, WAN_VAE
 from mstar.models.cosmos3.workload import Cosmos3Workload
 from mstar.models.diffusion.wan.footprint import decoder_bytes, encoder_bytes
 from mstar.models.heads import check_meshes
-from mstar.models.model import Model, Refused, Request, Session, WeightSet
+from mstar.models.model import Model, Request, Session, WeightSet
+from mstar.refusal import Refused
 
 # A robot waits for its actions. Counted this much cheaper, they overtake any video that costs as much.
 URGENCY = 10

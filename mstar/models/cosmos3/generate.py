@@ -13,9 +13,10 @@ from mstar.models.cosmos3.job import Job
 from mstar.models.cosmos3.outputs import outputs_of
 from mstar.models.diffusion.step_gate import StepGate
 from mstar.models.diffusion.wan.strips import MOST_STRIPS
-from mstar.models.model import Refused, Session
+from mstar.models.model import Session
 from mstar.protocol.ranks import OUT_OF_MEMORY
 from mstar.protocol.values import ResultFile
+from mstar.refusal import Refused
 
 DENOISING_SHARE = 0.9  # of an output's progress; decoding is the rest
 

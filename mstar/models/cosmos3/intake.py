@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import convert
 
 from mstar.config import ConfigError, DeploymentConfig
+from mstar.media.picture import check_can_cover
+from mstar.media.upload_check import Reading, check_clip, check_picture, rate_of_clip, reading_of
+from mstar.media.uploads import Upload, take_upload
 from mstar.models.cosmos3 import modes
 from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.defaults import SIZE_FIELDS, Defaults, kind_of
@@ -14,11 +17,9 @@ from mstar.models.cosmos3.job import Job, Source
 from mstar.models.cosmos3.modes import refuse
 from mstar.models.cosmos3.params import LEAST_FPS, MOST_FPS, Params, merge_extras
 from mstar.models.cosmos3.settings import Settings, check_limits, names_size, resolve, with_size_of
-from mstar.models.diffusion.picture import check_can_cover
-from mstar.models.diffusion.upload_check import Reading, check_clip, check_picture, rate_of_clip, reading_of
-from mstar.models.diffusion.uploads import Upload, take_upload
 from mstar.models.diffusion.wan.config import frames_in
-from mstar.models.model import Model, Refused, Request
+from mstar.models.model import Model, Request
+from mstar.refusal import Refused
 
 if TYPE_CHECKING:
     from mstar.models.cosmos3.prompts import PromptEncoder

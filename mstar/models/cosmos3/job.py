@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mstar.media.upload_check import Reading
 from mstar.models.cosmos3.settings import Settings
-from mstar.models.diffusion.upload_check import Reading
 
 
 class Source(NamedTuple):

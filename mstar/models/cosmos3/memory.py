@@ -21,7 +21,7 @@ from mstar.models.diffusion.wan.activations import decoding_bytes, encoding_byte
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, frames_in, latent_frames_in
 from mstar.models.diffusion.wan.strips import MOST_STRIPS
 from mstar.models.memory import PLANNED_PROMPT_TOKENS, Bytes, MemoryModel, Places, ShapeFlags, Usage
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import NoReturn
 
 from mstar.config import Limits
+from mstar.media.picture import CELL, contained_size, trimmed_size
+from mstar.media.uploads import Upload
 from mstar.models.cosmos3 import droid
 from mstar.models.cosmos3.actions import DOMAINS, canvas_for
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE, Architecture, SoundConfig
 from mstar.models.cosmos3.job import Soundtrack
 from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params
 from mstar.models.cosmos3.settings import Settings
-from mstar.models.diffusion.picture import CELL, contained_size, trimmed_size
-from mstar.models.diffusion.uploads import Upload
 from mstar.models.diffusion.wan.config import frames_in
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 DEFAULT_CHUNK = 16
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 NEUTRAL: dict[str, object] = {
     "enable_frame_interpolation": False,

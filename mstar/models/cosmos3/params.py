@@ -14,7 +14,7 @@ from mstar.models.cosmos3.actions import CANVASES, DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.neutral import IGNORED, NEUTRAL, require_neutral
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 T = TypeVar("T")
 Recipe = Literal["nvidia", "diffusers"]

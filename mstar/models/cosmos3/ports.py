@@ -14,6 +14,7 @@ class DomainLinear(Layer):
     """A matrix and a bias for each domain."""
 
     def __init__(self, weights: Weights, name: str, inputs: int, outputs: int, domains: int) -> None:
+        super().__init__()
         self.weight = weights.whole(f"{name}.fc.weight", domains, inputs * outputs).view(-1, inputs, outputs)
         self.bias = weights.whole(f"{name}.bias.weight", domains, outputs)
 

@@ -8,7 +8,7 @@ from mstar.models.cosmos3.actions import DOMAINS, Mode, ViewPoint
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE
 from mstar.models.cosmos3.params import ACTION_FIELDS, CLIP_FIELDS, Params, Recipe
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT, frames_in, latent_frames_in
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 FORMATS = {"image": ("png", "jpeg", "webp"), "video": ("mp4", "npy")}
 LONGEST_SIDE = 16368  # WebP and H.264 end at about 2**14

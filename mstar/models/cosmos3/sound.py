@@ -8,12 +8,13 @@ import torch
 from diffusers.models.autoencoders.autoencoder_cosmos3_audio import Cosmos3AVAEAudioTokenizer
 from torch import Tensor
 
+from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import ConfigError
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.options import Options
-from mstar.models.diffusion.loading import WEIGHTS_STEM, load_module
+from mstar.models.diffusion.loading import load_module
 from mstar.models.node import Node, NodeContext, RequestState, step
 
 FULL_SCALE = 2**15 - 1
@@ -58,7 +59,7 @@ class AudioDecoder(Node):
 def _load(context: NodeContext) -> Any:
     assert context.checkpoint is not None
     folder = context.checkpoint / "sound_tokenizer"
-    weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
+    weights = Weights(folder, DIFFUSERS_STEM, context.device, context.dtype, context.advance)
     with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):
         fields = read_json(folder / "config.json") | {"encoder_enabled": False}
         module: Any = Cosmos3AVAEAudioTokenizer.from_config(fields)

@@ -14,13 +14,13 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from torch import Tensor
 
 from mstar.layers.convolution import best_conv3d
+from mstar.media.writing import Frames, Sound, write_media
 from mstar.mesh import Layout
 from mstar.models.cosmos3.architecture import Architecture
 from mstar.models.cosmos3.guardrail.checks import Guardrail
 from mstar.models.cosmos3.guardrail.verdict import Verdict
 from mstar.models.cosmos3.options import Options
 from mstar.models.cosmos3.sound import AudioDecoder
-from mstar.models.diffusion.media import Frames, Sound, write_media
 from mstar.models.diffusion.wan.config import FRAMES_PER_LATENT
 from mstar.models.diffusion.wan.decoding import StripDecoder
 from mstar.models.diffusion.wan.half import HalfVae

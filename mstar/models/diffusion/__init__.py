@@ -1,1 +1,1 @@
-"""What any diffusion model for pictures, video and sound can use: inputs, sampling and output files."""
+"""What any diffusion model can use: sequences, samplers, the step cache and Wan's VAE."""

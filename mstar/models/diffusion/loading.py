@@ -3,9 +3,6 @@
 from torch import nn
 
 from mstar.layers.weights import Weights
-from mstar.storage.weight_files import DIFFUSERS_STEM
-
-WEIGHTS_STEM = DIFFUSERS_STEM
 
 
 def load_module(model: nn.Module, name: str, weights: Weights) -> None:

@@ -15,12 +15,12 @@ from pydantic import (
     model_validator,
 )
 
+from mstar.checkpoint.weight_files import TRANSFORMERS_STEM
 from mstar.config import ConfigError
 from mstar.mesh import HeadShare, share
 from mstar.models.checkpoint import read_json
 from mstar.models.heads import check_head_groups
 from mstar.models.llama.neutral import OF_TRANSFORMERS
-from mstar.storage.weight_files import TRANSFORMERS_STEM
 
 CLASSES = {
     "llama": "LlamaForCausalLM",

@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from mstar.checkpoint.locate import locate
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh.shards import check_heads
 from mstar.models import Model, Output, Refused, Request, Session, WeightSet
-from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES, locate
+from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES
 from mstar.models.heads import check_meshes
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.budget import KVBudget

@@ -11,10 +11,10 @@ import pytest
 from PIL import ImageOps
 
 from mstar.config import Limits
+from mstar.media import clip
+from mstar.media.upload_check import check_clip, reading_of
+from mstar.media.writing import write_media
 from mstar.models import Refused
-from mstar.models.diffusion import clip
-from mstar.models.diffusion.media import write_media
-from mstar.models.diffusion.upload_check import check_clip, reading_of
 from test.support.clips import LOSSLESS, encode, moving
 from test.support.server import wait_until
 

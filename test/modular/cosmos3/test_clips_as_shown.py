@@ -11,10 +11,10 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from mstar.config import Limits
+from mstar.media import clip
+from mstar.media.upload_check import reading_of
 from mstar.models import Refused, Request
 from mstar.models.cosmos3 import intake
-from mstar.models.diffusion import clip
-from mstar.models.diffusion.upload_check import reading_of
 from test.support.clips import LOSSLESS, encode, moving
 from test.support.cosmos3 import checkpoint, deployment
 from test.support.cosmos3_ranks import open_model, video

@@ -16,13 +16,14 @@ from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.distributed import CommGroup
 from mstar.layers.weights import MetaWeights
 from mstar.mesh import Layout
-from mstar.models import NodeContext, RequestState
+from mstar.models import RequestState
 from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.cosmos3.dit import Dit
 from mstar.models.cosmos3.footprint import transformer_bytes
 from mstar.models.cosmos3.segments import Vision
 from mstar.models.cosmos3.transformer import Transformer
 from mstar.models.diffusion.sequence import SequenceShard
+from test.support.contexts import context_of
 from test.support.cosmos3 import deployment, edited_checkpoint
 from test.support.ranks import run_ranks
 
@@ -148,7 +149,7 @@ def peak_growth(work):
 def load_one_share(_, folder, tp_size):
     config = DeploymentConfig.model_validate(deployment(folder, tp_size))
     tp, sp = CommGroup(range(tp_size), tp_size - 1), CommGroup([0], 0)
-    return peak_growth(lambda: Dit(NodeContext(config, folder, torch.device("cpu"), torch.bfloat16, tp, sp)))
+    return peak_growth(lambda: Dit(context_of(config, folder, torch.device("cpu"), torch.bfloat16, tp, sp)))
 
 
 @on_linux

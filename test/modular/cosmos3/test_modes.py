@@ -9,10 +9,10 @@ import torch
 from diffusers.pipelines.cosmos import pipeline_cosmos3_omni as theirs
 from diffusers.video_processor import VideoProcessor
 
+from mstar.media.fitting import contain
 from mstar.models.cosmos3 import actions
 from mstar.models.cosmos3.captions import caption
 from mstar.models.cosmos3.settings import Settings
-from mstar.models.diffusion.fitting import contain
 from test.support import clips, cosmos3, modes
 from test.support.cosmos3_ranks import OneRank
 from test.support.modes import ACTIONS, CLIP, DISTILLED, MODES, ROBOT, Mode

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import DeploymentConfig
 from mstar.distributed import CommGroup
 from mstar.layers.weights import MetaWeights, Weights
 from mstar.models.cosmos3.architecture import read_transformer
 from mstar.models.cosmos3.segments import Actions, Vision
 from mstar.models.cosmos3.transformer import Transformer
-from mstar.models.diffusion.loading import WEIGHTS_STEM
 from mstar.models.diffusion.sequence import SequenceShard
 from mstar.models.registry import load_model
 from test.support.cosmos3 import checkpoint, deployment
@@ -18,7 +18,7 @@ ALONE = CommGroup([0], 0)
 
 
 def load(folder, dtype=torch.float32, tp=ALONE, sp=ALONE):
-    weights = Weights(folder / "transformer", WEIGHTS_STEM, torch.device("cpu"), dtype)
+    weights = Weights(folder / "transformer", DIFFUSERS_STEM, torch.device("cpu"), dtype)
     return Transformer(weights, read_transformer(folder), tp, sp)
 
 

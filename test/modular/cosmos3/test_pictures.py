@@ -14,10 +14,10 @@ import torch
 from PIL import Image
 
 from mstar.config import Limits
+from mstar.media import upload_check
+from mstar.media.picture_decoder import open_picture
+from mstar.media.writing import write_media
 from mstar.models import Refused, Request
-from mstar.models.diffusion import upload_check
-from mstar.models.diffusion.media import write_media
-from mstar.models.diffusion.picture_decoder import open_picture
 from test.support.cosmos3 import checkpoint, data_uri, deployment, encoded, photo, pipeline
 from test.support.cosmos3_ranks import open_model, video
 

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image, ImageCms
 
 from mstar.config import Limits
+from mstar.media.colours import by_its_tags
+from mstar.media.picture_decoder import open_picture
+from mstar.media.upload_check import check_picture
 from mstar.models import Refused
-from mstar.models.diffusion.colours import by_its_tags
-from mstar.models.diffusion.picture_decoder import open_picture
-from mstar.models.diffusion.upload_check import check_picture
 from test.support.cosmos3 import encoded, photo
 from test.support.cosmos3_ranks import video
 

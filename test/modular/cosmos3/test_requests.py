@@ -167,6 +167,8 @@ NAMES = st.sampled_from([*Params.model_fields, "image", "input_reference"]) | st
 @given(st.dictionaries(NAMES | TEXT, VALUES, max_size=2))
 def test_any_json_is_accepted_or_refused_and_never_a_crash(model, params):
     try:
-        model.accept(Request("video", "a kite", params))
+        job = model.accept(Request("video", "a kite", params))
     except Refused as refused:
-        refused.message.encode()
+        assert refused.status == 400 and refused.message.encode().startswith(f"{refused.param}: ".encode())
+    else:
+        assert model.restore(Request("video", "a kite", params), model.settings_of(job)) == job

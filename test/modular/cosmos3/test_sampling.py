@@ -99,6 +99,7 @@ def test_the_operators_flow_shift_takes_effect_as_a_requests_does(one_rank, tmp_
     np.testing.assert_array_equal(frames(shifted), frames(one_rank, flow_shift=5))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
 def test_latents_that_overflow_are_refused_and_not_drawn_flat(one_rank, monkeypatch):
     transformer = one_rank.nodes["dit"].transformer
     monkeypatch.setattr(transformer.norm, "forward", lambda x: x * float("inf"))

@@ -3,8 +3,8 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
+from mstar.checkpoint.weight_files import CheckpointError
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs, load_config
-from mstar.layers.weights import CheckpointError
 from mstar.models import Refused, Request
 from mstar.models.cosmos3 import options, tiny
 from mstar.models.registry import load_model

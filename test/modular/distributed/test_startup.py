@@ -22,7 +22,7 @@ from test.support.groups import (
     view_of,
     wait_until,
 )
-from test.support.meshes import deployment, mesh, overlapping, random_deployment
+from test.support.meshes import mesh, overlapping, random_deployment
 from test.support.ranks import run_ranks
 
 
@@ -84,17 +84,6 @@ def test_equal_tuples_share_one_process_group():
     view = view_of(overlapping([(0, 1), (1, 0)]), 0)
     assert list(view.transports) == view.world_parallel_groups == [(0, 1)]
     assert [view.node_to_tp_group[node].rank for node in ("node0", "node1")] == [0, 1]
-
-
-def test_a_node_has_groups_for_each_graph_walk():
-    entries = [
-        {"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2, "graph_walks": ["prefill"]},
-        {"node_names": ["LLM"], "ranks": [0], "graph_walks": ["decode"]},
-    ]
-    first, second = (view_of(deployment(entries), rank) for rank in (0, 1))
-    assert [first.groups_for("LLM", walk)[0].group_members for walk in ("prefill", "decode")] == [[0, 1], [0]]
-    with pytest.raises(KeyError, match="rank 1 does not run LLM"):
-        second.groups_for("LLM", "decode")
 
 
 def test_no_parallel_group_needs_no_process_group():

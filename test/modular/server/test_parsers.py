@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mstar import bounded_json
+from mstar.media.uploads import FIELDS, take_upload
 from mstar.models import Refused
-from mstar.models.diffusion.uploads import FIELDS, take_upload
 from mstar.server import forms
 from mstar.server.errors import error_response
 from mstar.server.parsing import parse_body

@@ -10,17 +10,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mstar.checkpoint import manifest
+from mstar.checkpoint.kept.file_record import FileRecord
+from mstar.checkpoint.kept.open_watch import watch_opens
+from mstar.checkpoint.kept.weight_source import WeightSource
+from mstar.checkpoint.kept.weight_store import UNLIMITED, WeightStore
+from mstar.checkpoint.manifest import CheckpointChanged, check_small_files, take_manifest
+from mstar.checkpoint.weight_files import CheckpointError
 from mstar.config import ConfigError
-from mstar.layers.weights import CheckpointError, Slice, Weights
-from mstar.models import Node, NodeContext
+from mstar.layers.weights import Slice, Weights
+from mstar.models import Node
 from mstar.models.checkpoint import read_json
-from mstar.storage import manifest
-from mstar.storage.file_record import FileRecord
-from mstar.storage.manifest import CheckpointChanged, check_small_files, take_manifest
-from mstar.storage.open_watch import watch_opens
-from mstar.storage.weight_source import WeightSource
-from mstar.storage.weight_store import UNLIMITED, WeightStore
 from mstar.worker.loading import load_nodes
+from test.support.contexts import context_of
 from test.support.server import wait_until
 
 CPU = torch.device("cpu")
@@ -67,7 +69,7 @@ class Host:
 
         self.store.attach(0)
         source = WeightSource(self.folder, self.manifest, self.record, self.started_ns, *self.keeping)
-        context = NodeContext(None, self.folder, CPU, torch.float32, None, None)
+        context = context_of(None, self.folder, CPU, torch.float32, None, None)
         node = type("Reader", (Node,), {"__init__": construct, **members})
         return load_nodes(source, {"node": node}, lambda _: context)["node"].value
 

@@ -3,11 +3,11 @@
 import psutil
 import pytest
 
+from mstar.checkpoint.kept.weight_store import UNLIMITED
+from mstar.checkpoint.manifest import take_manifest
 from mstar.cluster.memory import available_memory
 from mstar.cluster.weight_budget import choose_budget, estimate_bytes
 from mstar.config import ConfigError, DeploymentConfig
-from mstar.storage.manifest import take_manifest
-from mstar.storage.weight_store import UNLIMITED
 from test.support.kept_model import Summer
 from test.support.kept_nodes import SIZE, save_weights
 

@@ -8,15 +8,15 @@ import sys
 
 import pytest
 
-from mstar.storage.memory_file import MemoryFile
-from mstar.storage.weight_store import WeightStore
+from mstar.checkpoint.kept.memory_file import MemoryFile
+from mstar.checkpoint.kept.weight_store import WeightStore
 from test.support.server import environment
 
 MB = 2**20
 # Each line of its input is a command, which it answers with a line.
 RANK = """
 import sys
-from mstar.storage.weight_store import WeightStore
+from mstar.checkpoint.kept.weight_store import WeightStore
 
 rank, timeout_s, *descriptors = sys.argv[1:]
 store = WeightStore(tuple(map(int, descriptors)), float(timeout_s))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from mstar.config import ConfigError
+from mstar.media.writing import Frames
 from mstar.models.cosmos3.guardrail.nvidia import NvidiaChecker
 from mstar.models.cosmos3.guardrail.verdict import Verdict
 from mstar.models.cosmos3.options import NVIDIA_CHECKER, not_loaded
-from mstar.models.diffusion.media import Frames
 
 log = logging.getLogger("mstar.guardrail")
 

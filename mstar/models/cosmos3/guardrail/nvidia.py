@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mstar.media.writing import Frames
 from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, fetch
 from mstar.models.cosmos3.guardrail.words import WordLists
 from mstar.models.cosmos3.options import NVIDIA_CHECKER
-from mstar.models.diffusion.media import Frames
 
 
 class NvidiaChecker:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 Verdict = Literal["allowed", "blocked", "failed"]
 

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan
 
+from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.layers.convolution import lacks_conv3d
 from mstar.layers.weights import Weights
 from mstar.models.checkpoint import read_json
-from mstar.models.diffusion.loading import WEIGHTS_STEM, load_module
+from mstar.models.diffusion.loading import load_module
 from mstar.models.diffusion.wan.config import VaeConfig
 from mstar.models.node import NodeContext
 
@@ -23,7 +24,7 @@ class HalfVae:
     """The other half stays on the meta device. `mean` and `inverse_std` normalise its latents."""
 
     def __init__(self, context: NodeContext, folder: Path, half: Literal["encoder", "decoder"]) -> None:
-        weights = Weights(folder, WEIGHTS_STEM, context.device, context.dtype, context.advance)
+        weights = Weights(folder, DIFFUSERS_STEM, context.device, context.dtype, context.advance)
         fields = read_json(folder / "config.json")
         with torch.device("meta"):
             self.module: Any = AutoencoderKLWan.from_config(fields)

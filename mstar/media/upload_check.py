@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from mstar.config import Limits
-from mstar.models.diffusion.uploads import STILL_BRANDS
-from mstar.models.model import Refused
+from mstar.media.uploads import STILL_BRANDS
+from mstar.refusal import Refused
 
 AT_ONCE = threading.BoundedSemaphore(4)  # a 4K decoder takes hundreds of MB
 # Those with more than a quarter of the pixels that are allowed take turns, and hold up no others.
@@ -72,7 +72,7 @@ def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
 
 
 def _try_clip(data: bytes, arguments: Mapping[str, object], timeout_s: float) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "mstar.models.diffusion.clip", json.dumps(arguments)]
+    command = [sys.executable, "-P", "-m", "mstar.media.clip", json.dumps(arguments)]
     return _unless_faulty(_run(command, data, "video", AT_ONCE, timeout_s), "video")
 
 

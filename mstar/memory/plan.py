@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mstar.config import ConfigError
 from mstar.mesh import Layout, Ranks
 from mstar.models.memory import MemoryModel, Place, Usage
 from mstar.models.model import Model
@@ -77,15 +76,6 @@ def _usage(rank: RankPlan, shape: Hashable) -> Usage:
     return rank.requests.usage(shape, dict(rank.places), rank.room) if rank.requests else Usage()
 
 
-def estimate_weights(model: Model[Any], node: str, tp_size: int, place: int) -> int | None:
-    try:
-        return model.weight_bytes(node, tp_size, place)
-    except ConfigError:
-        raise
-    except Exception:  # a model's own code, which may count on `open`; an estimate must not stop a start
-        return None
-
-
 class Planner:
     """Makes the plans of one model on one kind of device."""
 
@@ -94,7 +84,7 @@ class Planner:
         self.model.config = model.config.model_copy(update={"device": device_type})
         self.requests = self.model.memory_model()
         self._margin = margin_on(device_type)
-        self._weight_bytes = functools.cache(functools.partial(estimate_weights, self.model))
+        self._weight_bytes = functools.cache(self.model.weight_bytes)
 
     def with_config(self, **changes: object) -> "Planner":
         model = copy.copy(self.model)

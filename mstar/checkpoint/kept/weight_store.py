@@ -17,8 +17,8 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, Self
 
+from mstar.checkpoint.kept.memory_file import MemoryFile
 from mstar.config.spellings import MAX_RANKS
-from mstar.storage.memory_file import MemoryFile
 
 UNLIMITED = 2**62
 MAX_ENTRIES = 2**20

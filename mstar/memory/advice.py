@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterator
 
 from mstar.config import ConfigError
+from mstar.memory.plan import MemoryPlan, Planner, RankPlan
 from mstar.models.memory import Place
-from mstar.models.memory_plan import MemoryPlan, Planner, RankPlan
 from mstar.sizes import name_both, name_bytes
 
 FACTORS = (2, 4, 8, 16)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
+from mstar.checkpoint.kept.file_record import FileRecord
+from mstar.checkpoint.kept.weight_store import UNLIMITED, Producer, WeightStore
+from mstar.checkpoint.manifest import WHOLE_BYTES, CheckpointChanged, ManifestChecker, sign
 from mstar.protocol.manifest import Manifest
-from mstar.storage.file_record import FileRecord
-from mstar.storage.manifest import WHOLE_BYTES, CheckpointChanged, ManifestChecker, sign
-from mstar.storage.weight_store import UNLIMITED, Producer, WeightStore
 
 log = logging.getLogger("mstar.weights")
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from mstar.models.diffusion.picture import contained_size, covering_size, trimmed_size
+from mstar.media.picture import contained_size, covering_size, trimmed_size
 
 
 def cover(image: Image.Image, width: int, height: int) -> Tensor:

@@ -12,7 +12,7 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.config import ConfigError, DeploymentConfig
+from mstar.memory.plan import Planner
 from mstar.mesh import Instance, Layout, Ranks
 from mstar.models.memory import Place, ShapeFlags
-from mstar.models.memory_plan import Planner
 from mstar.models.registry import load_model
 from mstar.models.workload import Mesh, Workload
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from mstar.storage.weight_files import CheckpointError, read_tensor_names
+from mstar.checkpoint.weight_files import CheckpointError, read_tensor_names
 
 MERGE = (
     "adapters are not served, so merge it into the weights (diffusers' fuse_lora(), or PEFT's "

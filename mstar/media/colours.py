@@ -7,7 +7,7 @@ from av.filter import Graph
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG
 # BT.601's are so near to BT.709's that players leave them alone.

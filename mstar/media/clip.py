@@ -17,10 +17,10 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
-from mstar.models.diffusion.colours import Converter
-from mstar.models.diffusion.picture_decoder import on_white
-from mstar.models.diffusion.timeline import Timeline
-from mstar.models.diffusion.uploads import container_of
+from mstar.media.colours import Converter
+from mstar.media.picture_decoder import on_white
+from mstar.media.timeline import Timeline
+from mstar.media.uploads import container_of
 
 THREADS = 4  # each holds frames of its own
 KEYFRAMES_TRIED = 3  # before the clip's first

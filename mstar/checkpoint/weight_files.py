@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from mstar.checkpoint.file_faults import file_fault
 from mstar.config import ConfigError
-from mstar.storage.file_faults import file_fault
 
 TRANSFORMERS_STEM = "model"
 DIFFUSERS_STEM = "diffusion_pytorch_model"

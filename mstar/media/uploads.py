@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mstar import bounded_json
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 CLIP_FIELDS = ("video", "video_reference")
 FIELDS = ("image", "image_reference", "input_reference", "input_reference[image_url]", *CLIP_FIELDS)

@@ -2,7 +2,7 @@
 
 import math
 
-from mstar.models.model import Refused
+from mstar.refusal import Refused
 
 CELL = 16  # pixels to a side of one latent
 

@@ -1,0 +1,1 @@
+"""Kept weights: the slices that a host holds, so that new ranks need not read the checkpoint."""

@@ -1,0 +1,1 @@
+"""Whether a deployment and its requests fit their devices, and which mesh to suggest."""

@@ -1,0 +1,26 @@
+"""`Refused`, the error that a client gets, and the status for an error of the disk."""
+
+import errno
+
+
+class Refused(Exception):
+    """A request that will not be served. It is no fault: the client gets `status` and nothing restarts.
+
+    A node raises it before its first collective, and on every rank alike.
+    """
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None):
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+def is_out_of_room(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def status_of_failure(error: Exception) -> int:
+    """The HTTP status for an error in making or storing a result: 507 for a full disk, else 500."""
+    return 507 if is_out_of_room(error) else 500
