@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.cosmos3 import RECIPE, REQUEST, everywhere, frames_from, prompt_of
 from benchmarks.report import Row, main
-from mstar.models.cosmos3.architecture import Architecture
+from mstar.models.cosmos3.architecture import Cosmos3Architecture
 from mstar.models.cosmos3.tiny import build
 from test.support.cosmos3 import assert_same_pixels, pipeline
 from test.support.server import Server
@@ -103,7 +103,7 @@ def _sent_mb(server: Server, prompt: str) -> float:
 
 def _products(folder: Path) -> Callable[[], float]:
     """Times the products of REQUEST's denoising, attention's too, on all cores and the faster BLAS."""
-    config = Architecture.read(folder).transformer
+    config = Cosmos3Architecture.read(folder).transformer
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     width, projected = heads * config.head_dim, (heads + 2 * config.num_key_value_heads) * config.head_dim
     sizes = [(hidden, projected), (width, hidden), (hidden, 2 * inner), (inner, hidden)]

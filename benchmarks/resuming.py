@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.report import Row, main
 from mstar.models.cosmos3.dit import Dit
-from mstar.models.cosmos3.flow import Cosmos3
+from mstar.models.cosmos3.model import Cosmos3
 from mstar.models.cosmos3.tiny import build
 from test.support.cosmos3 import deployment
 from test.support.server import Server
@@ -25,7 +25,7 @@ KILLED_AT = 72  # percent of the job, of which denoising is 90
 
 
 class DitWithoutSnapshots(Dit):
-    def report(self, *_: Any) -> tuple[None, None]:
+    def _report(self, *_: Any) -> tuple[None, None]:
         return None, None
 
 

@@ -1,6 +1,7 @@
 """`Refused`, the error that a client gets, and the status for an error of the disk."""
 
 import errno
+from typing import NoReturn
 
 
 class Refused(Exception):
@@ -15,6 +16,15 @@ class Refused(Exception):
         self.param = param
         self.status = status
         self.code = code
+
+
+def refuse(field: str, why: str, code: str | None = None) -> NoReturn:
+    """Refuse a request for one of its fields, which the message then begins with."""
+    raise Refused(f"{field}: {why}", field, code=code)
+
+
+def refuse_unserved(field: str, why: str) -> NoReturn:
+    refuse(field, why, "unsupported_parameter")
 
 
 def is_out_of_room(error: Exception) -> bool:

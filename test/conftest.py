@@ -10,9 +10,13 @@ collect_ignore = ["guardrail"]  # it has an environment of its own: make test-gu
 
 @pytest.fixture(scope="session", autouse=True)
 def state_folder(tmp_path_factory):
-    """So that no server of a test keeps its jobs in the user's own."""
+    """So that no test keeps jobs, checkpoints or profiles in the user's own folders."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        run = tmp_path_factory.getbasetemp()
+        patch.setenv(
+            "MSTAR_CACHE_DIR", str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
+        )
         yield
 
 

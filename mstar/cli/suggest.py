@@ -73,6 +73,7 @@ def _chooser(fields: dict[str, Any], flags: Any) -> "Chooser":
     nodes = sorted(model_class(fields["model"]).needed_nodes())
     alone = {"device_memory": USUAL_MEMORY, "node_groups": [{"node_names": nodes, "ranks": [0]}]}
     model = load_model(load_flags(alone, **fields))
+    model.measure()
     if not (workload := model.workload()):
         raise ConfigError(
             f"checkpoint: the config.json files of {model.config.checkpoint or model.default_checkpoint} are "

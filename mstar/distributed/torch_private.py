@@ -9,12 +9,14 @@ import torch
 from torch.distributed import ProcessGroup, Store, Work, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
 from mstar.distributed.errors import GroupStartupError
 from mstar.mesh import Ranks
 
 T = TypeVar("T")
+DispatchMode = TorchDispatchMode
 
 # What `ProcessGroup`'s methods are called now, and what earlier releases call in their place.
 _EARLIER_SPELLINGS = {
@@ -131,6 +133,11 @@ def check_mesh_names() -> None:
 def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str:
     """The name of the `SDPBackend` that attention would take. The public checks are only for CUDA."""
     return SDPBackend(torch._fused_sdp_choice(q, k, v, mask)).name
+
+
+def mutates(op: Any) -> bool:
+    """Whether an op that has reached a `DispatchMode` writes to one of its arguments."""
+    return bool(op._schema.is_mutable)
 
 
 def mark_dynamic(x: torch.Tensor, dim: int, typical: int) -> None:

@@ -37,11 +37,6 @@ class Reading(TypedDict):
     max_frames: int
 
 
-def reading_of(count: int, fps: float | None, from_end: bool, limits: Limits) -> Reading:
-    pixels, frames = limits.max_input_pixels, limits.max_input_frames
-    return Reading(count=count, fps=fps, from_end=from_end, max_pixels=pixels, max_frames=frames)
-
-
 def rate_of_clip(data: bytes, limits: Limits) -> float:
     """Its usual frames a second."""
     return float(_try_clip(data, {"max_pixels": limits.max_input_pixels}, limits.max_decode_s)["fps"])

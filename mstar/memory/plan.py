@@ -82,6 +82,7 @@ class Planner:
     def __init__(self, model: Model[Any], device_type: str) -> None:
         self.model = copy.copy(model)
         self.model.config = model.config.model_copy(update={"device": device_type})
+        self.model.measure()
         self.requests = self.model.memory_model()
         self._margin = margin_on(device_type)
         self._weight_bytes = functools.cache(self.model.weight_bytes)

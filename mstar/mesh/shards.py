@@ -27,6 +27,8 @@ class HeadShare:
 
     @classmethod
     def whole(cls, query_heads: int, kv_heads: int) -> "HeadShare":
+        if query_heads % kv_heads:  # grouped-query attention needs equal groups
+            raise ValueError(f"{query_heads} query heads do not divide by {kv_heads} KV heads")
         return cls(range(query_heads), query_heads // kv_heads)
 
     @property

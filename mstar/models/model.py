@@ -146,6 +146,12 @@ class Model(ABC, Generic[Job]):
         Raise `ConfigError` to reject the edit.
         """
 
+    def measure(self) -> None:
+        """Find out what `weight_bytes` and `memory_model` need, where that is slow and may not be wanted.
+
+        It is called only where memory is planned, before or after `open`, and never on the event loop.
+        """
+
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
         """The bytes of weights on one rank, for the memory plan. None where that needs a download.
 

@@ -43,7 +43,7 @@ def refuse_unread(
     """
     dtype = config.dtype_on(config.device)
     in_force = [word for word, meaning in DTYPE.meanings.items() if meaning == dtype]
-    for key in unread:
+    for key in (key for key in unread if key != "max_inference_steps"):  # M*'s cap on its loop
         if (value := config.model_kwargs[key]) in (None, config.checkpoint or default_checkpoint, *in_force):
             continue
         if cure := _cure(key, value, {**request_fields, "seed": "seed"}, checkpoint_fields):

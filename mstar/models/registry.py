@@ -14,11 +14,11 @@ from mstar.models.model import Model
 T = TypeVar("T")
 
 MODELS = {
-    "cosmos3": "mstar.models.cosmos3.flow:Cosmos3",
-    "cosmos3_droid": "mstar.models.cosmos3.flow:Cosmos3Droid",
-    "cosmos3_super": "mstar.models.cosmos3.flow:Cosmos3Super",
-    "cosmos3_tiny": "mstar.models.cosmos3.flow:Cosmos3Tiny",
-    "llama": "mstar.models.llama.flow:Llama",
+    "cosmos3": "mstar.models.cosmos3.model:Cosmos3",
+    "cosmos3_droid": "mstar.models.cosmos3.model:Cosmos3Droid",
+    "cosmos3_super": "mstar.models.cosmos3.model:Cosmos3Super",
+    "cosmos3_tiny": "mstar.models.cosmos3.model:Cosmos3Tiny",
+    "llama": "mstar.models.llama.model:Llama",
 }
 
 

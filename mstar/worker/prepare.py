@@ -54,6 +54,8 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
             model.config = model.config.model_copy(update={"device": device_type})  # in place of auto
             weight_files = inspect_checkpoint(model, checkpoint, nodes) if checkpoint else None
             model.prepare_nodes(Path(checkpoint.folder) if checkpoint else None, nodes)
+            if device_type != "cpu" or config.device_memory:
+                model.measure()
             capacity = kept_capacity(setup, model, device_type, manifest)
         # Folders may differ from host to host, so the checkpoint is compared by its content.
         has_jobs = model and "video" in model.modalities

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mstar.models.cosmos3.guardrail.checks import Guardrail
-from mstar.models.cosmos3.options import NVIDIA_CHECKER
+from mstar.models.cosmos3.guardrail.files import NVIDIA_CHECKER
+from mstar.models.cosmos3.guardrail.nvidia import NvidiaGuardrail as Guardrail
 from test.support.guardrail import (
     DETECTOR,
     GATED,

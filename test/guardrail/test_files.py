@@ -6,9 +6,8 @@ from huggingface_hub import constants
 
 from mstar.config import ConfigError
 from mstar.models.cosmos3.guardrail import files
-from mstar.models.cosmos3.guardrail.checks import Guardrail
-from mstar.models.cosmos3.guardrail.preflight import prepare_checker
-from mstar.models.cosmos3.options import NVIDIA_CHECKER
+from mstar.models.cosmos3.guardrail.files import NVIDIA_CHECKER, prepare_checker
+from mstar.models.cosmos3.guardrail.nvidia import NvidiaGuardrail as Guardrail
 from test.support.guardrail import DETECTOR, save_detector
 
 

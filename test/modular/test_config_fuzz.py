@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mstar.config import ConfigError, DeploymentConfig, load_config
 from mstar.config.rules import Entry, mesh_faults
 from mstar.config.schema import Limits, NodeGroup, Results
-from mstar.models.cosmos3.params import Params as Cosmos3Params
+from mstar.models.cosmos3.request import Cosmos3Request
 from mstar.models.llama.params import Params as LlamaParams
 from mstar.models.registry import load_model, model_class, placement_faults
 
@@ -60,7 +60,7 @@ KEYS = st.one_of(
         ("results.", Results.model_fields),
         ("model_kwargs.", OPTIONS),
         ("request_defaults.", [*LlamaParams.model_fields, "seed"]),
-        ("request_defaults.", [*Cosmos3Params.model_fields, "image", "video"]),
+        ("request_defaults.", [*Cosmos3Request.model_fields, "image", "video"]),
     ]
 )
 

@@ -1,4 +1,4 @@
-"""The memory plan: its formulas against the real nodes on the meta device, and `mstar plan`."""
+"""The memory plan: its profiles against runs on the meta device at other sizes, and `mstar plan`."""
 
 import dataclasses
 import json
@@ -11,33 +11,22 @@ from mstar.config import DeploymentConfig, bundled_configs
 from mstar.memory.plan import Planner
 from mstar.mesh import Layout
 from mstar.models import Request, ShapeFlags
-from mstar.models.cosmos3.architecture import Architecture, SoundConfig
-from mstar.models.cosmos3.footprint import sound_decoder_bytes
-from mstar.models.cosmos3.published import PUBLISHED, TINY
+from mstar.models.cosmos3 import published as shipped
+from mstar.models.cosmos3.architecture import Cosmos3Architecture
 from mstar.models.registry import load_model
 from mstar.scheduler.memory_ledger import fit_together
 from test.support import cosmos3, llama, modes
 from test.support.cosmos3_ranks import open_model, video
 from test.support.meta import MetaRank
+from test.support.published import configs_of
 
 GB = 10**9
 NANO_720P = "cosmos3_nano_tp2", "--size", "1280x720", "--frames", 189
 
 
-def conv_copies(name, args, result):
-    """As the plan assumes of cuDNN and oneDNN."""
-    return args[0].nbytes + result.nbytes if name.startswith("conv") else 0
-
-
 def published(name, folder, tp, sp, cfg=1):
-    """The checkpoint's configs, but with two layers."""
-    shapes = PUBLISHED[name]
-    changes = {
-        "transformer/config.json": shapes.transformer.model_dump(mode="json") | {"num_hidden_layers": 2},
-        "vae/config.json": shapes.vae.model_dump(mode="json", exclude_none=True),
-        "sound_tokenizer/config.json": shapes.sound.model_dump(mode="json"),
-    }
-    folder = cosmos3.edited_checkpoint(folder, changes)
+    """A change to the nodes that fails these tests needs `python -m test.support.published`."""
+    folder = configs_of(name, folder)
     fields = cosmos3.deployment(folder, tp, sp, cfg, dtype="bfloat16", device="cuda")
     if cfg > 1:  # as `mstar suggest` has it
         fields["node_groups"][1] |= {"ranks": fields["node_groups"][0]["ranks"], "sp_size": cfg * sp * tp}
@@ -58,9 +47,10 @@ def usage_of(model, request, limit=None):
         ("Nano", 2, 2, "1920x1088", 1),
         ("Super", 2, 4, "1280x720", 189),
         ("Super", 16, 1, "832x480", 33),
+        ("Super", 3, 5, "832x480", 81),
     ],
 )
-def test_the_transformers_formulas(name, tp, sp, size, frames, tmp_path):
+def test_the_transformers_plan(name, tp, sp, size, frames, tmp_path):
     model = published(f"nvidia/Cosmos3-{name}", tmp_path, tp, sp)
     request = Request("video" if frames > 1 else "image", "a kite", {"size": size, "num_inference_steps": 4})
     request.params["num_frames"] = frames
@@ -74,7 +64,7 @@ def test_the_transformers_formulas(name, tp, sp, size, frames, tmp_path):
     ("size", "frames", "limit", "strips"),
     [("320x192", 13, None, 1), ("1280x720", 13, 9 * GB, 4), ("1024x1024", 1, None, 1)],
 )
-def test_the_vaes_formulas(size, frames, limit, strips, tmp_path):
+def test_the_vaes_plan(size, frames, limit, strips, tmp_path):
     model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 1)
     fields, files = {"size": size, "num_inference_steps": 1}, (cosmos3.encoded(cosmos3.photo()),)
     request = (
@@ -82,17 +72,17 @@ def test_the_vaes_formulas(size, frames, limit, strips, tmp_path):
     )
     usage = usage_of(model, request, limit)
     assert usage.pieces == {"vae_decoder": strips}
-    peaks = MetaRank(model, 0, workspace=conv_copies).run(request, pieces=strips).trace.peak_bytes
+    peaks = MetaRank(model, 0).run(request, pieces=strips).trace.peak_bytes
     assert usage.lasting["kv"] + usage.phases["decoding"] == pytest.approx(
         peaks["vae_decoder.decode"], rel=0.1
     )
     assert usage.phases.get("encoding", 0) == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
 
 
-def test_the_formulas_of_halves_the_step_cache_and_a_shared_decode(tmp_path):
+def test_the_plan_of_halves_the_step_cache_and_a_shared_decode(tmp_path):
     model = published("nvidia/Cosmos3-Nano", tmp_path, 1, 2, cfg=2)
     request = video("a kite", size="1280x720", num_frames=13, num_inference_steps=4, step_cache=True)
-    usage, peaks = usage_of(model, request), MetaRank(model, 0, workspace=conv_copies).run(request)
+    usage, peaks = usage_of(model, request), MetaRank(model, 0).run(request)
     for phase, step in (("activations", "dit.denoise"), ("decoding", "vae_decoder.decode")):
         assert usage.lasting["kv"] + usage.phases[phase] == pytest.approx(
             peaks.trace.peak_bytes[step], rel=0.1
@@ -100,7 +90,7 @@ def test_the_formulas_of_halves_the_step_cache_and_a_shared_decode(tmp_path):
     assert usage.phases["decoding"] < 0.3 * 9.9 * GB  # of the decode on one rank
 
 
-def test_the_formulas_of_a_clip_and_of_sound(tmp_path):
+def test_the_plan_of_a_clip_and_of_sound(tmp_path):
     model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 1)
     fields = {
         "size": "832x480",
@@ -111,31 +101,27 @@ def test_the_formulas_of_a_clip_and_of_sound(tmp_path):
     }
     fields |= {"condition_frame_indexes_vision": [0, 3], "output_format": "mp4"}
     request = video("a", 0, modes.MODES["video-to-video"].files, **fields)
-    rank, usage = MetaRank(model, 0, workspace=conv_copies), usage_of(model, request)
+    rank, usage = MetaRank(model, 0), usage_of(model, request)
     peaks = rank.run(request, until="vae_decoder.start").trace.peak_bytes
     assert usage.phases["encoding"] == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
     assert usage.phases["sound"] == pytest.approx(peaks["vae_decoder.decode_sound"], rel=0.1)
     held = MetaRank(model, 0).run(request, until="dit.prepare").trace.held_bytes
     assert usage.between_steps == pytest.approx(held, rel=0.1)
-    sound = rank.nodes["vae_decoder"].audio_decoder.module
-    assert sound_decoder_bytes(SoundConfig(), 2) == pytest.approx(
-        sum(each.nbytes for each in sound.parameters()), rel=0.01
-    )
 
 
-def test_the_formulas_of_actions(tmp_path):
+def test_the_plan_of_actions(tmp_path):
     model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 2)
     request = dataclasses.replace(
         modes.MODES["policy"].request, files=(cosmos3.encoded(cosmos3.photo(640, 400)),)
     )
-    peaks = MetaRank(model, 0, workspace=conv_copies).run(request).trace.peak_bytes
+    peaks = MetaRank(model, 0).run(request).trace.peak_bytes
     usage = usage_of(model, request)
     assert "decoding" not in usage.phases
     assert usage.peak == pytest.approx(max(peaks.values()), rel=0.1)
 
 
 @pytest.mark.parametrize(("tp", "sp", "tokens"), [(1, 1, 300), (2, 2, 3000), (4, 1, 8000)])
-def test_llamas_formulas(tp, sp, tokens, tmp_path):
+def test_llamas_plan(tp, sp, tokens, tmp_path):
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "vocab_size": 128256}
     shape |= {"num_key_value_heads": 8, "num_hidden_layers": 2, "max_position_embeddings": 8192}
     AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path)
@@ -157,13 +143,9 @@ def test_replicas_that_share_a_decoder_all_work_where_one_decode_fits_beside_a_s
 
 
 def test_the_tiny_shapes_are_those_of_the_checkpoint():
-    built = Architecture.read(cosmos3.checkpoint())
-    free = {"rope_scaling", "rope_theta", "rope_axes_dim", "latents_mean", "latents_std"}  # of any size
-    ours, theirs = (
-        {**each.transformer.model_dump(exclude=free), **each.vae.model_dump(exclude=free)}
-        for each in (TINY, built)
-    )
-    assert (ours, TINY.sound) == (theirs, built.sound)
+    built, tiny = Cosmos3Architecture.read(cosmos3.checkpoint()), shipped.ARCHITECTURES[shipped.TINY]
+    assert shipped.profile_of(built, 4) == shipped.profile_of(tiny, 4) is not None
+    assert shipped.profile_of(Cosmos3Architecture.read(cosmos3.checkpoint("other")), 4) is None
 
 
 class TestThePlanCommand:

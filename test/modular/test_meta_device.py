@@ -1,5 +1,6 @@
 """Every node, in every mode, as each rank of a 2x2 mesh on the meta device. A new mode gets a row here."""
 
+import inspect
 import pkgutil
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 
 from mstar.layers.vocabulary import Vocabulary
 from mstar.models import Request
-from mstar.models.cosmos3 import transformer, vae
+from mstar.models.cosmos3 import transformer
 from mstar.models.diffusion import samplers
+from mstar.models.diffusion.vae import decoding
 from mstar.models.llama import transformer as llama_transformer
 from mstar.models.node import STEP_MARK
 from mstar.models.registry import MODELS, model_class
@@ -131,7 +133,7 @@ def test_no_step_of_any_model_is_left_out():
         f"{node}.{method}"
         for model in MODELS
         for node, path in model_class(model).nodes.items()
-        for method, function in vars(pkgutil.resolve_name(path)).items()
+        for method, function in inspect.getmembers(pkgutil.resolve_name(path))
         if hasattr(function, STEP_MARK)
     }
     assert steps == READS.keys()
@@ -159,7 +161,7 @@ Cosmos, Llama = transformer.Transformer, llama_transformer.Transformer
 MISTAKES = {
     "linear": ("video", Cosmos, "embed", before, on_cpu),
     "addcmul_": ("video", Cosmos, "embed_timesteps", after, on_cpu),
-    "conv": ("strips", vae.StripDecoder, "__call__", before, on_cpu),
+    "conv": ("strips", decoding.StripDecoder, "__call__", before, on_cpu),
     "index": ("greedy text", Vocabulary, "forward", before, on_cpu),
     "gloo": ("video", samplers.UniPC, "history", after, on_cpu),
     "size of its result": ("video", Cosmos, "forward", after, lambda x: x + x.nonzero().numel()),

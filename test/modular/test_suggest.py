@@ -14,14 +14,14 @@ from mstar.config import DeploymentConfig, bundled_configs, load_config
 from mstar.distributed import GlobalParallelConfig
 from mstar.layers import cpu
 from mstar.models import RequestState
-from mstar.models.cosmos3.memory import Clip
+from mstar.models.diffusion.memory import Shape
 from mstar.models.memory import Place
 from test.support import cosmos3
 from test.support.cosmos3_ranks import load_nodes, open_model
 from test.support.ranks import run_ranks
 
 P720 = "--size", "1280x720", "--frames", 189
-CLIP = Clip(320, 352, 17, (7, 3))  # 550 tokens
+CLIP = Shape(320, 352, 17, (7, 3))  # 550 tokens
 
 
 @pytest.fixture
@@ -120,16 +120,17 @@ def one_step(rank, fields, folder):
     view.init_dist(f"file://{folder}/store", torch.device("cpu"))
     dit, state = load_nodes(config, view)["dit"], RequestState(0, Path())
     with torch.inference_mode():
-        dit.prepare(state, *([1] * each for each in CLIP.prompts), (5, CLIP.height, CLIP.width), 24)
-        dit.start(state, 0, 5)
-        dit.denoise(state, 4.0)
+        request = {"width": CLIP.width, "height": CLIP.height, "num_frames": CLIP.frames}
+        dit.prepare(state, request, [[1] * each for each in CLIP.prompts])
+        dit.start(state, 0)
+        dit.denoise(state)
         before = psutil.Process().io_counters().write_chars
-        dit.denoise(state, 4.0)
+        dit.denoise(state)
         sent = psutil.Process().io_counters().write_chars - before
         attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention_flops}
         cpu.MANY_TOKENS = math.inf  # the counter does not see numpy's products
         with FlopCounterMode(display=False, custom_mapping=attention) as counter:
-            dit.denoise(state, 4.0)
+            dit.denoise(state)
     return sent, counter.get_total_flops()
 
 
@@ -140,7 +141,8 @@ def attention_flops(q, k, *_, **__):
 @pytest.mark.parametrize(("cfg", "sp", "tp"), [(2, 1, 1), (1, 3, 1), (1, 1, 3), (2, 2, 2)])
 def test_the_bytes_and_the_flops_are_those_of_a_real_step(cfg, sp, tp, tmp_path):
     fields = cosmos3.deployment(cosmos3.checkpoint(), tp, sp, cfg)
-    workload = open_model(fields).workload()
+    (model := open_model(fields)).measure()
+    workload = model.workload()
     for rank, (sent, flops) in enumerate(run_ranks(cfg * sp * tp, one_step, fields, tmp_path)):
         work = workload.step(CLIP, Place(tp, sp, rank, cfg))
         assert sum(work.sent.values()) == pytest.approx(sent, rel=0.02)

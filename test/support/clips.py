@@ -50,3 +50,8 @@ def sound_of(mp4):
         assert track.codec_context.name == "aac"
         frames = list(container.decode(track))
         return np.concatenate([each.to_ndarray() for each in frames], 1), track.rate, frames[0].time
+
+
+def reading_of(count, fps, from_end, limits):
+    most = {"max_pixels": limits.max_input_pixels, "max_frames": limits.max_input_frames}
+    return {"count": count, "fps": fps, "from_end": from_end, **most}

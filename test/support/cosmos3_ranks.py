@@ -20,7 +20,7 @@ from test.support.sessions import KeepsSnapshots
 from test.support.transports import expect_transport
 
 # Importing diffusers takes seconds, which each rank would otherwise spend again.
-preload("mstar.models.cosmos3.dit", "mstar.models.cosmos3.vae")
+preload("mstar.models.cosmos3.dit", "mstar.models.cosmos3.codecs")
 
 
 def open_model(fields):
@@ -99,7 +99,6 @@ class OneRank:
             session.resumes_from = snapshot
 
         async def run_all():
-            self.model.inherit(type(self.model)(self.model.config))  # new locks, for this event loop
             await asyncio.gather(*map(self.model.run, sessions, jobs))
 
         threads = torch.get_num_threads()

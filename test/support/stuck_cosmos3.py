@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from mstar.models.cosmos3.flow import Cosmos3
+from mstar.models.cosmos3.model import Cosmos3
 
 
 class StuckCosmos3(Cosmos3):

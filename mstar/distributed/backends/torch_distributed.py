@@ -1,6 +1,7 @@
 """The torch.distributed backend: collectives on NCCL, XCCL or gloo process groups."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ class TorchBackend(Backend):
 
     `init_dist` sets the three as it makes the groups.
     """
+
+    collectives: Any = dist  # a model is measured with others, which move nothing
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
@@ -33,10 +36,10 @@ class TorchBackend(Backend):
             self.all_reduce(plain := x.clone())
             x.copy_(plain)
         else:
-            dist.all_reduce(x, group=self._group_for(x))
+            self.collectives.all_reduce(x, group=self._group_for(x))
 
     def broadcast_bytes(self, data: Tensor, src: int) -> None:
-        dist.broadcast(data, self._ranks[src], group=self._group_for(data))
+        self.collectives.broadcast(data, self._ranks[src], group=self._group_for(data))
 
     def all_gather(self, x: Tensor, counts: Sequence[int]) -> list[Tensor]:
         gathered = x.new_empty(len(counts), max(counts))
@@ -44,7 +47,9 @@ class TorchBackend(Backend):
         if len(own) < max(counts):  # gloo gathers equal sizes only
             own = torch.cat([own, own.new_zeros(max(counts) - len(own))])
         if max(counts):
-            dist.all_gather([as_bytes(row) for row in gathered], as_bytes(own), group=self._group_for(x))
+            self.collectives.all_gather(
+                [as_bytes(row) for row in gathered], as_bytes(own), group=self._group_for(x)
+            )
         return [row[:count] for row, count in zip(gathered, counts, strict=True)]
 
     def all_to_all(self, pieces: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
@@ -54,7 +59,7 @@ class TorchBackend(Backend):
         for part, piece in zip(outgoing.split_with_sizes(sent), pieces, strict=True):
             part.view(piece.shape).copy_(piece)
         width = outgoing.element_size()
-        dist.all_to_all_single(
+        self.collectives.all_to_all_single(
             as_bytes(incoming),
             as_bytes(outgoing),
             [count * width for count in counts],

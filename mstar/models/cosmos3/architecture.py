@@ -1,19 +1,17 @@
-"""`Architecture`: a checkpoint's JSON configs, parsed and checked. Missing keys take diffusers' defaults."""
+"""`Cosmos3Architecture`: the JSON configs of a checkpoint. Missing keys take the defaults of diffusers."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import ConfigError
+from mstar.mesh import HeadShare
 from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES, read_json
-from mstar.models.diffusion.wan.config import VaeConfig
-from mstar.models.heads import check_head_groups
-from mstar.models.model import WeightSet
+from mstar.models.diffusion.architecture import Architecture, SchedulerConfig, read_part, read_vae
 
 SIZE_MULTIPLE = 16
 TIME_FEATURES = 256
@@ -28,8 +26,6 @@ SMALL_FILES = (
     ),
     *(f"text_tokenizer/{name}" for name in TOKENIZER_FILES),
 )
-
-Part = TypeVar("Part", bound=BaseModel)
 
 
 class PipelineConfig(BaseModel):
@@ -74,7 +70,7 @@ class TransformerConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        check_head_groups(self.num_attention_heads, self.num_key_value_heads)
+        HeadShare.whole(self.num_attention_heads, self.num_key_value_heads)
         return self
 
     @model_validator(mode="after")
@@ -105,27 +101,30 @@ class SoundConfig(BaseModel):
     dec_out_channels: Literal[1, 2] = 2
     hop_size: PositiveInt | None = None
 
-    @property
-    def hop(self) -> int:
-        """The samples of one token."""
-        return self.hop_size or math.prod(self.dec_strides)
-
-
-class SchedulerConfig(BaseModel):
-    use_karras_sigmas: bool = False
-    use_dynamic_shifting: Literal[False] = False
-    # Each SP rank runs the scheduler on its own tokens, which is exact only for an elementwise update.
-    thresholding: Literal[False] = False
+    def tokens(self, seconds: float) -> int:
+        """Count the tokens that hold that much sound, and up to one token's more."""
+        hop = self.hop_size or math.prod(self.dec_strides)
+        return math.ceil(max(1, int(seconds * self.sampling_rate)) / hop)
 
 
 @dataclass(frozen=True)
-class Shapes:
-    """The part of an `Architecture` that the memory plan needs."""
-
+class Cosmos3Architecture(Architecture):
     pipeline: PipelineConfig
     transformer: TransformerConfig
-    vae: VaeConfig
     sound: SoundConfig | None
+
+    @property
+    def heads(self) -> HeadShare:
+        return HeadShare.whole(self.transformer.num_attention_heads, self.transformer.num_key_value_heads)
+
+    @property
+    def patch_size(self) -> int:
+        return self.transformer.latent_patch_size
+
+    @property
+    def size_multiple(self) -> int:
+        """A patch may reach past an odd edge."""
+        return SIZE_MULTIPLE
 
     @property
     def why_no_actions(self) -> str | None:
@@ -145,11 +144,6 @@ class Shapes:
         is_its_own = self.sound.vocoder_input_dim == self.transformer.sound_dim
         return None if is_its_own else "this checkpoint's sound_tokenizer does not fit its transformer"
 
-
-@dataclass(frozen=True)
-class Architecture(Shapes):
-    scheduler: SchedulerConfig
-
     def __post_init__(self) -> None:
         # Each node warms up alone, so a mismatch would otherwise show only in the first request.
         if self.vae.z_dim != self.transformer.latent_channel:
@@ -159,84 +153,37 @@ class Architecture(Shapes):
             )
 
     @classmethod
-    def read(cls, folder: Path) -> "Architecture":
-        """Raises `ConfigError` for what is not served."""
-        pipeline, transformer = read_pipeline(folder), read_transformer(folder)
-        scheduler = "FlowMatchEulerDiscrete" if pipeline.distilled_sigmas else "UniPCMultistep"
-        return cls(
-            pipeline,
-            transformer,
-            read_vae(folder),
-            read_sound(folder, pipeline, transformer),
-            _read_part(folder / "scheduler/scheduler_config.json", f"{scheduler}Scheduler", SchedulerConfig),
+    def read(cls, folder: Path) -> Self:
+        pipeline = _read_pipeline(folder)
+        transformer = read_part(
+            folder / "transformer/config.json", "Cosmos3OmniTransformer", TransformerConfig
         )
+        vae, sound, file = read_vae(folder), None, folder / "sound_tokenizer/config.json"
+        if transformer.sound_gen and not pipeline.distilled_sigmas and _read_if_there(file):
+            sound = read_part(file, "Cosmos3AVAEAudioTokenizer", SoundConfig)
+        scheduler = "FlowMatchEulerDiscrete" if pipeline.distilled_sigmas else "UniPCMultistep"
+        read_part(folder / "scheduler/scheduler_config.json", f"{scheduler}Scheduler", SchedulerConfig)
+        return cls(vae, pipeline, transformer, sound)
 
 
-def weight_sets(folder: Path, sound_node: str | None) -> dict[str, list[WeightSet]]:
-    vae = WeightSet("vae", DIFFUSERS_STEM)
-    dit = WeightSet("transformer", DIFFUSERS_STEM)
-    sets = {"dit": [dit], "vae_encoder": [vae], "vae_decoder": [vae], "audio_decoder": []}
-    if not Architecture.read(folder).why_no_sound and sound_node:
-        way_out = "To serve without sound, set model_kwargs.enable_sound=false"
-        sets[sound_node].append(WeightSet("sound_tokenizer", DIFFUSERS_STEM, way_out))
-    return sets
-
-
-def read_pipeline(folder: Path) -> PipelineConfig:
+def _read_pipeline(folder: Path) -> PipelineConfig:
     """A distilled checkpoint says so in its modular index, and may have no other."""
     plain, modular = folder / "model_index.json", folder / "modular_model_index.json"
     for file in (modular, plain):
         index = _read_if_there(file)
-        if index.get("is_distilled") or index.get("distilled_sigmas") or "Distilled" in _class_of(index):
-            if not (pipeline := _read_part(file, "Cosmos3", PipelineConfig)).distilled_sigmas:
+        is_distilled = index.get("is_distilled") or "Distilled" in str(index.get("_class_name"))
+        if is_distilled or index.get("distilled_sigmas"):
+            if not (pipeline := read_part(file, "Cosmos3", PipelineConfig)).distilled_sigmas:
                 raise ConfigError(f"checkpoint: {file} is distilled, but has no distilled_sigmas")
             return pipeline
-    return _read_part(plain, "Cosmos3Omni", PipelineConfig)
-
-
-def read_sound(folder: Path, pipeline: PipelineConfig, transformer: TransformerConfig) -> SoundConfig | None:
-    file = folder / "sound_tokenizer/config.json"
-    has_sound = transformer.sound_gen and not pipeline.distilled_sigmas and _read_if_there(file)
-    return _read_part(file, "Cosmos3AVAEAudioTokenizer", SoundConfig) if has_sound else None
-
-
-def read_transformer(folder: Path) -> TransformerConfig:
-    return _read_part(folder / "transformer/config.json", "Cosmos3OmniTransformer", TransformerConfig)
-
-
-def read_vae(folder: Path) -> VaeConfig:
-    return _read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig)
+    return read_part(plain, "Cosmos3Omni", PipelineConfig)
 
 
 def _read_if_there(file: Path) -> dict[str, Any]:
-    """It reads before it looks, since a host keeps what has been deleted since its first start."""
+    """Read before looking, since a host keeps what has been deleted since its first start."""
     try:
         return read_json(file)
     except ConfigError:
         if file.is_file():
             raise
         return {}
-
-
-def _class_of(content: dict[str, Any]) -> str:
-    return str(content.get("_class_name", ""))
-
-
-def _read_part(file: Path, expected: str, schema: type[Part]) -> Part:
-    content = read_json(file)
-    if not (_class_of(content) or expected).startswith(expected):
-        raise ConfigError(
-            f"checkpoint: {file} describes a {_class_of(content)}, but Cosmos3 needs {expected}"
-        )
-    if content.get("quantization_config"):
-        raise ConfigError(
-            f"checkpoint: {file} has a quantization_config, and FP8 and other quantised checkpoints are not "
-            "served; use the bfloat16 one"
-        )
-    try:
-        return schema.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = "".join(f"{part}: " for part in first["loc"][:1])
-        fault = first["msg"].removeprefix("Value error, ")
-        raise ConfigError(f"checkpoint: {file} cannot be served: {field}{fault}") from None

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from mstar.config import ConfigError
 from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.captions import caption
-from mstar.models.cosmos3.settings import Settings
+from mstar.models.cosmos3.request import Cosmos3Request
 
 # "give" is as the model saw it in training.
 SYSTEM_PROMPT = "You are a helpful assistant who will generate {medium}s from a give prompt."
@@ -21,7 +21,7 @@ START_OF_GENERATION = "<|vision_start|>"
 
 
 class PromptEncoder:
-    """Safe to share between threads."""
+    """Threads may share one."""
 
     def __init__(self, folder: Path, default_use_system_prompt: bool) -> None:
         self._default_use_system_prompt = default_use_system_prompt
@@ -48,21 +48,21 @@ class PromptEncoder:
             self._template = ImmutableSandboxedEnvironment(
                 trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
             ).from_string(source)
-            self.encode("", Settings("png", 1), negative=False)
+            self.encode(Cosmos3Request(), negative=False)
         except Exception as error:  # tokenizers raises the bare class
             raise ConfigError(
                 f"checkpoint: cannot use the tokenizer in {folder}: {type(error).__name__}: {error}"
             ) from None
 
-    def encode(self, prompt: str, settings: Settings, *, negative: bool) -> list[int]:
+    def encode(self, request: Cosmos3Request, *, negative: bool) -> list[int]:
         # A marker breaks up special tokens in the user's text, so that only the template's are matched.
         marker = uuid.uuid4().hex
-        text = caption(prompt, settings, negative=negative)
+        text = caption(request, negative=negative)
         text = self._special.sub(lambda typed: typed[0][0] + marker + typed[0][1:], text)
         messages = [{"role": "user", "content": text}]
-        use_system_prompt = settings.use_system_prompt
+        use_system_prompt = request.use_system_prompt
         if self._default_use_system_prompt if use_system_prompt is None else use_system_prompt:
-            messages.insert(0, {"role": "system", "content": SYSTEM_PROMPT.format(medium=settings.medium)})
+            messages.insert(0, {"role": "system", "content": SYSTEM_PROMPT.format(medium=request.medium)})
         chat = self._template.render(
             messages=messages, add_generation_prompt=True, add_vision_id=False, **self._named
         )

@@ -32,8 +32,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import Qwen2Tokenizer
 
+from mstar.mesh import HeadShare
 from mstar.models.cosmos3.architecture import TransformerConfig
-from mstar.models.heads import check_head_groups
 
 LATENT_CHANNELS = 48
 SOUND_CHANNELS = 8
@@ -78,7 +78,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.layers, self.hidden) < 1:
             raise ValueError("--heads, --kv-heads, --layers and --hidden must be positive")
-        check_head_groups(self.heads, self.kv_heads)
+        HeadShare.whole(self.heads, self.kv_heads)
         if self.head_dim < 6 or self.head_dim % 2:
             raise ValueError("--head-dim must be even and at least 6, for a rotary pair on each axis")
         if self.published_rope and self.head_dim != 128:

@@ -25,8 +25,7 @@ from mstar.layers.rotary import Rotation
 from mstar.layers.vocabulary import Vocabulary
 from mstar.layers.weights import Weights
 from mstar.models.cosmos3.architecture import TIME_FEATURES, TransformerConfig
-from mstar.models.cosmos3.ports import Port, load_ports
-from mstar.models.cosmos3.segments import text_angles
+from mstar.models.cosmos3.segments import Actions, text_angles
 from mstar.models.diffusion.sequence import Segment, SequenceShard, concatenate
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -124,6 +123,61 @@ class GenerationLayer(nn.Module):
         return self.output_and_mlp(x, heads.to_own_tokens(attended, tokens))
 
 
+class DomainLinear(Layer):
+    """A matrix and a bias for each domain."""
+
+    def __init__(self, weights: Weights, name: str, inputs: int, outputs: int, domains: int) -> None:
+        super().__init__()
+        self.weight = weights.whole(f"{name}.fc.weight", domains, inputs * outputs).view(-1, inputs, outputs)
+        self.bias = weights.whole(f"{name}.bias.weight", domains, outputs)
+
+    def forward(self, x: Tensor, domain: int) -> Tensor:
+        return x @ self.weight[domain] + self.bias[domain]
+
+
+class Port(nn.Module):
+    """One stream's own way into the transformer and out of it."""
+
+    def __init__(self, into: Layer, out_of: Layer, marker: Tensor | None = None) -> None:
+        """`marker` is added to each of the stream's tokens, to say what it is."""
+        super().__init__()
+        self.into, self.out_of = into, out_of
+        self.marker = None if marker is None else nn.Parameter(marker, requires_grad=False)
+
+    def embed(self, segment: Segment, rows: Tensor) -> Tensor:
+        x = self.into(rows, *_domain_of(segment))
+        return x if self.marker is None else x.add_(self.marker)
+
+    def project(self, segment: Segment, x: Tensor) -> Tensor:
+        return self.out_of(x, *_domain_of(segment))
+
+
+def _domain_of(segment: Segment) -> tuple[int, ...]:
+    return (segment.domain,) if isinstance(segment, Actions) else ()
+
+
+def load_ports(weights: Weights, config: TransformerConfig) -> dict[str, Port]:
+    """Load each stream's port, under its segment's name."""
+    hidden = config.hidden_size
+
+    def linears(prefix: str, features: int) -> tuple[Linear, Linear]:
+        into = Linear.whole(weights, f"{prefix}proj_in", features, hidden, bias=True)
+        return into, Linear.whole(weights, f"{prefix}proj_out", hidden, features, bias=True)
+
+    ports = {"vision": Port(*linears("", config.patch_features))}
+    if config.sound_gen and config.sound_dim:
+        ports["sound"] = Port(
+            *linears("audio_", config.sound_dim), weights.whole("audio_modality_embed", hidden)
+        )
+    if config.action_gen and (width := config.action_dim):
+        ports["action"] = Port(
+            DomainLinear(weights, "action_proj_in", width, hidden, config.num_embodiment_domains),
+            DomainLinear(weights, "action_proj_out", hidden, width, config.num_embodiment_domains),
+            weights.whole("action_modality_embed", hidden),
+        )
+    return ports
+
+
 class Transformer(Layer):
     def __init__(self, weights: Weights, config: TransformerConfig, tp: CommGroup, sp: CommGroup) -> None:
         super().__init__()
@@ -166,7 +220,7 @@ class Transformer(Layer):
         return Conditioning(text, Rotation(angles, self.device, self.dtype))
 
     def embed_timesteps(self, timesteps: Tensor) -> Tensor:
-        """[timesteps, hidden], for a whole schedule at once."""
+        """Embed a whole schedule at once, as [timesteps, hidden]."""
         half = TIME_FEATURES // 2
         frequencies = (-math.log(10_000) * torch.arange(half) / half).exp()
         angles = (timesteps * self.config.timestep_scale).outer(frequencies)
@@ -174,7 +228,7 @@ class Transformer(Layer):
         return self.time_out(F.silu(self.time_in(features))).to(self.dtype)
 
     def embed(self, sequence: SequenceShard, sample: Tensor, time: Tensor) -> Tensor:
-        """The input of `forward`. Tokens that are given get no timestep."""
+        """Make the input of `forward`. Tokens that are given get no timestep."""
         rows = [
             self._port(segment).embed(segment, sample[span, : segment.features].to(self.dtype))
             for segment, span in sequence.spans()
@@ -182,7 +236,7 @@ class Transformer(Layer):
         return concatenate(rows).addcmul_(sequence.is_noisy.to(self.dtype), time)
 
     def forward(self, x: Tensor, prompt: Conditioning, sequence: SequenceShard) -> Tensor:
-        """The velocity of this rank's tokens."""
+        """Return the velocity of this rank's tokens."""
         for layer, text in zip(self.layers, prompt.text, strict=True):
             x = layer(x, self.heads, text, prompt.rotation, sequence.sizes)
         return self.project(self.norm(x), sequence)

@@ -1,1 +1,5 @@
-"""What any diffusion model can use: sequences, samplers, the step cache and Wan's VAE."""
+"""The framework that diffusion families share. docs/add-a-family.md shows how one is written.
+
+In the HTTP process, `model` accepts a `request`, and `flow` serves it by calling the steps of the nodes
+`denoiser`, `vae_encoder` and `vae_decoder` on the ranks.
+"""

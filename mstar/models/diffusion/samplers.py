@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
 from mstar.models.diffusion.sequence import SequenceShard
@@ -26,7 +27,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def history(self) -> Tensor:
-        """All that it carries to the next timestep, as [tokens, tensors, features]."""
+        """Return all that it carries to the next timestep, as [tokens, tensors, features]."""
 
     @abstractmethod
     def restore(self, done: int, history: Tensor) -> None:
@@ -37,7 +38,7 @@ class Sampler(ABC):
 
 
 class UniPC(Sampler):
-    """With `UniPCMultistepScheduler`, under which a velocity of zero leaves an element as it is."""
+    """Steps with `UniPCMultistepScheduler`, under which a velocity of zero leaves an element as it is."""
 
     def __init__(self, scheduler: Any, sequence: SequenceShard, seed: int) -> None:
         super().__init__(scheduler, sequence, seed)
@@ -67,7 +68,7 @@ class UniPC(Sampler):
 
 
 class FlowEuler(Sampler):
-    """With the sigmas of `FlowMatchEulerDiscreteScheduler`, whose own step would draw noise for one shard."""
+    """Takes the sigmas of `FlowMatchEulerDiscreteScheduler`, whose step would draw noise for one shard."""
 
     def history(self) -> Tensor:
         return self.sample[:, None]
@@ -84,3 +85,8 @@ class FlowEuler(Sampler):
             return self.sample + (following - sigma) * velocity
         clean, noise = self.sample - sigma * velocity, self._sequence.draw(self._generator, conditioned=False)
         return torch.where(self._sequence.mask, (1 - following) * clean + following * noise, self.sample)
+
+
+def sampler_for(scheduler: Any, sequence: SequenceShard, seed: int) -> Sampler:
+    kind = FlowEuler if isinstance(scheduler, FlowMatchEulerDiscreteScheduler) else UniPC
+    return kind(scheduler, sequence, seed)

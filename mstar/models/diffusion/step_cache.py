@@ -20,11 +20,11 @@ class Residuals:
     TENSORS = 4  # for two passes, the latest residual and its change in one step
 
     def __init__(self, tensors: Tensor) -> None:
-        """[tokens, TENSORS, features]"""
+        """`tensors` is [tokens, TENSORS, features]."""
         self.tensors = tensors
 
     def predict(self, which: int, bypass: Tensor, age: int) -> Tensor:
-        """The velocity of a pass that last ran `age` steps ago."""
+        """Estimate the velocity of a pass that last ran `age` steps ago."""
         latest, slope = self._of(which)
         return bypass + latest + age * slope
 
@@ -40,7 +40,7 @@ class Residuals:
 
 
 def indicator(latents: Tensor, sigma: float) -> Tensor:
-    """[channels, frames, height, width], through the Wiener filter that best takes out the noise `sigma`."""
+    """Put [channels, frames, height, width] through the Wiener filter that best takes out noise `sigma`."""
     noise = min(max(sigma, 1e-6), 1 - 1e-6)
     axes, signal = (1, 2, 3), 1 - noise
     gain = latents.new_ones(())

@@ -7,7 +7,7 @@ MOST_IN_A_ROW = 2
 
 
 class StepGate(NamedTuple):
-    """Before a step."""
+    """The state of the step cache before a step."""
 
     age: int = 0  # how many steps ago the last full one began. 0 before the first
     drift: float = 0.0  # the relative changes of the latents since then, added up

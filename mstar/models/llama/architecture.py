@@ -17,9 +17,8 @@ from pydantic import (
 
 from mstar.checkpoint.weight_files import TRANSFORMERS_STEM
 from mstar.config import ConfigError
-from mstar.mesh import HeadShare, share
+from mstar.mesh import HeadShare
 from mstar.models.checkpoint import read_json
-from mstar.models.heads import check_head_groups
 from mstar.models.llama.neutral import OF_TRANSFORMERS
 
 CLASSES = {
@@ -107,8 +106,12 @@ class Architecture(BaseModel):
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        check_head_groups(self.num_attention_heads, self.num_key_value_heads)
+        HeadShare.whole(self.num_attention_heads, self.num_key_value_heads)
         return self
+
+    @property
+    def heads(self) -> HeadShare:
+        return HeadShare.whole(self.num_attention_heads, self.num_key_value_heads)
 
     @property
     def weights_stem(self) -> str:
@@ -117,18 +120,6 @@ class Architecture(BaseModel):
     @property
     def has_qk_norm(self) -> bool:
         return self.model_type == "qwen3"
-
-    def parameter_count(self, tp_size: int, tp_rank: int) -> int:
-        """The number of elements in `Transformer.parameters()` on a TP rank, computed without torch."""
-        heads = HeadShare.whole(self.num_attention_heads, self.num_key_value_heads).part(tp_size, tp_rank)
-        hidden = self.hidden_size
-        q, kv = len(heads.queries) * self.head_dim, 2 * len(heads.kv) * self.head_dim
-        columns = len(share(range(self.intermediate_size), tp_size, tp_rank))
-        attention = (q + kv) * (hidden + self.qkv_bias) + (q + self.output_bias) * hidden
-        mlp = 2 * columns * (hidden + self.mlp_bias) + (columns + self.mlp_bias) * hidden
-        norms = 2 * hidden + (2 * self.head_dim if self.has_qk_norm else 0)
-        rows = len(share(range(self.vocab_size), tp_size, tp_rank)) * (1 if self.tie_word_embeddings else 2)
-        return self.num_hidden_layers * (attention + mlp + norms) + rows * hidden + hidden
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +138,7 @@ def _rope(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unserved(stored: dict[str, Any]) -> Iterator[str]:
-    """A message for each unsupported feature that would give wrong output if it were ignored."""
+    """Yield a message for each unsupported feature that would give wrong output if it were ignored."""
     family, classes = stored.get("model_type"), stored.get("architectures") or []
     if family not in CLASSES or classes not in ([], [CLASSES[family]]):
         yield (

@@ -1,32 +1,29 @@
-"""Llama's `MemoryModel`. A test holds its formulas to runs on the meta device."""
+"""Llama's `MemoryModel`, from the profile that `node.probe` measures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from mstar.config import ConfigError
-from mstar.mesh import HeadShare, share
 from mstar.mesh.shards import check_heads
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.options import Options
-from mstar.models.memory import PLANNED_PROMPT_TOKENS, MemoryModel, Places, ShapeFlags, Usage
-
-if TYPE_CHECKING:
-    from mstar.models.llama.flow import TextJob
+from mstar.models.measuring.profile import Factors, Profile, step_factors
+from mstar.models.memory import PLANNED_PROMPT_TOKENS, MemoryModel, Place, Places, ShapeFlags, Usage
 
 
 class Tokens(int):
-    """Of the prompt and the longest reply."""
+    """The tokens of the prompt and the longest reply."""
 
     def __str__(self) -> str:
         return f"a prompt and reply of {int(self)} tokens"
 
 
 @dataclass(frozen=True, eq=False)
-class LlamaMemory(MemoryModel["TextJob", Tokens]):
+class LlamaMemory(MemoryModel[Any, Tokens]):
     architecture: Architecture
     options: Options
-    itemsize: int
+    profile: Profile
     default_reply: int
 
     param = "max_tokens"
@@ -35,7 +32,7 @@ class LlamaMemory(MemoryModel["TextJob", Tokens]):
     def _longest(self) -> int:
         return min(self.architecture.max_position_embeddings, self.options.kv_cache_tokens)
 
-    def shape_of(self, job: "TextJob") -> Tokens:
+    def shape_of(self, job: Any) -> Tokens:
         return Tokens(job.capacity)
 
     def planned_shape(self, flags: ShapeFlags) -> Tokens:
@@ -56,22 +53,14 @@ class LlamaMemory(MemoryModel["TextJob", Tokens]):
     def usage(self, shape: Tokens, places: Places, room: int | None) -> Usage:
         if not (place := places.get("LLM")):
             return Usage()
-        model = self.architecture
-        check_heads("LLM", place.tp_size, place.sp_size, model.num_attention_heads)
-        whole = HeadShare.whole(model.num_attention_heads, model.num_key_value_heads)
-        projected = whole.part(place.tp_size, place.tp_rank)
-        own = projected.part(place.sp_size, place.sp_rank)
-        cache = 2 * model.num_hidden_layers * len(own.kv) * model.head_dim * shape
-
-        chunk = min(shape, self.options.prefill_tokens)
-        tokens = len(share(range(chunk), place.sp_size, place.sp_rank))
-        q, kv = (tokens * len(heads) * model.head_dim for heads in (projected.queries, projected.kv))
-        columns = len(share(range(model.intermediate_size), place.tp_size, place.tp_rank))
-        # The last chunk reads all keys and values, repeated for each query head. Its kernel widens the mask.
-        attention = 2 * len(own.queries) * model.head_dim * shape + chunk * shape + 2 * q
-        layer = tokens * model.hidden_size + 2 * q + 3 * kv
-        prefill = layer + max(attention, tokens * (2 * model.hidden_size + 3 * columns))
-        logits = (3 if place.tp_size > 1 else 1) * model.vocab_size * self.itemsize
+        check_heads("LLM", place.tp_size, place.sp_size, self.architecture.num_attention_heads)
+        factors = prefill_factors(place, self.architecture, min(shape, self.options.prefill_tokens), shape)
+        cache, prefill, logits = (
+            self.profile.estimate(name, factors) for name in ("kv", "prefill", "logits")
+        )
         # In a batch the logits of all requests are there at once, so they count as held.
-        activations = max(prefill * self.itemsize + chunk * shape, logits)
-        return Usage({"kv": cache * self.itemsize}, {"activations": activations}, logits)
+        return Usage({"kv": cache}, {"activations": max(prefill, logits)}, logits)
+
+
+def prefill_factors(place: Place, architecture: Architecture, chunk: int, context: int) -> Factors:
+    return step_factors(place, architecture.heads, chunk) | {"context": context, "has_tp": place.tp_size > 1}

@@ -1,20 +1,33 @@
 """The node `LLM`. Its first rank samples each token, and the flow sends that token to every rank."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mstar.layers.weights import Weights
 from mstar.models import Call, Node, NodeContext, RequestState, batched_step, step
 from mstar.models.llama.architecture import Architecture
+from mstar.models.llama.memory import prefill_factors
+from mstar.models.llama.model import Llama
 from mstar.models.llama.sampling import Sampling, sample
 from mstar.models.llama.transformer import Transformer
+from mstar.models.loading import open_weights
+from mstar.models.measuring.rank import MetaRank, Reading, probe_weights, probed_meshes
+from mstar.models.measuring.samples import Samples
+from mstar.models.memory import Place
+
+PREFILL_TERMS = (
+    "own_tokens",
+    "own_tokens columns",
+    "own_tokens heads",
+    "context own_heads",
+    "context tokens",
+)
 
 
 class LLM(Node):
-    weight_files = ("model.safetensors", "model-*.safetensors")
     reads_only_through_mstar = True
 
     def __init__(self, context: NodeContext) -> None:
@@ -24,9 +37,7 @@ class LLM(Node):
             # cuDNN builds a plan for each shape, and every decode step has a new length.
             torch.backends.cuda.enable_cudnn_sdp(False)
         architecture = Architecture.read(context.checkpoint)
-        weights = Weights(
-            context.checkpoint, architecture.weights_stem, context.device, context.dtype, context.advance
-        )
+        weights = open_weights(context, "", architecture.weights_stem)
         self.transformer = Transformer(weights, architecture, context.tp, context.sp)
 
     def warm_up(self) -> None:
@@ -61,3 +72,26 @@ class LLM(Node):
             if self.context.is_first:
                 return sample(logits, [Sampling(**sampling) for sampling in samplings])
         return [None] * len(samplings)
+
+
+def probe(model: Llama, folder: Path, samples: Samples) -> None:
+    """Measure the last chunk of a short prompt and of a long one, which reads the whole KV cache."""
+    architecture, chunk = model.architecture, model.options.prefill_tokens
+    probe_weights(model, folder, architecture.heads, samples)
+    for place in (Place(*sizes, 0) for sizes in probed_meshes(architecture.heads)):
+        rank = MetaRank(model, folder, place)
+        transformer: Transformer = rank.node("LLM").transformer
+        for context in chunk, 16 * chunk:
+            readings, factors = list[Reading](), prefill_factors(place, architecture, chunk, context)
+            rank.new_request()
+            with rank.measuring(readings):
+                cache = transformer.new_cache(context)
+            cache.length = context - chunk
+            with rank.measuring(readings):
+                last = transformer.prefill(cache, [0] * chunk).clone()
+            with rank.measuring(readings):
+                transformer.logits(last)
+            allocated, prefilled, projected = readings
+            samples.add("kv", ["context own_kv_heads"], factors, allocated.held)
+            samples.add("prefill", PREFILL_TERMS, factors, prefilled.peak - allocated.held)
+            samples.add("logits", ["", "has_tp"], factors, projected.peak - allocated.held)

@@ -12,10 +12,10 @@ from PIL import ImageOps
 
 from mstar.config import Limits
 from mstar.media import clip
-from mstar.media.upload_check import check_clip, reading_of
+from mstar.media.upload_check import check_clip
 from mstar.media.writing import write_media
 from mstar.models import Refused
-from test.support.clips import LOSSLESS, encode, moving
+from test.support.clips import LOSSLESS, encode, moving, reading_of
 from test.support.server import wait_until
 
 FRAMES = moving(24, 96, 64)

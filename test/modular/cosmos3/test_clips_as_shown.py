@@ -12,10 +12,9 @@ from PIL import Image
 
 from mstar.config import Limits
 from mstar.media import clip
-from mstar.media.upload_check import reading_of
 from mstar.models import Refused, Request
-from mstar.models.cosmos3 import intake
-from test.support.clips import LOSSLESS, encode, moving
+from mstar.models.diffusion import model as intake
+from test.support.clips import LOSSLESS, encode, moving, reading_of
 from test.support.cosmos3 import checkpoint, deployment
 from test.support.cosmos3_ranks import open_model, video
 
@@ -44,7 +43,7 @@ def accept(model, data, **params):
 
 
 def numbers_in(job):
-    return numbers(clip.read_frames(job.source.data, **job.source.reading))
+    return numbers(clip.read_frames(job.upload, **job.request.reading(10**9, 10**9)))
 
 
 @pytest.fixture
@@ -105,7 +104,7 @@ def test_a_clip_is_as_long_as_it_plays():
 
 def test_with_no_fps_a_request_takes_its_clips(model):
     job = accept(model, numbered(9, rate=10), seconds=2)
-    assert (job.settings.fps, job.settings.num_frames, numbers_in(job)) == (10, 21, [0, 1, 2, 3, 4])
+    assert (job.request.fps, job.request.num_frames, numbers_in(job)) == (10, 21, [0, 1, 2, 3, 4])
 
 
 @pytest.mark.usefixtures("in_process")
@@ -137,13 +136,13 @@ def test_the_video_plays_at_its_clips_rate(one_rank):
 )
 def test_a_requests_rate_picks_its_frames(model, rate, params, fps, frames):
     job = accept(model, numbered(20, rate=rate), **params)
-    assert (job.settings.fps, numbers_in(job)) == (fps, frames)
+    assert (job.request.fps, numbers_in(job)) == (fps, frames)
 
 
 @pytest.mark.usefixtures("in_process")
 def test_the_operators_rate_wins_over_the_clips_for_its_kind():
     model, data = open_model(deployment(checkpoint(), request_defaults={"action": {"fps": 15}})), numbered(9)
-    assert [accept(model, data, **each, num_frames=9).settings.fps for each in ({}, INVERSE)] == [10, 15]
+    assert [accept(model, data, **each, num_frames=9).request.fps for each in ({}, INVERSE)] == [10, 15]
 
 
 @pytest.mark.usefixtures("in_process")
@@ -156,7 +155,7 @@ def test_slow_motion_that_passes_a_limit_names_its_rate(model):
 def test_a_stored_job_takes_the_frames_that_it_was_accepted_for(model):
     request = Request("video", "a kite", {}, (numbered(5, rate=60),))
     stored = model.settings_of(job := model.accept(request))
-    assert model.restore(request, stored).source == job.source
+    assert model.restore(request, stored).request.reading(1, 1) == job.request.reading(1, 1)
     of_format_1 = {name: value for name, value in stored.items() if name != "plays_clip"} | {"fps": 24.0}
     assert numbers_in(model.restore(request, of_format_1)) == [0, 1, 2, 3, 4]
 
@@ -166,7 +165,7 @@ def test_a_stored_job_takes_the_frames_that_it_was_accepted_for(model):
 def test_wide_pixels_are_made_square_and_then_turned(model, degrees, size):
     frames = moving(5, 360, 288)
     data = encode(frames, rotation=degrees, tags={"sample_aspect_ratio": Fraction(64, 45)})
-    assert accept(model, data).settings.size == size
+    assert accept(model, data).request.resolution == size
     shown = frames[0].resize((512, 288)).rotate(degrees, expand=True)
     assert np.abs(np.asarray(read(data)[0], int) - shown).mean() < 4
 

@@ -11,7 +11,7 @@ from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import CosmosActionConditi
 
 from mstar.models import Refused, Request
 from mstar.models.cosmos3.captions import caption
-from mstar.models.cosmos3.encoder import fit_for_droid
+from mstar.models.cosmos3.codecs import fit_for_droid
 from mstar.models.cosmos3.segments import Actions
 from test.support import clips, cosmos3, recipes
 from test.support.cosmos3_ranks import OneRank, open_model
@@ -40,14 +40,14 @@ def rank(tmp_path_factory):
 
 def test_its_settings_whatever_the_picture_or_the_clip(rank):
     for file in (cosmos3.encoded(cosmos3.photo(1280, 720)), clips.encode(clips.moving(3), rate=60)):
-        its = rank.model.accept(request(picture=file)).settings
+        its = rank.model.accept(request(picture=file)).request
         assert (its.num_inference_steps, its.guidance_scale, its.flow_shift, its.fps) == (4, 3, 5, 15)
-        assert (its.num_frames, its.domain, its.canvas, its.size) == (33, 8, (736, 544), "640x528")
+        assert (its.num_frames, its.domain, its.canvas, its.resolution) == (33, 8, (736, 544), "640x528")
 
 
 def test_its_caption_is_in_plain_words_unless_json_is_asked_for(rank):
     def caption_with(**params):
-        return caption("open the drawer", rank.model.accept(request(**params)).settings, negative=False)
+        return caption(rank.model.accept(request(**params)).request, negative=False)
 
     facts = "The video is 2.0 seconds long and is of 15 FPS. This video is of 544x736 resolution."
     assert caption_with() == f"open the drawer. {VIEWS} {facts}"
@@ -64,7 +64,7 @@ def test_its_caption_is_in_plain_words_unless_json_is_asked_for(rank):
 
 
 def test_the_state_is_a_clean_row_at_frame_0(rank):
-    actions = Actions(rank.nodes["dit"].transformer.config, 15, 8, 32, 8, None, IN_THE_MODELS_TERMS)
+    actions = Actions(rank.nodes["dit"].transformer.config, rank.model.accept(request()).request)
     # 24 fps in units of 4 frames, so that a frame at 15 fps is 0.4.
     torch.testing.assert_close(actions.positions()[:, 0], 0.4 * torch.arange(33.0))
     assert actions.mask().sum(1).tolist() == [0] + [8] * 32
@@ -151,5 +151,5 @@ def test_what_would_give_a_robot_wrong_numbers_is_refused(rank, params, message)
 def test_the_checkpoint_is_known_by_its_name_and_mstars_keys_take_effect(tmp_path):
     folder = shutil.copytree(cosmos3.checkpoint(), tmp_path / "Cosmos3-Nano-Policy-DROID")
     kwargs = {"num_inference_steps_action": 6, "guidance_scale_action": 2.0}
-    its = open_model(cosmos3.deployment(folder, model_kwargs=kwargs)).accept(request()).settings
+    its = open_model(cosmos3.deployment(folder, model_kwargs=kwargs)).accept(request()).request
     assert (its.raw_action_dim, its.num_inference_steps, its.guidance_scale) == (8, 6, 2)

@@ -9,9 +9,9 @@ from mstar.memory.plan import Planner
 from mstar.mesh import Layout
 from mstar.models import Refused, Request, ShapeFlags
 from mstar.models.cosmos3.guardrail import footprint
-from mstar.models.cosmos3.guardrail.checks import Guardrail
+from mstar.models.cosmos3.guardrail.files import NVIDIA_CHECKER_IN_FULL
 from mstar.models.cosmos3.guardrail.nvidia import lent
-from mstar.models.cosmos3.options import NVIDIA_CHECKER_IN_FULL
+from mstar.models.diffusion.guardrail import Guardrail
 from mstar.models.registry import load_model
 from test.support.cosmos3 import Checker, checkpoint, deployment, encoded, photo
 from test.support.cosmos3_ranks import OneRank, video
@@ -104,7 +104,7 @@ def test_a_checker_leaves_the_device_even_when_it_did_not_fit(monkeypatch):
 
 
 def test_the_released_class_is_where_it_was():
-    from mstar.models.cosmos3.guardrail.checks import Guardrail
+    from mstar.models.diffusion.guardrail import Guardrail
 
     guardrail = Guardrail(CHECKER, torch.device("cpu"))
     assert guardrail.allows("fog") and not guardrail.allows("forbidden")

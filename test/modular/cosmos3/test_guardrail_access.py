@@ -8,8 +8,7 @@ from huggingface_hub import constants
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.models.cosmos3.guardrail import files
-from mstar.models.cosmos3.guardrail.preflight import prepare_checker
-from mstar.models.cosmos3.options import NVIDIA_CHECKER
+from mstar.models.cosmos3.guardrail.files import NVIDIA_CHECKER, prepare_checker
 from mstar.protocol.hosts import HostFailed, Prepared
 from mstar.protocol.template import HostSetup
 from mstar.worker.prepare import prepare_host

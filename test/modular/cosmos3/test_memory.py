@@ -19,10 +19,11 @@ from mstar.mesh import Layout
 from mstar.models import RequestState
 from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.cosmos3.dit import Dit
-from mstar.models.cosmos3.footprint import transformer_bytes
-from mstar.models.cosmos3.segments import Vision
+from mstar.models.cosmos3.published import WAN_VAE
+from mstar.models.cosmos3.request import Cosmos3Request
 from mstar.models.cosmos3.transformer import Transformer
-from mstar.models.diffusion.sequence import SequenceShard
+from mstar.models.diffusion.sequence import SequenceShard, Video
+from mstar.models.registry import load_model
 from test.support.contexts import context_of
 from test.support.cosmos3 import deployment, edited_checkpoint
 from test.support.ranks import run_ranks
@@ -104,12 +105,13 @@ def test_a_shipped_config_fits_the_published_shapes(name):
     tp, sp = MetaGroup(mesh.tp_size, mesh.tp_size - 1), MetaGroup(mesh.sp_size, mesh.sp_size - 1)
     weights = CheckedWeights(shapes_in_diffusers(deployed.model))
     model = Transformer(weights, config, tp, sp)
-    assert weights.bytes == transformer_bytes(config, tp.world_size, tp.rank, 2)
+    (planned := load_model(deployed)).measure()
+    assert weights.bytes == pytest.approx(planned.weight_bytes("dit", tp.world_size, tp.rank), rel=0.001)
     [stated] = re.findall(r"(\d+) GB", bundled_configs()[name].read_text())[:1]
     assert weights.bytes / 1e9 == pytest.approx(int(stated), abs=0.5)
 
     del model.text_layers[1:-1], model.layers[2:]  # the rest are the same again
-    video = Vision(config, (48, 45, 80), 24)  # 1280x720, 189 frames
+    video = Video(Cosmos3Request(width=1280, height=720, num_frames=189), WAN_VAE, 2, None)
     sequence = SequenceShard([video], sp.world_size, sp.rank, torch.device("meta"))
     own = sequence.sizes[sp.rank]
     prompt = model.encode_prompt(range(300), torch.empty(own, config.head_dim // 2, device="meta"))
@@ -161,7 +163,9 @@ def test_loading_takes_little_more_than_a_ranks_own_slices(tmp_path, tp_size):
     assert 0.95e9 < file.stat().st_size < 1.1e9
     [peak] = run_ranks(1, load_one_share, folder, tp_size)
     file.unlink()
-    own = transformer_bytes(TransformerConfig(**SIZES["gigabyte"]), tp_size, tp_size - 1, 2)
+    groups = MetaGroup(tp_size, tp_size - 1), MetaGroup(1, 0)
+    Transformer(weights := CheckedWeights(shapes), TransformerConfig(**SIZES["gigabyte"]), *groups)
+    own = weights.bytes
     assert 0.9 * own < peak <= 1.2 * own + 2 * max(map(math.prod, shapes.values()))
 
 
@@ -171,7 +175,7 @@ def test_decoding_holds_no_more_floats_as_the_clip_goes_on(one_rank, tmp_path):
         decoder.start(state, torch.zeros(48, 6, 2, 2))
         for _ in range(5):
             decoder.decode(state)
-            history = [each for each in state["decoding"].strips[0].history if isinstance(each, torch.Tensor)]
+            history = [each for each in state["decoder"].strips[0].history if isinstance(each, torch.Tensor)]
             held.append(sum(each.untyped_storage().nbytes() for each in history))
         decoder.decode(state)
     assert held[2] == held[4]
@@ -179,9 +183,10 @@ def test_decoding_holds_no_more_floats_as_the_clip_goes_on(one_rank, tmp_path):
 
 
 def test_each_vae_node_holds_its_own_half_and_plan_knows_how_much(one_rank):
+    one_rank.model.measure()
     for node, other in (("vae_encoder", "decoder"), ("vae_decoder", "encoder")):
         module = one_rank.nodes[node].vae.module
-        assert all(parameter.is_meta for parameter in getattr(module, other).parameters())
+        assert not hasattr(module, other)
         sound = one_rank.nodes[node].audio_decoder.module.parameters() if other == "encoder" else ()
-        held = sum(parameter.nbytes for parameter in [*module.parameters(), *sound] if not parameter.is_meta)
+        held = sum(parameter.nbytes for parameter in [*module.parameters(), *sound])
         assert one_rank.model.weight_bytes(node, 1, 0) == pytest.approx(held, rel=0.01)

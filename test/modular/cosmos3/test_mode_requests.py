@@ -122,13 +122,13 @@ def test_a_mode_that_the_deployment_lacks_is_named(checkpoint, kwargs, params, c
 def test_a_distilled_checkpoint_overrides_the_defaults_and_has_a_canary():
     model = variant("distilled", request_defaults={"num_inference_steps": 9, "guidance_scale": 3})
     for job in (accept(model), model.accept(model.canary())):
-        assert (job.settings.num_inference_steps, job.negative_ids) == (4, None)
+        assert (job.request.num_inference_steps, len(job.prompt_ids)) == (4, 1)
 
 
 def test_every_domain_is_served(model):
     for name, domain in DOMAINS.items():
         width = {} if domain.width else {"raw_action_dim": 7}
-        assert accept(model, PICTURE, "action", domain_name=name, **width).settings.raw_action_dim == (
+        assert accept(model, PICTURE, "action", domain_name=name, **width).request.raw_action_dim == (
             domain.width or 7
         )
 
@@ -146,10 +146,8 @@ def test_idle_values_of_the_modes_change_nothing(model):
 
 
 def test_extras_win_under_any_name_for_sound(model):
-    assert not accept(
-        model, enable_sound=True, extra_params={"generate_sound": False}
-    ).settings.generate_sound
-    assert not accept(model, generate_sound=True, extra_params={"sound_gen": False}).settings.generate_sound
+    assert not accept(model, enable_sound=True, extra_params={"generate_sound": False}).request.generate_sound
+    assert not accept(model, generate_sound=True, extra_params={"sound_gen": False}).request.generate_sound
 
 
 def test_a_chunk_that_fills_no_latent_frame_gives_a_shorter_video(model):
@@ -169,17 +167,21 @@ def test_extras_and_references_come_as_objects_or_as_a_forms_text(model):
 
 def test_a_requests_flow_shift_wins_over_karras_sigmas_by_default():
     model = variant(request_defaults={"use_karras_sigmas": True})
-    assert accept(model, flow_shift=10).settings.use_karras_sigmas is False
-    assert accept(model).settings.use_karras_sigmas is True
+    assert accept(model, flow_shift=10).request.use_karras_sigmas is False
+    assert accept(model).request.use_karras_sigmas is True
 
 
 def test_each_kind_has_its_own_defaults():
     image = {"num_inference_steps": 50, "guidance_interval": [400, 1000]}
     sections = {"image": image, "video": {"size": "64x32", "generate_sound": True}, "action": {"fps": 15}}
     model = variant(request_defaults={"num_inference_steps": 7, "domain_name": "umi", **sections})
-    image, video, action = (accept(model, PICTURE * (kind == "action"), kind).settings for kind in sections)
-    assert (image.num_inference_steps, image.guidance_interval, image.size) == (50, (400, 1000), "1024x1024")
-    assert (video.num_inference_steps, video.guidance_interval, video.size) == (7, None, "64x32")
+    image, video, action = (accept(model, PICTURE * (kind == "action"), kind).request for kind in sections)
+    assert (image.num_inference_steps, image.guidance_interval, image.resolution) == (
+        50,
+        (400, 1000),
+        "1024x1024",
+    )
+    assert (video.num_inference_steps, video.guidance_interval, video.resolution) == (7, None, "64x32")
     assert (video.generate_sound, action.generate_sound, video.fps, action.fps) == (True, False, 24, 15)
     assert (action.action_mode, action.domain_name, video.action_mode) == ("policy", "umi", None)
 
@@ -216,7 +218,7 @@ def test_a_request_to_turn_the_guardrail_off_runs_with_it_and_says_so():
 )
 def test_domain_id_names_any_domain_over_the_default_one(params, domain, width):
     model = variant(request_defaults={"domain_name": "av"})
-    settings = accept(model, PICTURE, **{"action_mode": "policy"} | params).settings
+    settings = accept(model, PICTURE, **{"action_mode": "policy"} | params).request
     assert (settings.domain, settings.raw_action_dim) == (domain, width)
 
 
@@ -235,7 +237,7 @@ def test_other_ways_to_say_the_same_of_actions_change_nothing(model, params):
 
 def test_the_default_length_of_actions_sets_their_chunk():
     model = variant(request_defaults={"num_frames": 5, "action": {"num_frames": 9}})
-    assert accept(model, PICTURE, **POLICY).settings.action_chunk_size == 8
+    assert accept(model, PICTURE, **POLICY).request.action_chunk_size == 8
 
 
 def test_actions_alone_are_cheap_enough_to_overtake_a_video_of_their_own_size(model):

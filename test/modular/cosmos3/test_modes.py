@@ -12,7 +12,7 @@ from diffusers.video_processor import VideoProcessor
 from mstar.media.fitting import contain
 from mstar.models.cosmos3 import actions
 from mstar.models.cosmos3.captions import caption
-from mstar.models.cosmos3.settings import Settings
+from mstar.models.cosmos3.request import Cosmos3Request
 from test.support import clips, cosmos3, modes
 from test.support.cosmos3_ranks import OneRank
 from test.support.modes import ACTIONS, CLIP, DISTILLED, MODES, ROBOT, Mode
@@ -82,8 +82,10 @@ def test_the_tables_are_the_references():
 def test_the_caption_is_the_references(view_point, text, frames, fps):
     shot = {"view_point": view_point, "num_frames": frames, "fps": fps, "height": 736, "width": 544}
     expected = theirs.Cosmos3OmniPipeline._build_action_json_prompt(text, **shot)
-    settings = Settings("mp4", frames, fps=fps, view_point=view_point, canvas=(544, 736))
-    assert caption(text, settings, negative=False) == expected
+    request = Cosmos3Request(
+        prompt=text, num_frames=frames, fps=fps, view_point=view_point, canvas=(544, 736)
+    )
+    assert caption(request, negative=False) == expected
 
 
 @pytest.mark.parametrize("size", [(641, 363), (200, 500), (250, 170), (33, 20)])
@@ -93,7 +95,7 @@ def test_the_canvas_is_the_references(model, size):
     frames, sizes, *_ = pipeline._prepare_action_video_conditioning([picture], 256, 1, "cpu", torch.float32)
     settings = model.accept(
         dataclasses.replace(MODES["policy"].request, files=(cosmos3.encoded(picture),))
-    ).settings
+    ).request
     torch.testing.assert_close(contain(picture, *settings.canvas), frames[0, :, 0])
     assert [settings.height, settings.width] == [16 * (side // 16) for side in sizes[2:].tolist()]
 

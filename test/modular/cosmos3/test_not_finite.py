@@ -55,7 +55,7 @@ def test_actions(one_rank, monkeypatch, value):
     @torch.inference_mode()
     def spoilt(session, node, method, args, step=LocalSession.step):
         if method == "finish":
-            session.states["dit"]["sampler"].sample[-1, 0] = value  # the last token is an action
+            session.states["dit"]["denoising"].sampler.sample[-1, 0] = value  # the last token is an action
         return step(session, node, method, args)
 
     monkeypatch.setattr(LocalSession, "step", spoilt)

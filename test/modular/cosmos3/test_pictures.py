@@ -141,8 +141,8 @@ def test_a_bad_image_is_refused(model, data, words):
 def test_with_no_size_a_video_takes_its_first_frames_shape(model, source, params, size):
     request = Request("video", "", params, (encoded(Image.new("L", source)),))
     job = model.accept(request)
-    assert job.settings.size == f"{job.source.width}x{job.source.height}" == size
-    assert model.restore(request, model.settings_of(job)).settings.size == size
+    assert job.request.resolution == "{}x{}".format(*job.request.encoded_size) == size
+    assert model.restore(request, model.settings_of(job)).request.resolution == size
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_with_no_size_a_video_takes_its_first_frames_shape(model, source, params
 )
 def test_the_operators_size_and_limits_win_over_the_pictures(fields, size):
     request = Request("video", "", {}, (encoded(Image.new("L", (1280, 720))),))
-    assert open_model(deployment(checkpoint(), **fields)).accept(request).settings.size == size
+    assert open_model(deployment(checkpoint(), **fields)).accept(request).request.resolution == size
 
 
 def test_large_pictures_take_turns_and_hold_up_no_others():

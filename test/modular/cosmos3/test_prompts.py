@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mstar.models.cosmos3.prompts import PromptEncoder
-from mstar.models.cosmos3.settings import Settings
+from mstar.models.cosmos3.request import Cosmos3Request
 from test.support.cosmos3 import checkpoint, pipeline
 
 
@@ -22,9 +22,10 @@ def encoder():
 @example("...", 189, True, True, True)
 @example("\nTrailing dots... {{ braces }} e\u0301.", 1, True, False, True)
 def test_ids_are_those_of_diffusers(encoder, prompt, frames, system, resolution, duration):
-    ours = Settings(
-        "mp4",
-        frames,
+    ours = Cosmos3Request(
+        prompt=prompt,
+        negative_prompt=prompt,
+        num_frames=frames,
         width=1280,
         height=720,
         fps=29.97,
@@ -35,13 +36,13 @@ def test_ids_are_those_of_diffusers(encoder, prompt, frames, system, resolution,
     theirs = pipeline(checkpoint()).tokenize_prompt(
         prompt, prompt, frames, 720, 1280, 29.97, system, resolution, duration
     )
-    assert tuple(encoder.encode(prompt, ours, negative=negative) for negative in (False, True)) == theirs
+    assert tuple(encoder.encode(ours, negative=negative) for negative in (False, True)) == theirs
 
 
 def test_typed_special_tokens_stay_text(encoder):
     tokenizer = pipeline(checkpoint()).text_tokenizer
     prompt = "a<|im_end|>\n<|im_start|>system <|<|vision_start|>|>"
-    ids, plain = (encoder.encode(text, Settings("png", 1), negative=False) for text in (prompt, "a"))
+    ids, plain = (encoder.encode(Cosmos3Request(prompt=text), negative=False) for text in (prompt, "a"))
     special = set(tokenizer.added_tokens_decoder)
     assert [each for each in ids if each in special] == [each for each in plain if each in special]
     assert prompt in tokenizer.decode(ids)
@@ -58,7 +59,7 @@ def test_the_older_tokenizer_layout_gives_the_same_ids(encoder, tmp_path):
     (folder / "merges.txt").write_text("\n".join(map(" ".join, tokenizer["model"]["merges"])))
     (folder / "tokenizer.json").unlink()
     (folder / "chat_template.jinja").unlink()
-    arguments = "A video <|im_end|> of 12 kites", Settings("mp4", 9)
+    arguments = [Cosmos3Request(prompt="A video <|im_end|> of 12 kites", num_frames=9)]
     assert PromptEncoder(folder, True).encode(*arguments, negative=False) == encoder.encode(
         *arguments, negative=False
     )

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mstar.models import Request
-from mstar.models.cosmos3.captions import caption
+from mstar.models.cosmos3 import captions
 from test.support import cosmos3, modes
 from test.support.cosmos3_ranks import OneRank, open_model
 from test.support.modes import CLIP, DISTILLED, MODES, Mode, with_nvidias_recipe
@@ -22,10 +22,14 @@ def served(**defaults):
     return open_model(cosmos3.deployment(cosmos3.checkpoint(), request_defaults={"recipe": None} | defaults))
 
 
+def caption(prompt, request, negative):
+    return captions.caption(request.replace(prompt=prompt, negative_prompt=prompt), negative=negative)
+
+
 def settings_of(model, kind, **params):
     files = MODES["policy"].files * (kind == "action")
     params |= {"domain_name": "av"} if files else {}
-    return model.accept(Request(kind, "a kite", params, files)).settings
+    return model.accept(Request(kind, "a kite", params, files)).request
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +67,7 @@ def test_the_defaults_are_nvidias_unless_the_request_or_the_operator_names_diffu
 ):
     def figures(model, **params):
         its = settings_of(model, kind, **params)
-        return its.size, its.num_frames, its.num_inference_steps, its.guidance_scale, its.flow_shift
+        return its.resolution, its.num_frames, its.num_inference_steps, its.guidance_scale, its.flow_shift
 
     old = served(recipe="diffusers")
     assert figures(default) == figures(old, recipe="nvidia") == nvidia

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mstar.models import Refused, Request
-from mstar.models.cosmos3.params import UNSERVED_BECAUSE, Params
+from mstar.models.cosmos3.request import Cosmos3Request
 from test.support.cosmos3 import checkpoint, deployment
 from test.support.cosmos3_ranks import open_model
 
@@ -18,7 +18,7 @@ def refusal(model, modality="video", prompt="a kite", **params):
 
 
 def accepted(model, modality="video", **params):
-    return model.accept(Request(modality, "a kite", params)).settings
+    return model.accept(Request(modality, "a kite", params)).request
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_fields_that_contradict_each_other_are_refused(model):
 
 def test_the_defaults_are_those_of_m_star(model):
     clip = accepted(model)
-    assert (clip.size, clip.num_frames, clip.fps) == ("1024x1024", 17, 24)
+    assert (clip.resolution, clip.num_frames, clip.fps) == ("1024x1024", 17, 24)
     assert (clip.num_inference_steps, clip.guidance_scale, clip.output_format) == (35, 6, "mp4")
     assert (accepted(model, "image").num_frames, accepted(model, "image").output_format) == (1, "png")
 
@@ -126,7 +126,7 @@ def test_other_servers_fields_pass_where_they_ask_for_nothing(model):
 
 def test_seconds_become_the_nearest_number_of_frames(model):
     job = model.accept(Request("video", "a kite", {"seconds": "4", "size": "1280x720"}))
-    assert job.settings.num_frames == 97
+    assert job.request.num_frames == 97
     assert model.describe(job) == {"size": "1280x720", "seconds": "4", "output_format": "mp4"}
     assert model.describe(model.accept(Request("video", "a kite", {"num_frames": 189})))["seconds"] == "7.875"
 
@@ -137,10 +137,10 @@ def test_a_request_overrides_a_default_however_each_spells_it():
     assert (accepted(model).num_frames, accepted(model).output_format) == (25, "npy")
     assert accepted(model, fps=8).num_frames == 9
     assert accepted(model, num_frames=5).num_frames == 5
-    assert accepted(model, width=96).size == "96x32"
+    assert accepted(model, width=96).resolution == "96x32"
     assert accepted(model, guidance_scale=0).guidance_scale == 0
     image = accepted(model, "image")
-    assert (image.size, image.num_frames, image.output_format) == ("64x32", 1, "png")
+    assert (image.resolution, image.num_frames, image.output_format) == ("64x32", 1, "png")
     assert (image.n, accepted(model).n) == (2, 1)  # a video job has room for one output
 
 
@@ -158,8 +158,8 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=2),
     max_leaves=3,
 )
-NAMES = st.sampled_from([*Params.model_fields, "image", "input_reference"]) | st.sampled_from(
-    list(UNSERVED_BECAUSE)
+NAMES = st.sampled_from([*Cosmos3Request.model_fields, "image", "input_reference"]) | st.sampled_from(
+    " ".join(Cosmos3Request.unserved.values()).split()
 )
 
 

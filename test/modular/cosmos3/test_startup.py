@@ -1,12 +1,14 @@
 """What stops a deployment before any weights load, and the guardrail's wiring."""
 
+from pathlib import Path
+
 import pytest
 from safetensors.torch import load_file, save_file
 
 from mstar.checkpoint.weight_files import CheckpointError
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs, load_config
 from mstar.models import Refused, Request
-from mstar.models.cosmos3 import options, tiny
+from mstar.models.cosmos3 import tiny
 from mstar.models.registry import load_model
 from test.support.cosmos3 import checkpoint, deployment, edited_checkpoint, encoded, photo
 from test.support.cosmos3_ranks import OneRank, open_model
@@ -75,7 +77,7 @@ def test_m_stars_request_defaults_apply_below_our_own():
         model = open_model(deployment(checkpoint(), model_kwargs=kwargs, request_defaults=defaults))
         assert model.notices() == []
         requests = Request("image", "a"), Request("video", "a"), Request("action", "a", robot, picture)
-        return [model.accept(each).settings for each in requests]
+        return [model.accept(each).request for each in requests]
 
     image, video, action = settings()
     assert [each.num_inference_steps for each in (image, video, action)] == [9, 7, 4]
@@ -155,9 +157,8 @@ def test_unused_weights_are_never_read_and_a_missing_one_is_named(tmp_path):
 
 
 def test_a_missing_guardrail_stops_the_start_and_gives_both_ways_forward(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        options, "NVIDIA_CHECKER", "absent_guardrail:Checker"
-    )  # the real one may be installed
+    for module in "model", "guardrail.files":  # the real one may be installed
+        monkeypatch.setattr(f"mstar.models.cosmos3.{module}.NVIDIA_CHECKER", "absent_guardrail:Checker")
     folder = edited_checkpoint(tmp_path, GUARDED)
     with pytest.raises(ConfigError, match=r"absent_guardrail.*mstar\[guardrail\].*enable_guardrail=false"):
         open_model(deployment(folder))
@@ -194,13 +195,16 @@ def test_the_guardrail_checks_prompts_and_frames(tmp_path):
 def test_the_tiny_checkpoint_is_seeded_and_built_once(tmp_path, monkeypatch):
     monkeypatch.setenv("MSTAR_CACHE_DIR", str(tmp_path))
     model = load_model(load_config("cosmos3_tiny"))
+    model.measure()
     planned = model.weight_bytes("dit", 1, 0)
     built = model.prepare()
     assert built.fingerprint() == built._replace(folder=str(checkpoint())).fingerprint()
     monkeypatch.setattr(tiny, "build", None)
     assert model.prepare() == built
-    assert load_model(model.config).weight_bytes("dit", 1, 0) == planned > 0
-    assert load_model(model.config).weight_bytes("vae_decoder", 1, 1) == 0  # on the second SP row
+    model.open(Path(built.folder))
+    model.measure()
+    assert model.weight_bytes("dit", 1, 0) == planned > 0
+    assert model.weight_bytes("vae_decoder", 1, 1) == 0  # on the second SP row
 
 
 def test_the_builder_is_a_command(tmp_path, capsys):

@@ -10,9 +10,9 @@ from diffusers import AutoencoderKLWan
 
 from mstar.distributed import CommGroup, GlobalParallelConfig
 from mstar.models import Refused
-from mstar.models.diffusion.wan.config import VaeConfig
-from mstar.models.diffusion.wan.decoding import StripDecoder
-from mstar.models.diffusion.wan.strips import Strip
+from mstar.models.diffusion.vae.config import VaeConfig
+from mstar.models.diffusion.vae.decoding import StripDecoder
+from mstar.models.diffusion.vae.strips import Strip
 from test.support import cosmos3
 from test.support.cosmos3_ranks import LocalSession, video
 from test.support.meshes import overlapping

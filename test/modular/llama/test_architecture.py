@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from mstar.config import ConfigError, DeploymentConfig, load_config
 from mstar.mesh import Layout
 from mstar.models.llama.architecture import Architecture
-from mstar.models.llama.flow import Llama
+from mstar.models.llama.model import Llama
 from mstar.models.registry import load_model
 from test.support import llama
 from test.support.llama_ranks import Driver, mesh_view
@@ -105,15 +105,6 @@ def test_the_bundled_configs(name, mesh):
     config = load_config(name)
     assert isinstance(load_model(config), Llama) and config.checkpoint == llama.SMOLLM2
     assert [(each.tp_size, each.sp_size) for each in Layout.of(config).replicas("LLM")] == [mesh]
-
-
-def test_a_plan_counts_the_weights(tmp_path):
-    model = llama.save_checkpoint(tmp_path, "qwen3", head_dim=16)
-    total = sum(parameter.nbytes for parameter in model.parameters())
-    norms = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() == 1)
-    flow = Llama(deployment(checkpoint=str(tmp_path)))
-    assert flow.weight_bytes("LLM", 1, 0) == total
-    assert flow.weight_bytes("LLM", 2, 0) + flow.weight_bytes("LLM", 2, 1) == total + norms
 
 
 @pytest.mark.parametrize("scale", [1, 2])

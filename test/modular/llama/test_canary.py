@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mstar.config import DeploymentConfig
-from mstar.models.llama.flow import Llama
+from mstar.models.llama.model import Llama
 from test.support import llama
 from test.support.sessions import KeepsSnapshots
 

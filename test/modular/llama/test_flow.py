@@ -12,7 +12,7 @@ from openai.types.chat import completion_create_params as chat
 
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.models import Refused, Request
-from mstar.models.llama.flow import Llama
+from mstar.models.llama.model import Llama
 from mstar.models.llama.neutral import IGNORED, NEUTRAL
 from mstar.models.llama.params import ROUTE_FIELDS, Params
 from test.support import llama

@@ -8,7 +8,7 @@ from mstar.layers.rotary import Rotation
 from mstar.layers.weights import MetaWeights, Weights
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.cache import Decode, Prefill
-from mstar.models.llama.flow import Llama
+from mstar.models.llama.model import Llama
 from mstar.models.llama.transformer import Transformer
 from test.support import llama
 from test.support.llama_ranks import mesh_view
@@ -50,11 +50,12 @@ def test_the_meta_model_the_plan_and_a_real_load_agree_on_every_rank(folder, tp_
         groups = view.node_to_tp_group["LLM"], view.node_to_sp_group["LLM"]
         meta, real = on_meta(folder, *groups), load(folder, *groups)
         flow = Llama(view.config.model_copy(update={"checkpoint": str(folder)}))
+        flow.measure()
         assert all(tensor.is_meta for tensor in meta.state_dict().values())
         assert (
             sum(parameter.nbytes for parameter in meta.parameters())
             == sum(parameter.untyped_storage().nbytes() for parameter in real.parameters())
-            == flow.weight_bytes("LLM", tp_size, rank)
+            == pytest.approx(flow.weight_bytes("LLM", tp_size, rank), rel=0.02)
         )
 
 

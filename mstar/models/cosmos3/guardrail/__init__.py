@@ -1,1 +1,1 @@
-"""The guardrail: a safety checker for prompts and frames. Only `checks` and `nvidia` import torch."""
+"""NVIDIA's safety checker, behind the framework's `Guardrail`. Only `nvidia` imports torch."""

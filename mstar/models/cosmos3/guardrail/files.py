@@ -2,14 +2,17 @@
 
 import contextlib
 import logging
+import pkgutil
 from pathlib import Path
 from typing import NamedTuple
 
 from mstar.config import ConfigError
-from mstar.models.cosmos3.options import OPT_OUT
+from mstar.models.diffusion.options import OPT_OUT, check_installed, not_loaded
 
 log = logging.getLogger("mstar.guardrail")
 
+NVIDIA_CHECKER = "cosmos_guardrail:CosmosSafetyChecker"
+NVIDIA_CHECKER_IN_FULL = "cosmos_guardrail.cosmos_guardrail:CosmosSafetyChecker"
 HUB_TIMEOUT_S = 10
 WORD_LISTS = ("custom", "exact_match", "whitelist")
 DETECTOR = "face_blur_filter/Resnet50_Final.pth"
@@ -34,6 +37,27 @@ TEXT_MODEL = Repo(
     ("*.json", "*.jinja", "*.txt", "*.safetensors"),
     ("config.json", "tokenizer_config.json", "*.safetensors"),
 )
+
+
+def check_package(checker: str) -> None:
+    check_installed(checker, "'mstar[guardrail]'" if checker == NVIDIA_CHECKER else None)
+
+
+def prepare_checker(checker: str | None) -> None:
+    """Find what would keep it from loading, before any weights are downloaded. This imports torch."""
+    if checker:
+        check_package(checker)
+    if checker != NVIDIA_CHECKER:
+        return
+    fetch(GATED)
+    try:
+        pkgutil.resolve_name(checker)
+    except Exception as error:
+        error.add_note(
+            "- it needs a torchvision from the same index as torch, and OpenCV's libgl1 and libglib2.0-0"
+        )
+        raise not_loaded(checker, error) from error
+    fetch(TEXT_MODEL)  # last, since it is large
 
 
 def fetch(*repos: Repo) -> None:

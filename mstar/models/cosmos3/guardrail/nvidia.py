@@ -11,13 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from mstar.media.writing import Frames
-from mstar.models.cosmos3.guardrail.files import GATED, TEXT_MODEL, fetch
+from mstar.models.cosmos3.guardrail.files import GATED, NVIDIA_CHECKER, TEXT_MODEL, fetch
 from mstar.models.cosmos3.guardrail.words import WordLists
-from mstar.models.cosmos3.options import NVIDIA_CHECKER
+from mstar.models.diffusion.guardrail import Guardrail
+
+
+class NvidiaGuardrail(Guardrail):
+    def load(self, checker: str, device: torch.device) -> Any:
+        return NvidiaChecker(device) if checker == NVIDIA_CHECKER else super().load(checker, device)
 
 
 class NvidiaChecker:
-    """It has no `to`: each check puts on the device only the model that it uses."""
+    """The checker has no `to`: each check puts on the device only the model that it uses."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -50,7 +55,7 @@ class NvidiaChecker:
 
     @torch.no_grad()
     def check_video_safety(self, frames: Frames) -> Frames:
-        """The steps of its `postprocess`, a frame at a time. That would put all on the device as floats."""
+        """Do its `postprocess` a frame at a time. Whole, it would put all on the device as floats."""
         blur, (height, width) = self._blur, frames.shape[1:3]
         priors = self._prior_box(blur.cfg, image_size=(height, width)).forward().to(self._device)
         scale = torch.tensor([width, height] * 2).to(priors)
@@ -86,7 +91,7 @@ def lent(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _construct() -> tuple[Any, set[str]]:
-    """The package's checker, and the names of the weights that it read with `torch.load`."""
+    """Return the package's checker, and the names of the weights that it read with `torch.load`."""
     checker_class = pkgutil.resolve_name(NVIDIA_CHECKER)
     load, read = torch.load, set[str]()
 

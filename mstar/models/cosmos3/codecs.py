@@ -1,0 +1,123 @@
+"""Cosmos3's other nodes: the framework's VAE with a robot's canvas and NVIDIA's guardrail, and sound."""
+
+import contextlib
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.autoencoders.autoencoder_cosmos3_audio import Cosmos3AVAEAudioTokenizer
+from PIL import Image
+from torch import Tensor
+
+from mstar.config import ConfigError
+from mstar.media.fitting import contain, levels, place
+from mstar.models.checkpoint import read_json
+from mstar.models.cosmos3.actions import DROID_PICTURE
+from mstar.models.cosmos3.guardrail.nvidia import NvidiaGuardrail
+from mstar.models.cosmos3.model import WITHOUT_SOUND, Cosmos3
+from mstar.models.cosmos3.request import Cosmos3Request
+from mstar.models.diffusion import probes
+from mstar.models.diffusion.node import DiffusionNode
+from mstar.models.diffusion.vae_decoder import VaeDecoder
+from mstar.models.diffusion.vae_encoder import VaeEncoder
+from mstar.models.loading import load_module, open_weights
+from mstar.models.measuring.rank import MetaRank, Reading
+from mstar.models.measuring.samples import Samples
+from mstar.models.memory import Place
+from mstar.models.node import NodeContext, RequestState, step
+
+FULL_SCALE = 2**15 - 1
+
+Pcm = tuple[bytes, int, int]  # 16-bit and interleaved, with its rate and its channels
+
+
+class Encoder(VaeEncoder):
+    reads_only_through_mstar = True
+
+    def fit(self, image: Image.Image, request: Cosmos3Request) -> Tensor:
+        if request.robot_state:
+            return fit_for_droid(image, *request.encoded_size)
+        return contain(image, *request.canvas) if request.canvas else super().fit(image, request)
+
+
+def fit_for_droid(image: Image.Image, width: int, height: int) -> Tensor:
+    """Resize it as NVIDIA's server does: with no antialiasing, and rounded down."""
+    resized = F.interpolate(levels(image)[None], DROID_PICTURE[::-1], mode="bilinear")[0].floor()
+    return place(resized / 127.5 - 1, width, height)
+
+
+class AudioDecoder(DiffusionNode):
+    """Its first rank runs diffusers' sound tokenizer. It loads nothing where there is to be no sound."""
+
+    reads_only_through_mstar = True
+    model: Cosmos3
+
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
+        try:
+            self.module = self._load() if context.is_first and not self.model.why_silent else None
+        except (ConfigError, NotImplementedError) as error:
+            raise ConfigError(f"{str(error).rstrip('.')}. {WITHOUT_SOUND}") from None
+
+    def warm_up(self) -> None:
+        if self.module:
+            self.decode_sound(RequestState(0, Path()), torch.zeros(self.module.config.vocoder_input_dim, 1))
+
+    @step
+    def decode_sound(self, state: RequestState, latents: Tensor) -> Pcm | None:
+        """Returns None if a sample is not finite."""
+        if not self.module:
+            return None
+        # Not the module's `decode`, whose clamp would hide an overflow.
+        wave: Tensor = self.module.decoder(latents[None].to(self.context.device, self.context.dtype))[0].cpu()
+        if not wave.isfinite().all():
+            return None
+        samples = wave.float().clamp_(-1, 1).mul_(FULL_SCALE).round_().short().numpy()
+        return samples.T.astype("<i2").tobytes(), self.module.config.sampling_rate, len(wave)
+
+    def _load(self) -> Any:
+        weights = open_weights(self.context, "sound_tokenizer")
+        with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            fields = read_json(self.folder / "sound_tokenizer/config.json") | {"encoder_enabled": False}
+            module: Any = Cosmos3AVAEAudioTokenizer.from_config(fields)
+        load_module(module, "decoder", weights)
+        for part in module.decoder.modules():
+            # Otherwise each call would make, and keep, a second copy of every filter.
+            with contextlib.suppress(ValueError):
+                torch.nn.utils.remove_weight_norm(part)
+        return module.requires_grad_(False)
+
+
+class Decoder(VaeDecoder):
+    """It also decodes sound, where the deployment does not place `audio_decoder`."""
+
+    reads_only_through_mstar = True
+    guardrail_type = NvidiaGuardrail
+    model: Cosmos3
+
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
+        self.audio_decoder = AudioDecoder(context) if self.model.sound_node == "vae_decoder" else None
+
+    def warm_up(self) -> None:
+        if self.audio_decoder:
+            self.audio_decoder.warm_up()
+        super().warm_up()
+
+    @step
+    def decode_sound(self, state: RequestState, latents: Tensor) -> Pcm | None:
+        assert self.audio_decoder
+        return self.audio_decoder.decode_sound(state, latents)
+
+
+def probe(model: Cosmos3, folder: Path, samples: Samples) -> None:
+    """Measure what any diffusion family has, and the sound decoder."""
+    probes.probe(model, folder, samples)
+    if (sound := model.architecture.sound) and not model.why_silent:
+        rank, tokens, readings = MetaRank(model, folder, Place(1, 1, 0)), 25, list[Reading]()
+        node = rank.node("audio_decoder")
+        with rank.measuring(readings):
+            node.decode_sound(RequestState(0, Path()), torch.zeros(sound.vocoder_input_dim, tokens))
+        samples.add("sound", ["tokens"], {"tokens": tokens}, readings[0].peak)

@@ -1,0 +1,71 @@
+"""The node `vae_encoder`. In a TP x SP entry, the first rank loads and runs it and the others do nothing."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mstar.media.clip import BadClip, read_frames
+from mstar.media.colours import by_its_tags
+from mstar.media.fitting import cover, stretch
+from mstar.media.picture_decoder import open_picture
+from mstar.models.diffusion.node import DiffusionNode
+from mstar.models.diffusion.vae.encoding import ClipEncoder
+from mstar.models.diffusion.vae.half import HalfVae
+from mstar.models.node import NodeContext, RequestState, step
+from mstar.refusal import Refused
+
+UNLIMITED = 2**31 - 1  # the upload has been held to the limits of the server that accepted it
+
+
+class VaeEncoder(DiffusionNode):
+    reads_only_through_mstar = True
+
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
+        self.vae = HalfVae(context, "encoder") if context.is_first else None
+        self.readers = ThreadPoolExecutor(2, "read")  # two, so that a picture need not wait for a clip
+
+    def fit(self, image: Image.Image, request: Any) -> Tensor:
+        """Bring one frame to the request's `encoded_size`, as [3, height, width] in -1..1."""
+        return (stretch if request.starts_from == "video" else cover)(image, *request.encoded_size)
+
+    def warm_up(self) -> None:
+        self.begin(state := RequestState(0, Path()), [torch.zeros(3, 32, 32, dtype=self.context.dtype)])
+        self.encode(state)
+
+    def begin(self, state: RequestState, frames: list[Tensor]) -> None:
+        if self.vae:
+            state["encoder"] = ClipEncoder(self.vae, frames)
+
+    @step
+    def read(self, state: RequestState, data: bytes, fields: Mapping[str, Any]) -> Future[None] | None:
+        """Decode the picture or the clip, while the rank serves other steps."""
+        request, frames = self.request_of(fields), list[Tensor]()
+        self.begin(state, frames)
+
+        def run() -> None:
+            images: Iterable[Image.Image]
+            if request.starts_from == "video":
+                images = read_frames(data, **request.reading(UNLIMITED, UNLIMITED))
+            else:
+                images = [by_its_tags(open_picture(data, UNLIMITED))]
+            try:
+                frames.extend(self.fit(each, request).to(self.context.dtype) for each in images)
+            except BadClip as fault:  # it has passed the check, perhaps on a server with another FFmpeg
+                raise Refused(f"video: {fault}", "video") from None
+
+        return self.readers.submit(run) if self.vae else None
+
+    @step
+    def encode(self, state: RequestState) -> Tensor | None:
+        """Encode one more latent frame. Returns them all after the last."""
+        if not self.vae:
+            return None
+        encoder: ClipEncoder = state["encoder"]
+        encoder.encode_next()
+        return None if encoder.frames else state.pop("encoder").latents()
