@@ -202,7 +202,8 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         prompts = [self.tokenize(whole, negative=negative) for negative in (False, True)]
         for name, ids in zip(("prompt", "negative_prompt"), prompts, strict=True):
             self._check_length(name, ids, whole)
-        return DiffusionJob(whole, prompts[: 1 + whole.is_guided], upload.data if upload else None)
+        settled = self.request_type.model_validate(whole.model_dump())  # as the store and the ranks get it
+        return DiffusionJob(settled, prompts[: 1 + whole.is_guided], upload.data if upload else None)
 
     def settings_of(self, job: DiffusionJob[R]) -> Mapping[str, Any]:
         return job.request.model_dump(exclude=ENVELOPE)
@@ -210,7 +211,7 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
     def restore(self, request: Request, settings: Mapping[str, Any]) -> DiffusionJob[R]:
         """The job has been accepted, so this server's limits and defaults do not apply."""
         upload = take_upload(self.request_type.merge_extras(request.params), request.files)
-        whole = self.request_type.model_validate(settings).replace(**_envelope_of(request, upload))
+        whole = self.request_type.model_validate({**settings, **_envelope_of(request, upload)})
         prompts = [self.tokenize(whole, negative=each) for each in (False, True)[: 1 + whole.is_guided]]
         return DiffusionJob(whole, prompts, upload.data if upload else None)
 

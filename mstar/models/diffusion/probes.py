@@ -44,7 +44,6 @@ TERMS = {
         "passes other_tokens own_heads",
         "passes other_tokens own_kv_heads",
         "other_tokens",
-        "other_tokens caches_steps",
     ),
     "cfg bytes": ("passes own_tokens has_cfg",),
 }
@@ -113,8 +112,8 @@ def _probe_denoising(
         **{f"{axis} bytes": count for axis, count in steps[1].sent.items()},
     }
     for quantity, value in values.items():
-        if not caches_steps or quantity.startswith("denoising") or steps[1].flops > steps[0].flops / 2:
-            samples.add(quantity, TERMS[quantity], factors, value)  # unless the cache has skipped the step
+        if not caches_steps or quantity.startswith("denoising"):  # the cache skips work, but needs memory
+            samples.add(quantity, TERMS[quantity], factors, value)
     for (node, _), readings in session.readings.items():
         if node != "dit" and place.tp_size == place.sp_size == 1:
             samples.add(f"{node} prompts", ("", "prompt"), factors, max(each.peak for each in readings))
