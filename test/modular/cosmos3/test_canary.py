@@ -47,8 +47,8 @@ def test_it_is_one_small_pass_through_the_needed_nodes(tmp_path, name):
 
 def test_it_fits_the_smallest_max_seq_len_that_serves_a_prompt(model):
     shortest = Request("image", "x", {"use_system_prompt": False, "use_resolution_template": False})
-    tokens = len(model.accept(shortest).prompt_ids)
+    tokens = len(model.accept(shortest).prompt_ids[0])
     with pytest.raises(Refused, match="max_seq_len"):
         open_model(deployment(checkpoint(), max_seq_len=tokens - 1)).accept(shortest)
     tight = open_model(deployment(checkpoint(), max_seq_len=tokens))
-    assert len(tight.accept(tight.canary()).prompt_ids) == tokens
+    assert len(tight.accept(tight.canary()).prompt_ids[0]) == tokens

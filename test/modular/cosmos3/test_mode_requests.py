@@ -162,7 +162,9 @@ def test_extras_and_references_come_as_objects_or_as_a_forms_text(model):
     assert accept(model, extra_args=fields, image_reference=reference) == expected
     assert accept(model, extra_params=json.dumps(fields), image_reference=json.dumps(reference)) == expected
     clip = {"video_url": cosmos3.data_uri(CLIP[0], "video/mp4")}
-    assert accept(model, video_reference=clip, condition_frame_indexes_vision="1, 0").clean_frames == (0, 1)
+    assert accept(
+        model, video_reference=clip, condition_frame_indexes_vision="1, 0"
+    ).request.clean_frames == (0, 1)
 
 
 def test_a_requests_flow_shift_wins_over_karras_sigmas_by_default():

@@ -127,7 +127,12 @@ def test_other_servers_fields_pass_where_they_ask_for_nothing(model):
 def test_seconds_become_the_nearest_number_of_frames(model):
     job = model.accept(Request("video", "a kite", {"seconds": "4", "size": "1280x720"}))
     assert job.request.num_frames == 97
-    assert model.describe(job) == {"size": "1280x720", "seconds": "4", "output_format": "mp4"}
+    assert model.describe(job) == {
+        "size": "1280x720",
+        "seconds": "4",
+        "output_format": "mp4",
+        "seed": job.request.seed,
+    }
     assert model.describe(model.accept(Request("video", "a kite", {"num_frames": 189})))["seconds"] == "7.875"
 
 
