@@ -1,6 +1,7 @@
 # Random weights on 2 CPU processes: the pictures are noise. Needs no download.
 model: cosmos3_tiny
 device: cpu
+max_seq_len: 16384 # a token is about a byte here, and NVIDIA's negative prompt has 12,600
 request_defaults:
   size: 128x96
   num_frames: 9

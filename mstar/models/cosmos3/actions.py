@@ -44,6 +44,7 @@ DOMAINS = {
     "behavior1k_lerobot": Embodiment(22, 23),
     "maniparena": Embodiment(23, 20),
 }
+WIDTH_BY_DATA_SET = ("hand_pose", "libero")  # NVIDIA takes their width from the rows
 # By tier: the side of the square canvas, and the long and short sides of the others. Each may stand or lie.
 CANVASES = {
     256: (256, (320, 256), (320, 192)),

@@ -1,6 +1,7 @@
 """Cosmos3 in the HTTP process: its recipes, its modes and its checkpoints."""
 
 import importlib
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -27,7 +28,7 @@ from mstar.models.cosmos3.guardrail.files import (
 )
 from mstar.models.cosmos3.memory import Cosmos3Memory
 from mstar.models.cosmos3.options import MSTAR_DEFAULTS, Cosmos3Options, with_mstar_defaults
-from mstar.models.cosmos3.request import DROID, RECIPES, Cosmos3Request
+from mstar.models.cosmos3.request import DROID, EDGE_DROID, RECIPES, Cosmos3Request
 from mstar.models.diffusion.flow import DiffusionJob
 from mstar.models.diffusion.model import DiffusionModel
 from mstar.models.measuring.profile import Profile
@@ -72,8 +73,7 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
     options: Cosmos3Options
 
     def __init__(self, config: DeploymentConfig) -> None:
-        # DROID's files do not tell it from the base model, so its name has to.
-        self._is_droid = "policy-droid" in f"{self.default_checkpoint} {config.checkpoint}".lower()
+        self._policy = _droid_policy(self.default_checkpoint, config.checkpoint)
         super().__init__(config)
         self.sound_node = "audio_decoder" if "audio_decoder" in self.placed_nodes else "vae_decoder"
 
@@ -165,11 +165,11 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
 
     def recipe(self, asked: Cosmos3Request, section: Cosmos3Request, top: Cosmos3Request) -> Cosmos3Request:
         own = asked.asked("recipe") or section.asked("recipe")
-        if not (self._is_droid and asked.kind == "action"):
+        if not (self._policy and asked.kind == "action"):
             return RECIPES[own or top.asked("recipe") or "nvidia"][asked.kind]
         if own == "diffusers":
             refuse("recipe", "diffusers cannot run the DROID policy; leave it out")
-        return DROID
+        return self._policy
 
     def tokenize(self, request: Cosmos3Request, *, negative: bool) -> list[int]:
         return self._prompts.encode(request, negative=negative)
@@ -181,13 +181,16 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         return super().accept(request)
 
     def complete(self, request: Cosmos3Request) -> Cosmos3Request:
-        if self._is_droid and request.kind == "action":
+        if self._policy and request.kind == "action":
             request = request.replace(recipe="nvidia")  # whatever the top of request_defaults says
-        modes.check_robot_state(request, is_droid=self._is_droid)
+            modes.check_droid_policy(request, self.defaults.of("action").domain)
+        elif request.robot_state and not self._policy:
+            why = "only the DROID policy takes it, and this model gives poses"
+            refuse_unserved("robot_state", f"{why}; serve it with `model: cosmos3_droid`")
         request = modes.with_actions(modes.with_schedule(request, self.architecture), self.architecture)
         request = super().complete(modes.with_sound(request, self.why_silent, self.config.limits))
         modes.check_upload(request)
-        return request.replace(plays_clip=request.starts_from == "video")
+        return modes.with_rate_notice(request.replace(plays_clip=request.starts_from == "video"))
 
     def follows_upload(self, request: Cosmos3Request) -> bool:
         return bool(request.action_mode) or super().follows_upload(request)
@@ -234,6 +237,13 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         flow = Cosmos3Flow(session, job, self.decoders, bool(self.checker))
         flow.sound_node = self.sound_node
         await flow.run()
+
+
+def _droid_policy(default: str | None, checkpoint: str | None) -> Cosmos3Request | None:
+    """Return the policy's recipe. Its files do not tell it from the base model, so a name has to."""
+    target = os.path.realpath(checkpoint) if checkpoint and os.access(checkpoint, os.F_OK) else None
+    names = f"{default} {checkpoint} {target}".lower()
+    return EDGE_DROID if "edge-policy-droid" in names else DROID if "policy-droid" in names else None
 
 
 class Cosmos3Super(Cosmos3):

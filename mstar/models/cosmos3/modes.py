@@ -2,12 +2,13 @@
 
 from mstar.config import Limits
 from mstar.media.picture import CELL, contained_size, trimmed_size
-from mstar.models.cosmos3.actions import DOMAINS, DROID_PICTURE, DROID_WIDTH, canvas_for
+from mstar.models.cosmos3.actions import DOMAINS, DROID_PICTURE, DROID_WIDTH, WIDTH_BY_DATA_SET, canvas_for
 from mstar.models.cosmos3.architecture import SIZE_MULTIPLE, Cosmos3Architecture
 from mstar.models.cosmos3.request import ACTION_FIELDS, CLIP_FIELDS, Cosmos3Request
 from mstar.refusal import refuse, refuse_unserved
 
 DEFAULT_CHUNK = 16
+ADVISED_FPS = 10, 30
 
 
 def with_schedule(request: Cosmos3Request, architecture: Cosmos3Architecture) -> Cosmos3Request:
@@ -59,24 +60,31 @@ def check_upload(request: Cosmos3Request) -> None:
         refuse("condition_frame_indexes_vision", why)
 
 
-def check_robot_state(request: Cosmos3Request, *, is_droid: bool) -> None:
-    if not request.action_mode:
-        return
-    if is_droid and request.action_mode != "policy":
+def with_rate_notice(request: Cosmos3Request) -> Cosmos3Request:
+    """A phone's clip may set a rate that nobody chose."""
+    least, most = ADVISED_FPS
+    if not request.plays_clip or request.action_mode or least <= request.fps <= most:
+        return request
+    return request.with_notice(f"NVIDIA advises {least} to {most} fps, and this has {request.fps:g}; set fps")
+
+
+def check_droid_policy(request: Cosmos3Request, domain: int) -> None:
+    """`domain` is the deployment's. Another one's outputs would be taken for joint targets."""
+    if request.action_mode != "policy":
         why = "the DROID checkpoint is trained as a policy alone; serve cosmos3_nano for this"
         refuse_unserved("action_mode", why)
-    if is_droid and not request.robot_state:
+    if not request.robot_state:
         why = "the DROID policy gives joint targets from the robot's present state"
         refuse("robot_state", f"{why}, so send the positions of its 7 joints and of its gripper")
-    if request.robot_state and not is_droid:
-        why = "only the DROID policy takes it, and this model gives poses"
-        refuse_unserved("robot_state", f"{why}; serve it with `model: cosmos3_droid`")
+    if request.domain != domain:
+        name = "domain_name" if request.domain_id is None else "domain_id"
+        refuse(name, f"this policy was trained on domain {domain}, and not on {request.domain}; leave it out")
 
 
 def with_actions(request: Cosmos3Request, architecture: Cosmos3Architecture) -> Cosmos3Request:
     """The frames follow from the actions. `with_canvas` gives the size."""
     if not request.action_mode:
-        for name in filter(request.asked, (*ACTION_FIELDS, "domain_id")):
+        for name in filter(request.asked, (*ACTION_FIELDS, "domain_id", "format_prompt_as_json")):
             refuse(name, "it needs action_mode")
         return request
     if request.kind == "image":
@@ -96,6 +104,8 @@ def with_actions(request: Cosmos3Request, architecture: Cosmos3Architecture) -> 
         if request.recipe == "diffusers" and request.asked(name) is False:
             why = "with the recipe diffusers the caption of actions always has those facts; leave it out"
             refuse(name, why)
+    if request.asked("view_point") and request.recipe == "nvidia" and not request.prompt.strip():
+        request = request.with_notice("view_point has no weight, since an empty prompt gets no caption")
     return _with_chunk(request).replace(raw_action_dim=width)
 
 
@@ -141,7 +151,7 @@ def _action_width(request: Cosmos3Request, architecture: Cosmos3Architecture) ->
     usual = next((each.width for each in DOMAINS.values() if each.id == request.domain), None)
     if request.robot_state:
         usual = DROID_WIDTH
-    elif request.domain_id is not None:  # a checkpoint of the user's may give any domain any width
+    elif request.domain_id is not None or name in WIDTH_BY_DATA_SET:  # by its id, a domain has any width
         usual = asked or (len(request.action[0]) if request.action else usual)
     if not (width := usual or asked):
         refuse("raw_action_dim", f"{_name_domain(request)} has no usual width, so give it")

@@ -1,5 +1,7 @@
 """`Cosmos3Request`: the fields that Cosmos3 adds to a diffusion request, and its makers' defaults."""
 
+import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -27,6 +29,7 @@ ACTION_FIELDS = (
     "view_point",
 )
 LARGEST_FLOAT32 = 3.4e38
+GRIPPER_SLACK = 0.1  # by which a sensor may read outside 0 to 1
 
 
 class Cosmos3Request(DiffusionRequest):
@@ -91,9 +94,20 @@ class Cosmos3Request(DiffusionRequest):
     @field_validator("robot_state")
     @classmethod
     def _check_state(cls, state: tuple[float, ...] | None) -> object:
-        if state is not None and (len(state) != DROID_WIDTH or max(map(abs, state)) > LARGEST_FLOAT32):
+        if state is None:
+            return None
+        if len(state) != DROID_WIDTH:
             raise ValueError("should be 8 numbers: the positions of 7 joints and of the gripper")
+        *joints, gripper = state
+        if max(map(abs, joints)) > math.tau or not -GRIPPER_SLACK <= gripper <= 1 + GRIPPER_SLACK:
+            raise ValueError("should have the joints in radians, and the gripper from 0 (open) to 1 (closed)")
         return state
+
+    @field_validator("negative_prompt", mode="before")
+    @classmethod
+    def _dump_object(cls, prompt: object) -> object:
+        """NVIDIA's is a JSON file, which its code sends to the model on one line."""
+        return json.dumps(prompt) if isinstance(prompt, dict) else prompt
 
     @field_validator("domain_name")
     @classmethod
@@ -243,3 +257,5 @@ DROID = NVIDIA["action"].replace(
     view_point="concat_view",
     format_prompt_as_json=False,
 )
+# From its `action_policy_droid_server.md`.
+EDGE_DROID = DROID.replace(format_prompt_as_json=True, guidance_interval=(960.0, 1001.0))

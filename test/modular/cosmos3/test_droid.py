@@ -138,6 +138,10 @@ def test_it_gives_32_joint_targets_and_resumes_with_the_same(rank):
         ({"robot_state": None}, "robot_state: .* 7 joints and of its gripper"),
         ({"robot_state": STATE[:7]}, "robot_state: should be 8 numbers"),
         ({"robot_state": "1,2,3,4,5,6,7,NaN"}, "robot_state: .*finite"),
+        ({"robot_state": [0, -35, 0, -120, 0, 92, 0, 0]}, "robot_state: .* in radians"),
+        ({"robot_state": [*STATE[:7], 255]}, "robot_state: .* gripper from 0"),
+        ({"domain_name": "umi"}, "domain_name: .* domain 8, and not on 6"),
+        ({"domain_id": 3}, "domain_id: .* domain 8, and not on 3"),
         ({"raw_action_dim": 10}, "raw_action_dim: .* 8, not 10"),
         ({"recipe": "diffusers"}, "recipe: diffusers cannot run the DROID policy"),
         ({"action_mode": "inverse_dynamics"}, "action_mode: .* a policy alone"),
@@ -153,3 +157,11 @@ def test_the_checkpoint_is_known_by_its_name_and_mstars_keys_take_effect(tmp_pat
     kwargs = {"num_inference_steps_action": 6, "guidance_scale_action": 2.0}
     its = open_model(cosmos3.deployment(folder, model_kwargs=kwargs)).accept(request()).request
     assert (its.raw_action_dim, its.num_inference_steps, its.guidance_scale) == (8, 6, 2)
+    assert (its.format_prompt_as_json, its.guidance_interval) == (False, None)
+
+
+def test_edge_is_known_behind_a_link_and_has_its_own_recipe(tmp_path):
+    folder = shutil.copytree(cosmos3.checkpoint(), tmp_path / "Cosmos3-Edge-Policy-DROID")
+    (link := tmp_path / "current").symlink_to(folder)
+    its = open_model(cosmos3.deployment(link)).accept(request()).request
+    assert (its.raw_action_dim, its.format_prompt_as_json, its.guidance_interval) == (8, True, (960, 1001))

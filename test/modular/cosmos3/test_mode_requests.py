@@ -8,7 +8,7 @@ from mstar.config import ConfigError
 from mstar.models import Refused, Request
 from mstar.models.cosmos3.actions import DOMAINS
 from mstar.scheduler.queue import MUCH_CHEAPER
-from test.support import cosmos3
+from test.support import clips, cosmos3
 from test.support.cosmos3_ranks import open_model
 from test.support.modes import ACTIONS, MODES
 
@@ -44,6 +44,7 @@ def variant(name="plain", **fields):
         ((), {"outputs": "video,audio", "enable_sound": False}, "generate_sound", "has audio"),
         ((), POLICY, "image", "send an image or a video"),
         ((), {"domain_name": "av"}, "domain_name", "needs action_mode"),
+        ((), {"format_prompt_as_json": True}, "format_prompt_as_json", "needs action_mode"),
         (PICTURE, {"action_mode": "dance"}, "action_mode", "'policy'"),
         (PICTURE, {"outputs": "action"}, "domain_name", "name the robot"),
         (PICTURE, POLICY | {"domain_name": "r2d2"}, "domain_name", "droid_lerobot.*r2d2"),
@@ -251,3 +252,25 @@ def test_an_edit_cannot_move_sound_to_a_node_of_its_own(model):
     groups = [{"node_names": ["dit", "vae_decoder", "audio_decoder"], "ranks": [0]}]
     with pytest.raises(ConfigError, match="audio_decoder takes a restart"):
         variant(node_groups=groups).inherit(model)
+
+
+@pytest.mark.parametrize(("domain", "width"), [("libero", 7), ("hand_pose", 21)])
+def test_a_domain_whose_data_sets_differ_takes_its_width_from_the_rows(model, domain, width):
+    fields = {"action_mode": "forward_dynamics", "domain_name": domain, "action": [[0] * width] * 4}
+    assert accept(model, PICTURE, **fields).request.raw_action_dim == width
+
+
+def test_a_clip_that_sets_a_rate_outside_nvidias_advice_says_so(model):
+    files = (clips.encode(clips.moving(12), rate=60),)
+    assert accept(model, files).request.notices == ("NVIDIA advises 10 to 30 fps, and this has 60; set fps",)
+    assert accept(model, files, fps=30).request.notices == ()
+
+
+def test_a_view_point_without_a_prompt_says_that_it_has_no_weight(model):
+    request = Request("video", "", POLICY | {"view_point": "wrist_view", "recipe": "nvidia"}, PICTURE)
+    assert "view_point has no weight" in model.accept(request).request.notices[0]
+
+
+def test_a_negative_prompt_that_is_an_object_is_dumped_as_nvidia_does():
+    its = variant(request_defaults={"video": {"negative_prompt": {"subjects": [{"pose": "Stiff"}]}}})
+    assert accept(its).request.negative_prompt == '{"subjects": [{"pose": "Stiff"}]}'
