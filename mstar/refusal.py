@@ -3,19 +3,31 @@
 import errno
 from typing import NoReturn
 
+CLIENT_CLOSED = 499
+
 
 class Refused(Exception):
     """A request that will not be served. It is no fault: the client gets `status` and nothing restarts.
 
-    A node raises it before its first collective, and on every rank alike.
+    A node raises it before its first collective, and on every rank alike. Where the server turns a request
+    down, and not the model, `retry` tells the client whether another try can help.
     """
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None):
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        retry: bool | None = None,
+    ):
         super().__init__(message)
         self.message = message
         self.param = param
         self.status = status
         self.code = code
+        self.retry = retry
 
 
 def refuse(field: str, why: str, code: str | None = None) -> NoReturn:

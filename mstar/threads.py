@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def on_daemon_thread(work: Callable[[], T]) -> T:
-    """As `asyncio.to_thread`, whose pool would be waited for at exit."""
+    """Run `work` on a daemon thread. `asyncio.to_thread`'s pool would be waited for at exit."""
     return await asyncio.wrap_future(start_daemon_thread(work))
 
 

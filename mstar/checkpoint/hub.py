@@ -109,7 +109,7 @@ def _lacking(snapshot: Path, files: Sequence[str]) -> list[str]:
 
 
 def _is_only_begun(snapshot: Path, small_files: Sequence[str]) -> bool:
-    """As a refused download leaves it, or a program that wanted only the tokenizer."""
+    """Whether a snapshot lacks files, as after a refused download or one of the tokenizer alone."""
     names = cached_files(snapshot)
     has_weights = any(name.endswith(WEIGHT_SUFFIXES) for name in names)
     return not has_weights and (not names or bool(_lacking(snapshot, small_files)))

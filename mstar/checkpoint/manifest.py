@@ -29,7 +29,7 @@ class CheckpointChanged(ConfigError):
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """As the hub matches: `*` crosses folders, and a trailing slash stands for a whole folder."""
+    """Match as the hub does: `*` crosses folders, and a trailing slash stands for a whole folder."""
     return any(fnmatchcase(name, f"{each}*" if each.endswith("/") else each) for each in patterns)
 
 
@@ -79,7 +79,7 @@ class ManifestChecker:
             return None
 
     def changed(self, names: Iterable[str]) -> list[str]:
-        """Those of `names` that differ or are gone. A file that was added later is not among them."""
+        """Return the files in `names` that differ or are gone. One that was added later does not count."""
         return sorted(name for name in self.signatures.keys() & names if not self._is_same(name))
 
     def check(self, names: Iterable[str]) -> None:

@@ -9,10 +9,10 @@ from mstar.mesh.deadlock import (
     MEMBERS_ONLY,
     NAMINGS,
     ORDERS,
-    Call,
     Naming,
     Order,
     Outcome,
+    TakenStep,
     Wait,
     check_domains,
 )
@@ -92,7 +92,7 @@ def explain(
     return Explanation(device_type, strategy, order, outcomes)
 
 
-def _named(call: Call) -> str:
+def _named(call: TakenStep) -> str:
     counter = f" (counter {call.counter})" if call.step.kind in MEMBERS_ONLY else ""
     return f'"{call.name[:SHORT_NAME]}"{counter}'
 
@@ -104,7 +104,7 @@ def _sentence(wait: Wait) -> str:
     return f"{name_ranks(wait.ranks)} {verb} {where} for {name_ranks(wait.absent)}"
 
 
-def _call_json(call: Call) -> dict[str, Any]:
+def _call_json(call: TakenStep) -> dict[str, Any]:
     return {
         "step": call.number,
         "kind": call.step.kind,

@@ -61,7 +61,10 @@ def nodes_in_step() -> int:
 
 
 def read_node_list(text: str) -> tuple[str, int]:
-    """The first name in a list such as `rack[1-2]gpu[08-10,12]-ib,login`, and how many it has."""
+    """The first name in a list such as `rack[1-2]gpu[08-10,12]-ib,login`, and how many it has.
+
+    `scontrol show hostnames` would do, but a container such as our image has no `scontrol`.
+    """
     patterns = _COMMA_OUTSIDE_BRACKETS.split(text.strip())
     count = 0
     for pattern in patterns:

@@ -15,8 +15,8 @@ import httpx
 from mstar.addresses import is_this_machine
 from mstar.client import videos
 from mstar.client.bodies import Uploads, form_parts, json_body
-from mstar.client.call import CONNECT_S, Call, Patience, TryAgain, read_json
 from mstar.client.errors import MStarError
+from mstar.client.exchange import CONNECT_S, Exchange, Patience, TryAgain, read_json
 from mstar.client.results import Chunk, FilePath, GenerateResult, ImageChunk, read_chunk
 from mstar.client.retries import Effect
 from mstar.client.streams import stream_chunks
@@ -78,7 +78,7 @@ class MStarClient:
         """Whether the server takes requests now. It asks once."""
         wait_s = min(self._patience.timeout_s, CONNECT_S)
         try:
-            with self._call().reply(Effect.READS, "GET", "/health", wait_s) as reply:
+            with self._exchange().reply(Effect.READS, "GET", "/health", wait_s) as reply:
                 reply.read()
         except (MStarError, TryAgain):
             return False
@@ -113,7 +113,7 @@ class MStarClient:
 
         `fields` are the model's own. One whose name is taken here goes in `model_kwargs`.
         """
-        call = self._call(request_id)
+        exchange = self._exchange(request_id)
         texts = {
             "text": text,
             "input_modalities": _joined(input_modalities),
@@ -126,8 +126,8 @@ class MStarClient:
         def ask_for(modalities: str) -> Iterator[Chunk]:
             body = {"files": [("output_modalities", (None, modalities.encode())), *parts]}
             if stream:
-                return stream_chunks(call, body)
-            return iter(call.request(Effect.GENERATES, "POST", "/generate", _read_outputs, **body))
+                return stream_chunks(exchange, body)
+            return iter(exchange.request(Effect.GENERATES, "POST", "/generate", _read_outputs, **body))
 
         def chunks() -> Chunks:
             tried = self._default_modality
@@ -139,7 +139,7 @@ class MStarClient:
                 self._default_modality = "image" if tried == "text" else "text"
                 yield from ask_for(self._default_modality)
 
-        return chunks() if stream else GenerateResult(list(chunks()), call.request_id)
+        return chunks() if stream else GenerateResult(list(chunks()), exchange.request_id)
 
     def stream(self, text: str | None = None, **fields: Any) -> Chunks:
         """`generate`, a chunk at a time. Closing it cancels the work."""
@@ -168,7 +168,7 @@ class MStarClient:
     ) -> list[ImageChunk]:
         """`n` images, each with its seed in `metadata`."""
         route, body = "/v1/images/generations", json_body(prompt, fields)
-        return self._call(request_id).request(Effect.GENERATES, "POST", route, _read_images, **body)
+        return self._exchange(request_id).request(Effect.GENERATES, "POST", route, _read_images, **body)
 
     def generate_video(
         self,
@@ -182,9 +182,9 @@ class MStarClient:
         """Runs a job, and gives its mp4. `on_progress` gets the job at each change. Ctrl-C cancels it."""
         if (mode := fields.get("action_mode")) in ("policy", "inverse_dynamics"):
             raise ValueError(f"generate_video would drop the actions of {mode}; call save_video or generate")
-        call, file = self._call(request_id), io.BytesIO()
-        job = videos.create(call, json_body(prompt, fields), idempotency_key)
-        videos.finish(call, job, file, on_progress)
+        exchange, file = self._exchange(request_id), io.BytesIO()
+        job = videos.create(exchange, json_body(prompt, fields), idempotency_key)
+        videos.finish(exchange, job, file, on_progress)
         return file.getvalue()
 
     def save_video(
@@ -198,31 +198,31 @@ class MStarClient:
         **fields: Any,
     ) -> Job:
         """`generate_video` into a file. It gives the job, which has the seed and any actions."""
-        call = self._call(request_id)
+        exchange = self._exchange(request_id)
         with _whole_file(path) as file:
-            job = videos.create(call, json_body(prompt, fields), idempotency_key)
-            return videos.finish(call, job, file, on_progress)
+            job = videos.create(exchange, json_body(prompt, fields), idempotency_key)
+            return videos.finish(exchange, job, file, on_progress)
 
     def create_video(
         self, prompt: str, *, request_id: str | None = None, idempotency_key: str | None = None, **fields: Any
     ) -> Job:
         """Calls with the same `idempotency_key` and fields give one job. By default each has a new key."""
-        return videos.create(self._call(request_id), json_body(prompt, fields), idempotency_key)
+        return videos.create(self._exchange(request_id), json_body(prompt, fields), idempotency_key)
 
     def wait_for_video(self, job_id: str, *, on_progress: OnProgress = None) -> Job:
         """The completed job. It is left on the server, whatever happens."""
-        return videos.wait(self._call(), job_id, on_progress)
+        return videos.wait(self._exchange(), job_id, on_progress)
 
     def download_video(self, job_id: str, path: FilePath) -> None:
         with _whole_file(path) as file:
-            videos.download(self._call(), job_id, file)
+            videos.download(self._exchange(), job_id, file)
 
     def delete_video(self, job_id: str) -> None:
         """Cancels the job, or removes its result. One that is already gone is no error."""
-        videos.delete(self._call(), job_id)
+        videos.delete(self._exchange(), job_id)
 
-    def _call(self, request_id: str | None = None) -> Call:
-        return Call(self._http, self._patience, request_id)
+    def _exchange(self, request_id: str | None = None) -> Exchange:
+        return Exchange(self._http, self._patience, request_id)
 
 
 def _server_url(given: str) -> httpx.URL:

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 import httpx
 
-from mstar.client.call import Call, TryAgain, read_json
 from mstar.client.errors import JobFailed, MStarError, TimedOut
+from mstar.client.exchange import Exchange, TryAgain, read_json
 from mstar.client.retries import Effect
 
 log = logging.getLogger("mstar.client")
@@ -23,31 +23,31 @@ Job = dict[str, Any]  # as GET /v1/videos/{id} gives it
 OnProgress = Callable[[Job], object] | None
 
 
-def create(call: Call, body: dict[str, Any], idempotency_key: str | None) -> Job:
+def create(exchange: Exchange, body: dict[str, Any], idempotency_key: str | None) -> Job:
     key = uuid.uuid4().hex if idempotency_key is None else idempotency_key
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError(f"idempotency_key must be printable ASCII with no spaces, not {key!r}")
     body = body | {"headers": body["headers"] | {"Idempotency-Key": key}}
-    return call.request(Effect.CREATES_JOB, "POST", "/v1/videos", _read_job, **body)
+    return exchange.request(Effect.CREATES_JOB, "POST", "/v1/videos", _read_job, **body)
 
 
-def finish(call: Call, job: Job, file: BinaryIO, on_progress: OnProgress) -> Job:
+def finish(exchange: Exchange, job: Job, file: BinaryIO, on_progress: OnProgress) -> Job:
     """The job is deleted unless it may still give a video that the caller has not got."""
     try:
-        job = wait(call, job["id"], on_progress, job)
+        job = wait(exchange, job["id"], on_progress, job)
     except BaseException as error:
         if isinstance(error, JobFailed):
-            _discard(call, job["id"])
-        elif not isinstance(error, MStarError) and not _discard(call, job["id"]):  # such as Ctrl-C
+            _discard(exchange, job["id"])
+        elif not isinstance(error, MStarError) and not _discard(exchange, job["id"]):  # such as Ctrl-C
             log.warning("the job could not be cancelled. %s", where_it_stays(job["id"]))
         raise
     try:
-        download(call, job["id"], file)
+        download(exchange, job["id"], file)
     except BaseException as error:
         if not isinstance(error, MStarError):  # such as a full disk, whose error has no `job_id`
             log.warning("the video was not saved. %s", where_it_stays(job["id"]))
         raise
-    _discard(call, job["id"])
+    _discard(exchange, job["id"])
     return job
 
 
@@ -56,59 +56,63 @@ def where_it_stays(job_id: str) -> str:
     return f"The job stays on the server: GET {_route(job_id)}/content or DELETE {_route(job_id)}"
 
 
-def wait(call: Call, job_id: str, on_progress: OnProgress, job: Job | None = None) -> Job:
+def wait(exchange: Exchange, job_id: str, on_progress: OnProgress, job: Job | None = None) -> Job:
     state, shown, changed_at = None, None, time.monotonic()
     while True:
-        job = job or _ask(call, job_id, "GET", "", _read_job)
+        job = job or _ask(exchange, job_id, "GET", "", _read_job)
         if job["status"] not in ("queued", "in_progress", "completed"):
             failure = job.get("error") or {}
             message = f"the job failed: {failure.get('message')}"
-            raise _of_job(job_id, JobFailed(message, code=failure.get("code"), request_id=call.request_id))
+            raise _of_job(
+                job_id, JobFailed(message, code=failure.get("code"), request_id=exchange.request_id)
+            )
         if state != (state := (job["status"], job.get("progress"), job.get("restarts"))):
             changed_at = time.monotonic()
         if shown != (shown := (state, job.get("notice"))) and on_progress:  # a new notice is no progress
             on_progress(job)
         if job["status"] == "completed":
             return job
-        if time.monotonic() - changed_at > (timeout_s := call.patience.timeout_s):
+        if time.monotonic() - changed_at > (timeout_s := exchange.patience.timeout_s):
             message = f"waited {timeout_s:g} s for the job to get further than {state[0]} at {state[1]}%"
             message += f"; its notice: {job['notice']}" if job.get("notice") else ""
-            raise _of_job(job_id, TimedOut(message, request_id=call.request_id))
+            raise _of_job(job_id, TimedOut(message, request_id=exchange.request_id))
         time.sleep(POLL_S)
         job = None
 
 
-def download(call: Call, job_id: str, file: BinaryIO) -> None:
+def download(exchange: Exchange, job_id: str, file: BinaryIO) -> None:
     def copy(reply: httpx.Response) -> None:
         file.seek(0)  # over what a try that broke off has written
         file.truncate()
         file.writelines(reply.iter_bytes())
         file.flush()  # a full disk shows while the server still has the video
 
-    _ask(call, job_id, "GET", "/content", copy)
+    _ask(exchange, job_id, "GET", "/content", copy)
 
 
-def delete(call: Call, job_id: str) -> None:
+def delete(exchange: Exchange, job_id: str) -> None:
     try:
-        _ask(call, job_id, "DELETE", "", read_json)
+        _ask(exchange, job_id, "DELETE", "", read_json)
     except MStarError as error:
         if error.code != "video_not_found":  # an earlier try may have deleted it
             raise
 
 
-def _discard(call: Call, job_id: str) -> bool:
+def _discard(exchange: Exchange, job_id: str) -> bool:
     """Whether it is gone. One try, so that Ctrl-C is prompt: a job that failed or was fetched expires."""
     try:
-        with call.reply(Effect.READS, "DELETE", _route(job_id), DELETE_S) as reply:
+        with exchange.reply(Effect.READS, "DELETE", _route(job_id), DELETE_S) as reply:
             reply.read()
     except (MStarError, TryAgain) as error:
         return isinstance(error, MStarError) and error.code == "video_not_found"
     return True
 
 
-def _ask(call: Call, job_id: str, method: str, suffix: str, read: Callable[[httpx.Response], Any]) -> Any:
+def _ask(
+    exchange: Exchange, job_id: str, method: str, suffix: str, read: Callable[[httpx.Response], Any]
+) -> Any:
     try:
-        return call.request(Effect.READS, method, _route(job_id) + suffix, read)
+        return exchange.request(Effect.READS, method, _route(job_id) + suffix, read)
     except MStarError as error:
         error.job_id = job_id
         raise

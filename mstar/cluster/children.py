@@ -18,7 +18,7 @@ def describe_exit(code: int) -> str:
 
 
 def unreaped_exit_code(pid: int, parent: int) -> int | None:
-    """Of a child of `parent` that has ended with all its threads. Negative for a signal."""
+    """Return the exit code of a child whose threads have all ended. It is negative for a signal."""
     with contextlib.suppress(OSError, IndexError):
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         state, its_parent, threads, status = fields[0], int(fields[1]), int(fields[17]), int(fields[49])
@@ -28,7 +28,7 @@ def unreaped_exit_code(pid: int, parent: int) -> int | None:
 
 
 class Reaper:
-    """As PID 1 or a subreaper, the server inherits the children of a template or a rank that has died."""
+    """Reaps the orphans of a dead template or rank, which a server that is PID 1 inherits."""
 
     def __init__(self) -> None:
         self._sessions: set[int] = set()

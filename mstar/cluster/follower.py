@@ -26,7 +26,7 @@ REFUSALS_TO_WARN = 3
 
 
 class Follower(HostProcess):
-    """Its health is the leader's, for as long as it hears from the leader."""
+    """A host other than the leader. It reports the leader's health for as long as it hears from it."""
 
     def __init__(self, config: DeploymentConfig, local: LocalHost, endpoint: ControlEndpoint) -> None:
         super().__init__(config, local)

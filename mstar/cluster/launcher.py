@@ -8,12 +8,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Self
 
 from msgspec import json
 
 from mstar.cluster.machine import usable_cores
-from mstar.cluster.malloc import malloc_settings
 from mstar.protocol.template import FromTemplate, HostSetup, ToTemplate
 
 SECRETS = ("MSTAR_API_KEY", "MSTAR_CLUSTER_TOKEN")
@@ -96,3 +96,19 @@ class Launcher:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         return self._process.returncode
+
+
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+TUNABLES = {"hugetlb": 1, "mmap_threshold": 2 * 2**20, "trim_threshold": 32 * 2**20}
+
+
+def malloc_settings(huge_pages: Path = HUGE_PAGES) -> dict[str, str]:
+    """Large tensors get mappings of their own, which go back to the system when they are freed.
+
+    By default they share a heap, whose gaps grow a rank by half again and which never shrinks. Without huge
+    pages, faulting the mappings in would cost more than that is worth.
+    """
+    with contextlib.suppress(OSError):
+        if "[never]" not in huge_pages.read_text():
+            return {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{key}={to}" for key, to in TUNABLES.items())}
+    return {}

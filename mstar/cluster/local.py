@@ -249,7 +249,7 @@ class LocalHost:
             await asyncio.sleep(TICK_S)
 
     def _report_unreaped_ranks(self, template: int) -> None:
-        """As under a debugger. If the template then fails to end the domain, `end_ranks` replaces it."""
+        """Report dead ranks that the template has not reaped, as happens under a debugger."""
         for rank, process in self._living.items():
             if process.pid and (code := unreaped_exit_code(process.pid, template)) is not None:
                 process.ticks_unreaped += 1
@@ -285,7 +285,7 @@ class LocalHost:
         return survivors
 
     async def _dump_stacks(self, command: hosts.DumpStacks) -> None:
-        """Of ranks that have said hello. Before that, the signal would kill."""
+        """Ask ranks for their stacks, but only those that have said hello: the signal kills the others."""
         for rank, process in self._living.items():
             if process.pid and rank in command.ranks and process.generation == command.generation:
                 with contextlib.suppress(ProcessLookupError):

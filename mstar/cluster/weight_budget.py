@@ -19,7 +19,7 @@ from mstar.sizes import name_bytes
 RANK_RESERVE_BYTES = 8 * 10**9
 
 
-class Budget(NamedTuple):
+class WeightBudget(NamedTuple):
     capacity: int  # for weights of which the ranks have copies too. 0 keeps nothing at all
     explanation: str
 
@@ -32,33 +32,35 @@ def choose_budget(
     estimate: int | None,
     available: int,
     ranks: int,
-) -> Budget:
+) -> WeightBudget:
     size = "the weights" if estimate is None else f"about {name_bytes(estimate)} of weights"
     if setting is False:
-        return Budget(0, "keep_weights: false, so a recovery reads the weights from disk")
+        return WeightBudget(0, "keep_weights: false, so a recovery reads the weights from disk")
     if not has_memfd:
         if setting is True:
             raise ConfigError("keep_weights: true needs Linux's memfd_create, which fails here; use auto")
-        return Budget(0, "keep_weights: auto keeps nothing, since memfd_create is not available")
+        return WeightBudget(0, "keep_weights: auto keeps nothing, since memfd_create is not available")
     if setting is True:
-        return Budget(UNLIMITED, f"keep_weights: true keeps {size}; {name_bytes(available)} is available")
+        return WeightBudget(
+            UNLIMITED, f"keep_weights: true keeps {size}; {name_bytes(available)} is available"
+        )
     if device_type == "cpu":
         if (estimate or 0) > available:
-            return Budget(
+            return WeightBudget(
                 0, f"keep_weights: auto keeps nothing, since {size} would not fit in {name_bytes(available)}"
             )
         # Weights that the ranks use in place are not bounded. This is for a model that copies them, so
         # that a copy on each rank, the kept one and some room for the work all fit.
         why = f"which CPU ranks share in place of their own copies; {name_bytes(available)} is available"
-        return Budget(available // (ranks + 2), f"keep_weights: auto keeps {size}, {why}")
+        return WeightBudget(available // (ranks + 2), f"keep_weights: auto keeps {size}, {why}")
     reserve = ranks * RANK_RESERVE_BYTES
     room = max(0, available - reserve)
     numbers = (
         f"{name_bytes(room)} ({name_bytes(available)} available, less {name_bytes(reserve)} for the ranks)"
     )
     if not room or (estimate or 0) > room:
-        return Budget(0, f"keep_weights: auto keeps nothing, since {size} would not fit in {numbers}")
-    return Budget(room, f"keep_weights: auto keeps {size}, up to {numbers}")
+        return WeightBudget(0, f"keep_weights: auto keeps nothing, since {size} would not fit in {numbers}")
+    return WeightBudget(room, f"keep_weights: auto keeps {size}, up to {numbers}")
 
 
 def estimate_bytes(model: Model[Any], ranks: Collection[int], manifest: Manifest | None) -> int | None:
@@ -87,7 +89,7 @@ def _weight_bytes(model: Model[Any], node: str, tp_size: int, place: int) -> int
 def _share_of_files(
     shards: Collection[tuple[str, int, int]], manifest: Manifest | None, bytes_per_weight: int
 ) -> int | None:
-    """It is not known which node has which file, so the node with the most shards here stands for all."""
+    """Estimate this host's share of the files from its node with the most shards."""
     files = [Path(manifest.folder, name) for name in manifest.other_files] if manifest else []
     size = bytes_per_weight * sum(_count_weights(file) for file in files if file.suffix == ".safetensors")
     copies: dict[str, float] = defaultdict(float)

@@ -19,14 +19,14 @@ from mstar.conductor.leader import Leader
 from mstar.conductor.open_model import OpenModel
 from mstar.config import DeploymentConfig
 from mstar.config.live import LIVE_FIELDS
-from mstar.models import Model, Refused, Request
+from mstar.models import Model, Request
 from mstar.protocol.hosts import SERVING_STATUSES, Health
 from mstar.protocol.ranks import FromRank
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 from mstar.scheduler.metrics import RequestMetrics
+from mstar.scheduler.request_log import RequestLog
 from mstar.scheduler.scheduler import Scheduler
-from mstar.scheduler.ticket import Job, Snapshot, Ticket
-from mstar.scheduler.trail import Trail
+from mstar.scheduler.ticket import Accepted, Snapshot, Ticket
 from mstar.supervisor.events import DomainFailed, MeshSettled, StateChanged
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
@@ -85,7 +85,9 @@ class Conductor(Leader):
             health, status="recovering" if problem.fails_requests else "degraded", reason=reason
         )
 
-    async def accept(self, request: Request, *, chosen_by: str = "model", check_room: bool = True) -> Job:
+    async def accept(
+        self, request: Request, *, chosen_by: str = "model", check_room: bool = True
+    ) -> Accepted:
         """Check a request, or raise `Refused`."""
         if request.modality not in self.model.modalities:
             gives = " and ".join(sorted(self.model.modalities))
@@ -97,30 +99,36 @@ class Conductor(Leader):
         self._check_ready()
         if check_room:
             self.scheduler.queue.check_room()
-        job = await asyncio.to_thread(self._make_job, request)
-        while job.model is not self.model:  # an edit has come meanwhile, and does not wait for this one
-            job = await asyncio.to_thread(self._make_job, request)
+        accepted = await asyncio.to_thread(self._accept, request)
+        while accepted.model is not self.model:  # an edit has come meanwhile, and does not wait for this one
+            accepted = await asyncio.to_thread(self._accept, request)
         if self.draining or self.failure:
             self._check_ready()
-        self.scheduler.check_not_quarantined(job)
-        return job
+        self.scheduler.check_not_quarantined(accepted)
+        return accepted
 
-    def _make_job(self, request: Request) -> Job:
+    def _accept(self, request: Request) -> Accepted:
         opened, good = self._opened, self._editor.good if self._editor else self._opened
         try:
-            return opened.make_job(request)
+            return opened.accept_request(request)
         except Refused:
             if opened is good:
                 raise
-        good.make_job(request)
+        good.accept_request(request)
         message = "an edit of the config is being tried, under which this request could not be served"
-        raise Unserved(message, 503, "not_ready", retry=True)  # since the edit may yet be rejected
+        raise Refused(message, status=503, code="not_ready", retry=True)  # since the edit may yet be rejected
 
-    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float, trail: Trail | None = None) -> Ticket:
+    def resume(
+        self,
+        accepted: Accepted,
+        snapshot: Snapshot | None,
+        age_s: float,
+        request_log: RequestLog | None = None,
+    ) -> Ticket:
         """Queue a job from the job store, or raise `Refused`."""
         if self.draining or self.failure:
-            raise Unserved(NOT_BEGUN, 503, "draining", retry=True)
-        return self.scheduler.resume(job, snapshot, age_s, trail)
+            raise Refused(NOT_BEGUN, status=503, code="draining", retry=True)
+        return self.scheduler.resume(accepted, snapshot, age_s, request_log)
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -147,7 +155,7 @@ class Conductor(Leader):
     def drain(self) -> None:
         super().drain()
         self.supervisor.is_draining = True
-        error = Unserved(NOT_BEGUN, 503, "draining", retry=True)
+        error = Refused(NOT_BEGUN, status=503, code="draining", retry=True)
         self.scheduler.turn_away(error, started_too=False)
         self._abandon_hopeless_drain()
 
@@ -156,7 +164,9 @@ class Conductor(Leader):
 
     def notify_shutdown(self) -> None:
         why = f"has failed: {self.failure.reason}" if self.failure else "stopped before this request finished"
-        self.scheduler.turn_away(Unserved(f"the server {why}", 503, "stopped", retry=True), started_too=True)
+        self.scheduler.turn_away(
+            Refused(f"the server {why}", status=503, code="stopped", retry=True), started_too=True
+        )
         self.supervisor.has_stopped = True
         super().notify_shutdown()
 
@@ -165,7 +175,9 @@ class Conductor(Leader):
         # A change of mesh is planned and no fault, so requests wait in the queue for it.
         can_wait = health.status == "recovering" and self.supervisor.is_changing_mesh
         if health.status not in SERVING_STATUSES and not can_wait:
-            raise Unserved(f"the server is {health.status}: {health.reason}", 503, "not_ready", retry=True)
+            raise Refused(
+                f"the server is {health.status}: {health.reason}", status=503, code="not_ready", retry=True
+            )
 
     async def _open_model(self) -> None:
         await self.clock.until(lambda: self.local.prepared)
@@ -202,5 +214,5 @@ class Conductor(Leader):
     def _abandon_hopeless_drain(self) -> None:
         """A drain does not wait for a host to come back: another server will be quicker."""
         if self.draining and (absence := self.supervisor.describe_awaited_hosts()):
-            error = Unserved(f"the server is stopping, and {absence}", 503, "draining", retry=True)
+            error = Refused(f"the server is stopping, and {absence}", status=503, code="draining", retry=True)
             self.scheduler.turn_away(error, started_too=True)

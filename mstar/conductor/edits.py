@@ -99,12 +99,12 @@ class Editor:
         dropped = {*self._cluster.placement.layout.nodes} - {*Layout.of(stage.model.config).nodes}
 
         def needs_present_mesh(ticket: Ticket) -> bool:
-            job = ticket.job
-            if job.model is stage.model and not ticket.is_stored:
+            accepted = ticket.accepted
+            if accepted.model is stage.model and not ticket.is_stored:
                 return False
             # Only for stored jobs must a model say which nodes they need.
-            needed = job.model.optional_nodes_of(job.model_job) if ticket.is_stored else dropped
-            return not dropped.isdisjoint(needed) or bool(stage.memory and not stage.memory.fits(job))
+            needed = accepted.model.optional_nodes_of(accepted.job) if ticket.is_stored else dropped
+            return not dropped.isdisjoint(needed) or bool(stage.memory and not stage.memory.fits(accepted))
 
         def is_finished() -> bool:
             return dropped.isdisjoint(self._queue.backlog_nodes) and not any(

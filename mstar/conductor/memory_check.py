@@ -9,7 +9,7 @@ from mstar.memory.advice import advise, check_weights_fit, describe_largest
 from mstar.memory.plan import MemoryPlan, Planner
 from mstar.mesh import Placement
 from mstar.models import Model, Refused, ShapeFlags
-from mstar.scheduler.ticket import Job
+from mstar.scheduler.ticket import Accepted
 from mstar.sizes import name_both
 
 log = logging.getLogger("mstar.memory")
@@ -17,7 +17,7 @@ log = logging.getLogger("mstar.memory")
 
 @dataclass(frozen=True)
 class MemoryCheck:
-    """It goes by the mesh of the config, and not by what is left of it after a fault."""
+    """Checks requests against the config's mesh, and not against what a fault has left of it."""
 
     planner: Planner
     plan: MemoryPlan
@@ -50,15 +50,15 @@ class MemoryCheck:
                 "; ".join(advise(self.planner, self.plan, rank, default)),
             )
 
-    def fits(self, job: Job) -> bool:
+    def fits(self, accepted: Accepted) -> bool:
         requests = self.plan.requests
-        return not requests or self.plan.bottleneck(requests.shape_of(job.model_job)) is None
+        return not requests or self.plan.bottleneck(requests.shape_of(accepted.job)) is None
 
-    def check(self, job: Job) -> None:
+    def check(self, accepted: Accepted) -> None:
         """Raises `Refused` for a request that cannot fit even alone."""
         if not (requests := self.plan.requests):
             return
-        shape = requests.shape_of(job.model_job)
+        shape = requests.shape_of(accepted.job)
         if (rank := self.plan.bottleneck(shape)) is not None:
             message = f"the request does not fit in memory: {self.plan.describe_shortage(rank, shape)}"
             if largest := describe_largest(self.plan, shape):

@@ -8,13 +8,13 @@ from mstar.cluster.local import LocalHost
 from mstar.conductor.memory_check import MemoryCheck
 from mstar.models import Model, Request
 from mstar.scheduler.canaries import make_canary
-from mstar.scheduler.intake import make_job
-from mstar.scheduler.ticket import Job
+from mstar.scheduler.intake import accept_request
+from mstar.scheduler.ticket import Accepted
 
 
 class OpenModel(NamedTuple):
     model: Model[Any]
-    canary: Job | None = None
+    canary: Accepted | None = None
     memory: MemoryCheck | None = None
 
     @classmethod
@@ -29,8 +29,8 @@ class OpenModel(NamedTuple):
             memory.log_what_fits()
         return self._replace(memory=memory)
 
-    def make_job(self, request: Request) -> Job:
-        job = make_job(self.model, request)
+    def accept_request(self, request: Request) -> Accepted:
+        accepted = accept_request(self.model, request)
         if self.memory:
-            self.memory.check(job)
-        return job
+            self.memory.check(accepted)
+        return accepted

@@ -1,7 +1,7 @@
 """From YAML or JSON text to a tree of items.
 
-The tree is built from ruamel's events and not by its constructor, which stops at the first fault and has no
-limit on what aliases expand to.
+The tree is built from ruamel's events. Its loader stops at the first fault, and has no limit on the values
+that it reads or that aliases expand to.
 """
 
 import re
@@ -43,7 +43,7 @@ class Unreadable(Exception):
 class Document(NamedTuple):
     root: Item
     findings: list[Finding]
-    lenders: set[str]  # the top-level keys under which stands an anchor that is used
+    anchor_keys: set[str]  # the top-level keys under which stands an anchor that is used
 
 
 def parse(text: str, origin: Origin) -> Document:
@@ -101,7 +101,7 @@ class _Builder:
         self.events: Iterator[Any] = self.yaml.parse(text)
         self.findings: list[Finding] = []
         self.anchors: dict[str, _Anchor] = {}
-        self.lenders: set[str] = set()
+        self.anchor_keys: set[str] = set()
         self.values = 0
         self.deepest = 0
 
@@ -116,7 +116,7 @@ class _Builder:
             elif item.value is not None:
                 raise self._stop(event, (), "a second document starts here; keep one deployment in a file")
             self._count(event, (), 1, 0)
-        return Document(root, self.findings, self.lenders)
+        return Document(root, self.findings, self.anchor_keys)
 
     def _next(self) -> Any:
         try:
@@ -157,7 +157,7 @@ class _Builder:
             )
             raise self._stop(event, path, message)
         self._count(event, path, anchor.values, anchor.depth)
-        self.lenders.update(map(str, anchor.path[:1]))
+        self.anchor_keys.update(map(str, anchor.path[:1]))
         return anchor.item
 
     def _scalar(self, event: Any, path: FieldPath, is_key: bool) -> object:

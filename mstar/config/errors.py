@@ -24,7 +24,7 @@ class Fault(NamedTuple):
 
 
 def name_field(path: FieldPath) -> str:
-    """As in "node_groups[0].ranks"."""
+    """Spell a path as in "node_groups[0].ranks"."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{_printable(part)}" for part in path)
     return "".join(parts).removeprefix(".")
 
@@ -43,7 +43,7 @@ def name_value(value: object) -> str:
 
 
 def without_password(text: str) -> str:
-    """Of a URL in `text`, whether it stands before the host or in the query."""
+    """Hide the password of a URL in `text`, whether it stands before the host or in the query."""
     if "://" not in text:
         return text
     before, _, host = text.rpartition("@")

@@ -39,7 +39,7 @@ def load_config(
 
 
 def load_flags(base: Mapping[str, object], **fields: object) -> DeploymentConfig:
-    """As `load_config`, for a command that has no file."""
+    """Make a config from flags alone, for a command that has no file."""
     return _validate(*apply_overrides(Item.of(dict(base), Origin("")), (), fields), None)
 
 
@@ -73,7 +73,7 @@ def _deployment(document: Document) -> Item:
         found = "is empty" if root.value is None else f"holds {name_value(root.value)}"
         message = f"the file {found}; a deployment is a mapping with the keys model: and node_groups:"
         raise Unreadable(*document.findings, Finding(root.origin, (), message))
-    holders = {key for key in document.lenders if not _resembles_a_field(key)}
+    holders = {key for key in document.anchor_keys if not _resembles_a_field(key)}
     return replace(root, value={key: item for key, item in root.value.items() if key not in holders})
 
 

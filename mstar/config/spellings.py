@@ -57,7 +57,7 @@ def read_seconds(value: object) -> float:
 
 
 def read_bytes(value: object) -> int:
-    """From 80GB, 24 GiB, 512Mi or a number of bytes."""
+    """From 80GB, 24 GiB, 512Mi or a number of bytes. pydantic's `ByteSize` refuses Kubernetes' 512Mi."""
     found = re.fullmatch(BYTES, value.strip()) if isinstance(value, str) else None
     number = read_number(found[1] if found else value)
     if number is None:

@@ -32,7 +32,7 @@ _FOLDS: dict[object, Fold] = {
 
 @torch_private.with_all_spellings
 class AxisGroup(dist.ProcessGroup):
-    """Its group ranks are the `CommGroup`'s positions, which those of `device_group` need not be.
+    """A process group whose ranks are a `CommGroup`'s positions, which `device_group`'s need not be.
 
     It connects to nobody: each collective is one of the `CommGroup`'s, with its transport, its count and its
     errors. torch calls these methods by name, with options that are `None` only in a direct call.

@@ -20,11 +20,10 @@ from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
 from mstar.jobs.soundness import OUT_OF_MEMORY, WRITE_FAILED, Soundness
 from mstar.models import Output, Refused
 from mstar.protocol.hosts import SERVING_STATUSES
-from mstar.refusal import is_out_of_room
-from mstar.scheduler.errors import CLIENT_CLOSED
-from mstar.scheduler.intake import restore_job
-from mstar.scheduler.ticket import Job, Snapshot, Ticket
-from mstar.scheduler.trail import Outcome, Trail
+from mstar.refusal import CLIENT_CLOSED, is_out_of_room
+from mstar.scheduler.intake import restore_request
+from mstar.scheduler.request_log import Outcome, RequestLog
+from mstar.scheduler.ticket import Accepted, Snapshot, Ticket
 
 if TYPE_CHECKING:
     from mstar.jobs.store import JobStore
@@ -78,7 +77,9 @@ class Attempt:
         self._has_warned = False
         self._details = job.details
         accepted_at = time.monotonic() - age_s
-        self._trail = Trail(route=ROUTE, job_id=job.id, restarts=job.report.restarts, began=accepted_at)
+        self._request_log = RequestLog(
+            route=ROUTE, job_id=job.id, restarts=job.report.restarts, began=accepted_at
+        )
         self._ending = Outcome(CLIENT_CLOSED, "cancelled")  # unless it gets to another
 
     @property
@@ -110,10 +111,10 @@ class Attempt:
             log.info("handed %s back at %d%%: %s", self.job.id, self.report.progress, str(hand_back))
         finally:
             self._saved = None
-            self._trail.end(self._ending)
+            self._request_log.end(self._ending)
             if self._ending != HANDED_BACK:
-                modality = self._trail.modality or "video"
-                self._conductor.metrics.record_outcome(modality, self._ending, self._trail.seconds)
+                modality = self._request_log.modality or "video"
+                self._conductor.metrics.record_outcome(modality, self._ending, self._request_log.seconds)
             if self.ticket:
                 self.ticket.close()
 
@@ -154,15 +155,17 @@ class Attempt:
         if (lost := self.job.fruitless_attempts - 1) >= MOST_FRUITLESS_ATTEMPTS:
             message = f"{lost} servers in a row were lost while they ran this job, and it got no further"
             raise Refused(message, status=500, code="servers_lost")
-        job = await self._restore_job()
+        accepted = await self._restore()
         self._saved = await self._load_snapshot()
-        self.ticket = ticket = self._conductor.resume(job, self._saved, self._trail.seconds, self._trail)
+        self.ticket = ticket = self._conductor.resume(
+            accepted, self._saved, self._request_log.seconds, self._request_log
+        )
         log.info("%s is request %d, in attempt %d", self.job.id, ticket.number, self.claim.attempt)
         await self._keep_snapshots(ticket)
         if len(outputs := await ticket.result()) != 1:
             message = f"a job has one output, but the model gave {len(outputs)}"
             raise Refused(message, status=500, code="flow_failed")
-        shown = ("notice", *job.model.results_beside_file(job.model_job))
+        shown = ("notice", *accepted.model.results_beside_file(accepted.job))
         found = {key: outputs[0].metadata[key] for key in shown if key in outputs[0].metadata}
         self._details = self._details | found | {"checkpoint": self._conductor.checkpoint}
         return outputs[0]
@@ -182,7 +185,7 @@ class Attempt:
             if time.monotonic() >= self._may_save_at:
                 await self._save(ticket.snapshot)
 
-    async def _restore_job(self) -> Job:
+    async def _restore(self) -> Accepted:
         model = self._conductor.model
         try:
             given = await self._transfer_patiently(lambda store: store.read_input(self.job.id))
@@ -194,13 +197,13 @@ class Attempt:
             raise Refused(message, status=500, code="input_lost") from None
         except OSError as error:  # as for another user's file
             raise Refused(f"its input cannot be read: {error.strerror}", code="not_restorable") from None
-        self._trail.request_id = given.request_id or self._trail.request_id
-        self._trail.span = self._conductor.tracer.start(
-            "job", given.trace, is_http=False, age_s=self._trail.seconds
+        self._request_log.request_id = given.request_id or self._request_log.request_id
+        self._request_log.span = self._conductor.tracer.start(
+            "job", given.trace, is_http=False, age_s=self._request_log.seconds
         )
         try:
             return await asyncio.to_thread(
-                restore_job, model, given.request, given.settings, given.fingerprint
+                restore_request, model, given.request, given.settings, given.fingerprint
             )
         except Refused as refusal:  # it has been accepted once, so this server is the one that differs
             code = refusal.code if refusal.status >= 500 else "not_restorable"

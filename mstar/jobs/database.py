@@ -30,7 +30,7 @@ LASTING_WORDS = ("authentication failed", "no password supplied", "does not exis
 
 
 class Database:
-    """Its methods block. They raise `DatabaseAway`, or `ConfigError` if this server must not use it."""
+    """The connection. Methods block, and raise `DatabaseAway`, or `ConfigError` for an unfit store."""
 
     def __init__(self, url: str | Path) -> None:
         """A path is SQLite's file."""

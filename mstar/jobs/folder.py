@@ -25,7 +25,7 @@ class JobFile(NamedTuple):
 
 
 class JobFolder:
-    """Its methods block, and raise `OSError`."""
+    """The files of the job store. Methods block, and raise `OSError`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -54,7 +54,7 @@ class JobRunner:
 
     @property
     def _setup(self) -> object:
-        """It differs once ranks have come or gone, or the config has been edited."""
+        """Return a value that changes when ranks come or go, or the config is edited."""
         health = self._conductor.supervisor.health()
         return health.generation, health.status, health.ranks_ready, health.world_size, self._conductor.model
 

@@ -31,11 +31,9 @@ from mstar.jobs.records import (
 )
 from mstar.jobs.runner import JobRunner
 from mstar.jobs.soundness import FOLDER_FULL, PROBLEMS, STORE_FULL, Soundness
-from mstar.models import Refused
-from mstar.refusal import is_out_of_room
-from mstar.scheduler.errors import Unserved
-from mstar.scheduler.ticket import Job
-from mstar.scheduler.trail import Trail
+from mstar.refusal import Refused, is_out_of_room
+from mstar.scheduler.request_log import RequestLog
+from mstar.scheduler.ticket import Accepted
 
 if TYPE_CHECKING:
     from mstar.jobs.store import JobStore
@@ -94,21 +92,31 @@ class JobService:
             raise self._error_for(self._last_refusal)
 
     async def create(
-        self, job: Job, trail: Trail, metadata: dict[str, str], key: IdempotencyKey | None
+        self,
+        accepted: Accepted,
+        request_log: RequestLog,
+        metadata: dict[str, str],
+        key: IdempotencyKey | None,
     ) -> JobRecord:
         """If another request with that key was quicker, this is its job."""
         conductor, queue, config = self._conductor, self._conductor.scheduler.queue, self._conductor.config
         details = {
             "model": config.model,
             "checkpoint": conductor.checkpoint,
-            "prompt": job.request.prompt[:1000],
-            "seed": job.request.seed,
+            "prompt": accepted.request.prompt[:1000],
+            "seed": accepted.request.seed,
             "metadata": metadata,
-            **job.model.describe(job.model_job),
+            **accepted.model.describe(accepted.job),
         }
-        settings = dict(job.model.settings_of(job.model_job))
-        job_input = JobInput(job.request, settings, job.fingerprint, trail.request_id, trail.span.context())
-        nodes = frozenset(job.model.optional_nodes_of(job.model_job))
+        settings = dict(accepted.model.settings_of(accepted.job))
+        job_input = JobInput(
+            accepted.request,
+            settings,
+            accepted.fingerprint,
+            request_log.request_id,
+            request_log.span.context(),
+        )
+        nodes = frozenset(accepted.model.optional_nodes_of(accepted.job))
         deadline = time.monotonic() + QUERY_TIMEOUT_S - 1
         new = NewJob(config.model, conductor.identity, nodes, details, deadline, key)
         room = self._runner.room
@@ -192,7 +200,7 @@ class JobService:
     def _error_for(self, refusal: NoRoom) -> Refused:
         if refusal is NoRoom.IN_QUEUE:
             return self._conductor.scheduler.queue.full_error()
-        return Unserved(STORE_FULL.reason, 507, STORE_FULL.code, retry=False)
+        return Refused(STORE_FULL.reason, status=507, code=STORE_FULL.code, retry=False)
 
     def _add_gauges(self) -> None:
         store, registry = self._store, self._conductor.registry
@@ -219,14 +227,14 @@ class JobService:
             return await self._store.query(work, for_client=True)
         except (DatabaseAway, ConfigError) as error:
             if not getattr(error, "is_full", False):
-                raise Unserved(
-                    "the job database is away for now", 503, "store_unavailable", retry=True
+                raise Refused(
+                    "the job database is away for now", status=503, code="store_unavailable", retry=True
                 ) from None
         except OSError as error:
             log.error("results.folder failed: %s", error)
             if not is_out_of_room(error):
-                raise Unserved(
-                    "results.folder is away for now", 503, "store_unavailable", retry=True
+                raise Refused(
+                    "results.folder is away for now", status=503, code="store_unavailable", retry=True
                 ) from None
         message = "the job store's disk is full: delete finished videos, or make room in results.folder"
         raise Refused(message, status=507, code="storage_failed")

@@ -23,7 +23,7 @@ class Header(Struct):
 
 
 class Unusable(Exception):
-    """Its message says why."""
+    """A snapshot file cannot be resumed from. The message says why."""
 
 
 def write_snapshot(path: Path, snapshot: Snapshot, made_by: dict[str, str], objects: ObjectFolder) -> None:

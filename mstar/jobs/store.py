@@ -50,7 +50,7 @@ class JobStore:
         return cls(database, table, JobFolder(folder))
 
     def create(self, new: NewJob, job_input: JobInput, owner: str, room: Room) -> JobRecord | NoRoom:
-        """As `JobTable.insert`. After `DatabaseAway` the row may exist, so the input stays."""
+        """Store the input, and then the row. After `DatabaseAway` the row may exist, so the input stays."""
         job_id = f"video_{uuid.uuid4().hex}"
         with writing_whole(self.folder.input_of(job_id)) as file:
             file.write(json.encode(job_input))

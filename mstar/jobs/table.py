@@ -117,14 +117,14 @@ class JobTable:
             return _delete(connection, jobs.c.id == job_id)
 
     def look(self, model: str, max_bytes: int, except_for: Collection[int] = ()) -> QueueView:
-        """It costs the same however many jobs wait. No head has a number in `except_for`."""
+        """Return the queue's heads, leaving out `except_for`, at a cost that no backlog raises."""
         with self._database.reading() as connection:
             claimed = connection.execute(self._select.where(is_claimed, jobs.c.model == model)).all()
             heads = list(self._heads(connection, model, except_for))
             return QueueView(list(map(_record, claimed)), heads, _is_full(connection, max_bytes))
 
     def count_waiting(self, model: str) -> Counter[Kind]:
-        """Its cost grows with the count."""
+        """Count the waiting jobs of each kind, at a cost that grows with the count."""
         with self._database.reading() as connection:
             return self._count_waiting(connection, model, sa.false())
 

@@ -77,7 +77,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Ten
 def _in_blocks(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, most_scores: int
 ) -> Tensor:
-    """As few heads at a time as fill a block, since the kernel also copies their keys and values."""
+    """Attend with as few heads at a time as fill a block, since the kernel copies their keys and values."""
     (_, heads, queries, head_dim), keys = q.shape, k.size(2)
     rows = max(1, min(queries, most_scores // keys))
     heads_at_once = max(1, most_scores // ((rows + head_dim) * keys))

@@ -53,7 +53,7 @@ def _drop_unfinished(folder: Path) -> None:
 
 
 def _is_whole(library: Path) -> bool:
-    """The linker writes the header last, and it points to the file's end."""
+    """The linker writes the header last, which points to the end. Loading half a library would crash."""
     with library.open("rb") as file:
         header = file.read(ELF_HEADER.size).ljust(ELF_HEADER.size, b"\0")
     magic, offset, size, count = ELF_HEADER.unpack(header)

@@ -70,7 +70,7 @@ class CompiledBlock:
 def _compile(
     function: Callable[..., Tensor], block: nn.Module, examples: Sequence[Tensor]
 ) -> Callable[..., Any]:
-    """As `function`, but it returns None where it is not run as a graph."""
+    """Compile `function` into one that returns None where it is not run as a graph."""
 
     def traced(block: nn.Module, *tensors: Tensor) -> Tensor | None:
         return function(block, *tensors) if torch.compiler.is_dynamo_compiling() else None

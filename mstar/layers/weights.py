@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mstar.checkpoint.adapters import refuse_adapter_tensors
-from mstar.checkpoint.file_faults import file_fault
 from mstar.checkpoint.kept.weight_source import WeightSource
 from mstar.checkpoint.weight_files import (
     CheckpointError,
     Entry,
     choose_entry,
     entries_among,
+    file_fault,
     names_in,
     read_index,
     read_tensor_names,

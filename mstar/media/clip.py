@@ -33,7 +33,7 @@ class BadClip(Exception):
 
 
 def read_rate(data: bytes, max_pixels: int) -> float:
-    """Its usual frames a second. Raises `BadClip`."""
+    """Return a clip's usual frames a second, or raise `BadClip`."""
     with _open(data, max_pixels) as (stream, packets):
         return float(Timeline(_times(packets), stream.time_base, stream.guessed_rate).rate)
 
@@ -41,7 +41,7 @@ def read_rate(data: bytes, max_pixels: int) -> float:
 def read_frames(
     data: bytes, count: int, *, fps: float | None, from_end: bool, max_pixels: int, max_frames: int
 ) -> Iterator[Image.Image]:
-    """Its first or last `count` frames at `fps`. Raises `BadClip`.
+    """Yield a clip's first or last `count` frames at `fps`, or raise `BadClip`.
 
     With no `fps` they come as they are stored, whatever their times and the shape of their pixels.
     """
@@ -57,7 +57,7 @@ def read_frames(
 
 @contextlib.contextmanager
 def _open(data: bytes, max_pixels: int) -> Iterator[tuple[Any, list[Any]]]:
-    """Its video track, and that track's packets."""
+    """Open a clip, and give its video track and that track's packets."""
     if not (kind := container_of(data)):
         raise BadClip("it is not an mp4, mov or webm file")
     if kind == "matroska" and (size := _stated_size(data)) > len(data):
@@ -172,7 +172,7 @@ def _upright(image: Image.Image, frame: Any) -> Image.Image:
 
 
 def _stated_size(matroska: bytes) -> int:
-    """Where its segment ends, or 0 if it does not say, as when it was recorded live."""
+    """Return where its segment ends, or 0 if it was recorded live. PyAV takes a cut for the end."""
     end = 0
     for _ in "header", "segment":  # each is a 4-byte id, a size, and that many bytes
         at = end + 4
@@ -185,7 +185,7 @@ def _stated_size(matroska: bytes) -> int:
 
 
 def _packets(container: InputContainer, stream: Any) -> list[Any]:
-    """Those of the video track. They are cheap to read, and tell its frames and whether it is whole."""
+    """Read the video track's packets. That is cheap, and tells its frames and whether it is whole."""
     packets, ends_at, is_cut = [], 0.0, False
     for packet in container.demux():
         if packet.pts is not None and packet.time_base:

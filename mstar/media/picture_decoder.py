@@ -53,7 +53,7 @@ def _formats_for(data: bytes) -> tuple[str, ...]:
 
 
 def _tags_of_png(data: bytes) -> dict[str, int] | None:
-    """Its cICP chunk, which Pillow skips. FFmpeg writes one when it saves a frame of an HDR clip."""
+    """Read a PNG's cICP chunk, which Pillow skips. FFmpeg writes one for a frame of an HDR clip."""
     if not (chunk := CICP.search(data, 0, data.find(b"IDAT"))):
         return None
     return {"color_primaries": chunk[1][0], "transfer_characteristics": chunk[1][1]}

@@ -10,21 +10,12 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from mstar.config import Limits
-from mstar.media.uploads import STILL_BRANDS
 from mstar.refusal import Refused
 
 AT_ONCE = threading.BoundedSemaphore(4)  # a 4K decoder takes hundreds of MB
 # Those with more than a quarter of the pixels that are allowed take turns, and hold up no others.
 USUAL_PICTURES, LARGE_PICTURES = threading.BoundedSemaphore(4), threading.BoundedSemaphore(1)
 PICTURE_DECODER = Path(__file__).with_name("picture_decoder.py")  # by its path, to skip our packages' imports
-OTHER_FORMATS = {
-    b"GIF8": "GIF",
-    b"II*\0": "TIFF",
-    b"MM\0*": "TIFF",
-    b"BM": "BMP",
-    b"%PDF": "PDF",
-    b"\xff\x0a": "JPEG XL",
-}
 
 
 class Reading(TypedDict):
@@ -38,18 +29,18 @@ class Reading(TypedDict):
 
 
 def rate_of_clip(data: bytes, limits: Limits) -> float:
-    """Its usual frames a second."""
+    """Return a clip's usual frames a second."""
     return float(_try_clip(data, {"max_pixels": limits.max_input_pixels}, limits.max_decode_s)["fps"])
 
 
 def check_clip(data: bytes, reading: Reading, timeout_s: float) -> tuple[int, int]:
-    """Its upright width and height. The frames are dropped, since a full queue of them would take GBs."""
+    """Return a clip's upright size. Its frames are dropped, since a full queue of them would take GBs."""
     width, height = _try_clip(data, reading, timeout_s)["size"]
     return width, height
 
 
 def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
-    """Its upright width and height."""
+    """Decode a picture, and return its upright width and height."""
     most = limits.max_input_pixels
     for pixels, turns in (most // 4, USUAL_PICTURES), (most, LARGE_PICTURES):
         command = [sys.executable, "-P", "-W", "ignore", str(PICTURE_DECODER), str(pixels)]
@@ -58,10 +49,8 @@ def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
     else:
         raise Refused(f"image: it has more pixels than the {most} of limits.max_input_pixels", "image")
     if "is_no_picture" in found:
-        if (kind := _other_format(data)) == "HEIC":
-            raise Refused("image: the file is broken: it begins as a HEIC, but holds no picture", "image")
-        what = f" but {kind}, whatever its name says; convert it" if kind else ", nor an mp4, mov or webm"
-        raise Refused(f"image: it is not a PNG, JPEG, WebP or HEIC file{what}", "image")
+        why = "it cannot be read as a PNG, JPEG, WebP or HEIC file, nor as an mp4, mov or webm"
+        raise Refused(f"image: {why}, whatever its name says; convert it", "image")
     width, height = _unless_faulty(found, "image")["size"]
     return width, height
 
@@ -96,9 +85,3 @@ def _unless_faulty(found: dict[str, Any], field: str) -> dict[str, Any]:
     if "fault" in found:
         raise Refused(f"{field}: {found['fault']}", field)
     return found
-
-
-def _other_format(data: bytes) -> str | None:
-    if data[4:8] == b"ftyp":
-        return STILL_BRANDS.get(data[8:12])
-    return next((name for start, name in OTHER_FORMATS.items() if data.startswith(start)), None)

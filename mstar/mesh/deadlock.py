@@ -32,7 +32,7 @@ ORDERS: tuple[Order, ...] = ("planned", "interleaved", "devices_first")
 MEMBERS_ONLY = ("twin", "stand_in")
 
 
-class Call(NamedTuple):
+class TakenStep(NamedTuple):
     """A step as one rank takes it."""
 
     number: int  # its index in the rank's steps
@@ -53,16 +53,20 @@ class Wait(NamedTuple):
     """Ranks that are stuck in one place for good."""
 
     ranks: list[int]
-    call: Call
+    call: TakenStep
     inside: Literal["gloo", "split"]
     absent: list[int]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    calls: list[list[Call]]  # by rank: the groups that it makes with others, whether or not it gets that far
+    calls: list[
+        list[TakenStep]
+    ]  # by rank: the groups that it makes with others, whether or not it gets that far
     waits: list[Wait]
-    clashes: list[tuple[Call, Call]]  # different gloo groups under one name, which read each other's keys
+    clashes: list[
+        tuple[TakenStep, TakenStep]
+    ]  # different gloo groups under one name, which read each other's keys
 
     @property
     def starts(self) -> bool:
@@ -82,9 +86,9 @@ def check_domains(
     domains: Sequence[Domain], order: Order, strategy: Strategy, device_type: str, naming: Naming
 ) -> Outcome:
     """Check each failure domain as the torch world that it is. The outcome is in the config's numbers."""
-    calls: dict[int, list[Call]] = {}
+    calls: dict[int, list[TakenStep]] = {}
     waits: list[Wait] = []
-    clashes: list[tuple[Call, Call]] = []
+    clashes: list[tuple[TakenStep, TakenStep]] = []
     for domain in domains:
         groups = [domain.torch_ranks(group) for group in domain.layout.groups]
         steps = [steps_in_order(order, groups, rank, strategy) for rank in range(len(domain.ranks))]
@@ -103,15 +107,15 @@ def check_domains(
     return Outcome([calls[rank] for rank in sorted(calls)], waits, clashes)
 
 
-def _in_config_numbers(domain: Domain, call: Call) -> Call:
+def _in_config_numbers(domain: Domain, call: TakenStep) -> TakenStep:
     step = Step(call.step.kind, domain.config_ranks(call.step.ranks))
-    return Call(call.number, step, call.counter, call.step.ranks)
+    return TakenStep(call.number, step, call.counter, call.step.ranks)
 
 
 def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Naming) -> Outcome:
     """Run each rank's `steps`, on a fresh default group, until all have finished or none can move."""
     world = range(len(steps))
-    calls: list[list[Call]] = [[] for _ in world]
+    calls: list[list[TakenStep]] = [[] for _ in world]
     stops = [_stops(steps[rank], rank, device_type != "cpu", naming, calls[rank]) for rank in world]
     in_gloo: dict[tuple[object, int], dict[int, list[int]]] = defaultdict(dict)  # by name, then by seat
     # Splits go by order alone, so as many are done as the rank that is furthest behind has joined.
@@ -122,7 +126,7 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
     while runnable:
         rank = runnable.pop()
         stop = next(stops[rank], None)
-        if isinstance(stop, Call):
+        if isinstance(stop, TakenStep):
             members = stop.step.ranks
             name = members if stop.step.kind in MEMBERS_ONLY else len(members), stop.counter
             in_gloo[name].setdefault(members.index(rank), []).append(rank)
@@ -137,7 +141,7 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
                 splits_done += 1
                 runnable += in_split.pop(splits_done, [])
 
-    stuck: dict[Call, list[int]] = defaultdict(list)
+    stuck: dict[TakenStep, list[int]] = defaultdict(list)
     for rank in sorted(rank for seats in in_gloo.values() for rank in chain(*seats.values())):
         stuck[calls[rank][-1]].append(rank)
     waits = [Wait(ranks, at, "gloo", sorted(set(at.step.ranks) - set(ranks))) for at, ranks in stuck.items()]
@@ -152,8 +156,8 @@ def check_deadlock(steps: Sequence[Sequence[Step]], device_type: str, naming: Na
 
 
 def _stops(
-    steps: Sequence[Step], rank: int, bound: bool, naming: Naming, calls: list[Call]
-) -> Iterator[Call | int]:
+    steps: Sequence[Step], rank: int, bound: bool, naming: Naming, calls: list[TakenStep]
+) -> Iterator[TakenStep | int]:
     """Where a rank blocks: in a gloo group, or until so many splits are done. Its groups go to `calls`."""
     group_count = held = 1  # the default group
     splits = splits_awaited = 0
@@ -168,7 +172,7 @@ def _stops(
             on_gloo = not bound or step.kind != "device"
             if on_gloo and splits > splits_awaited:  # a run of splits is one stop
                 yield (splits_awaited := splits)
-            calls.append(Call(number, step, counter))
+            calls.append(TakenStep(number, step, counter))
             if on_gloo:
                 yield calls[-1]
         splits += bound and is_ordinary
@@ -176,15 +180,15 @@ def _stops(
         yield splits
 
 
-def _split_call(steps: Sequence[Step], rank: int, splits_before: int, naming: Naming) -> Call:
+def _split_call(steps: Sequence[Step], rank: int, splits_before: int, naming: Naming) -> TakenStep:
     number = [at for at, step in enumerate(steps) if step.kind not in MEMBERS_ONLY][splits_before]
     members_only = sum(step.kind in MEMBERS_ONLY and rank in step.ranks for step in steps[:number])
-    return Call(number, steps[number], 1 + splits_before + (members_only if naming == "2.14" else 0))
+    return TakenStep(number, steps[number], 1 + splits_before + (members_only if naming == "2.14" else 0))
 
 
-def _clashes(calls: Sequence[Sequence[Call]], device_type: str) -> list[tuple[Call, Call]]:
+def _clashes(calls: Sequence[Sequence[TakenStep]], device_type: str) -> list[tuple[TakenStep, TakenStep]]:
     on_gloo = ("device", "mixed") if device_type == "cpu" else ("mixed",)
-    by_name: dict[int, dict[Ranks, Call]] = defaultdict(dict)
+    by_name: dict[int, dict[Ranks, TakenStep]] = defaultdict(dict)
     for own in calls:
         for call in own:
             if call.step.kind in on_gloo:

@@ -47,7 +47,7 @@ class Instance:
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        """Those that are shown."""
+        """The axes that are shown to users."""
         return AXES if self.cfg_size > 1 else AXES[:-1]
 
     @property

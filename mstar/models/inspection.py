@@ -10,7 +10,6 @@ from typing import Any
 
 from mstar.checkpoint import hub
 from mstar.checkpoint.adapters import refuse_adapter_files
-from mstar.checkpoint.file_faults import file_fault
 from mstar.checkpoint.locate import Checkpoint
 from mstar.checkpoint.manifest import matches
 from mstar.checkpoint.weight_files import (
@@ -18,6 +17,7 @@ from mstar.checkpoint.weight_files import (
     Entry,
     choose_entry,
     entries_among,
+    file_fault,
     names_in,
     read_index,
     read_tensor_names,
@@ -54,7 +54,7 @@ def inspect_checkpoint(
 
 
 class Inspection:
-    """Its names are paths within the checkpoint."""
+    """Checks a checkpoint's files, which it names by their paths within the checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, small_files: Sequence[str]) -> None:
         self._root, self._repo, self._small_files = Path(checkpoint.folder), checkpoint.repo, small_files
@@ -89,7 +89,7 @@ class Inspection:
                 if not self._repo or file.exists():
                     _check_file(file)
         except ConfigError as error:
-            raise CheckpointError(f"{error}. {weights.way_out}" if weights.way_out else str(error)) from None
+            raise CheckpointError(f"{error}. {weights.cure}" if weights.cure else str(error)) from None
         self._tell_choice(weights, entry)
         return files
 

@@ -101,7 +101,7 @@ class MemoryModel(ABC, Generic[Job, Shape]):
 
     @abstractmethod
     def nodes_of(self, shape: Shape) -> Collection[str]:
-        """Those that the request calls. On any other it counts as taking nothing."""
+        """Return the nodes that the request calls. On any other it counts as taking nothing."""
 
     @abstractmethod
     def usage(self, shape: Shape, places: Places, room: int | None) -> Usage:

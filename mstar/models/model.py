@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 from mstar.checkpoint.locate import Checkpoint, locate
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.models.memory import MemoryModel
-from mstar.models.seeds import read_seed
 from mstar.models.workload import Workload
 from mstar.protocol.values import ResultFile
 from mstar.refusal import Refused
@@ -48,7 +47,7 @@ class WeightSet(NamedTuple):
 
     folder: str
     stem: str
-    way_out: str = ""  # a sentence for the operator, if the model can be served without them
+    cure: str = ""  # a sentence for the operator, if the model can be served without them
 
 
 class Session(Protocol):
@@ -190,6 +189,10 @@ class Model(ABC, Generic[Job]):
     def accept(self, request: Request) -> Job:
         """Check a request before it is queued, on a thread. Raise `Refused` for a bad one."""
 
+    def request_fields(self, modality: str) -> Mapping[str, Any]:
+        """Return the JSON Schema of each field that a request may have, for `/docs`."""
+        return {}
+
     def cost(self, job: Job) -> float:
         """The work in a job, in any unit. Only a much cheaper job overtakes an older one."""
         return 1.0
@@ -211,7 +214,7 @@ class Model(ABC, Generic[Job]):
         return {}
 
     def optional_nodes_of(self, job: Job) -> Collection[str]:
-        """Those of `optional_nodes` that it needs. A stored job is left for a server that runs them."""
+        """Return the `optional_nodes` that a job needs. A stored one is left for a server that runs them."""
         return ()
 
     def why_node_is_missing(self, node: str, serving: Collection[str]) -> str | None:
@@ -241,3 +244,17 @@ class Model(ABC, Generic[Job]):
     @abstractmethod
     async def run(self, session: Session, job: Job) -> None:
         """The flow: call steps and emit outputs. After a fault it runs again, with its snapshot."""
+
+
+LARGEST_SEED = 2**63 - 1
+
+
+def read_seed(seed: object) -> int | None:
+    """Return None where the server is to pick one, for which many clients send -1."""
+    if seed in (None, -1, "-1"):
+        return None
+    if isinstance(seed, str) and seed.isascii() and seed.isdigit() and len(seed) < 20:  # as a form sends it
+        seed = int(seed)
+    if type(seed) is not int or not 0 <= seed <= LARGEST_SEED:
+        raise ValueError(f"seed must be a whole number from 0 to {LARGEST_SEED}, or -1 to have one picked")
+    return seed

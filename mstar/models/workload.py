@@ -29,20 +29,20 @@ class Mesh(NamedTuple):
 
 
 class StepWork(NamedTuple):
-    """Of one rank."""
+    """What one step costs one rank."""
 
     flops: int
     sent: Mapping[Axis, int]  # bytes
 
 
 class Workload:
-    """As it stands, it suits a model whose steps are short: a mesh only serves to make it fit."""
+    """Compares meshes. This base suits a model with short steps, whose mesh only has to make it fit."""
 
     def __init__(self, nodes: Sequence[str]) -> None:
         self.nodes = nodes
 
     def meshes(self, ranks: int, shape: Hashable) -> list[Mesh]:
-        """Those of that many ranks that are worth comparing."""
+        """Return the meshes of that many ranks that are worth comparing."""
         return [Mesh(1, 1, ranks)]
 
     def node_groups(self, mesh: Mesh, replicas: int) -> list[dict[str, Any]]:
@@ -50,7 +50,7 @@ class Workload:
         return [mesh.entry(self.nodes, replicas)]
 
     def request_defaults(self, flags: ShapeFlags) -> dict[str, Any]:
-        """Those that make the planned request the default one."""
+        """Return the `request_defaults` that make the planned request the default one."""
         return {}
 
     def step(self, shape: Any, place: Place) -> StepWork | None:

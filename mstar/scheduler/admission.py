@@ -32,9 +32,9 @@ def admit(
 ) -> Admission:
     planner = _Planner(running, limit, router)
     waiting = {
-        ticket: tracker.crashes_of(ticket.job.fingerprint)
+        ticket: tracker.crashes_of(ticket.accepted.fingerprint)
         for ticket in queue
-        if ticket not in running and not tracker.awaits_canary(ticket.job.fingerprint)
+        if ticket not in running and not tracker.awaits_canary(ticket.accepted.fingerprint)
     }
     suspects = [ticket for ticket, crashes in waiting.items() if crashes]
     # Of several copies, one that has not crashed yet goes first: its crash proves more.
@@ -55,7 +55,7 @@ class _Planner:
         self.admission = Admission(reserved=isolated)
 
     def place_suspect(self, ticket: Ticket, crashes: list[Crash]) -> None:
-        if any(each.job.fingerprint == ticket.job.fingerprint for each in self._running):
+        if any(each.accepted.fingerprint == ticket.accepted.fingerprint for each in self._running):
             return  # one copy at a time, or a bad request would crash every replica
         if self._must_isolate(ticket, crashes):
             self._isolate(ticket, crashes)

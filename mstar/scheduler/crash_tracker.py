@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mstar.protocol.ranks import OUT_OF_MEMORY
+from mstar.refusal import Refused
 from mstar.scheduler.dispatcher import Stage
-from mstar.scheduler.errors import Unserved
 from mstar.scheduler.ticket import Ticket
 from mstar.supervisor.fault import Fault, FaultKind
 
@@ -64,7 +64,7 @@ class CrashTracker:
                     crash.recovered_at = now
 
     def record_broken_domain(self, domain: int) -> None:
-        """Its crashes say nothing about the requests."""
+        """Forget the crashes on a broken domain, since they say nothing about the requests."""
         for crashes in self._crashes.values():
             crashes[:] = [crash for crash in crashes if crash.domain != domain]
 
@@ -75,24 +75,24 @@ class CrashTracker:
         return _is_the_cause(self.crashes_of(fingerprint)) and not self.awaits_canary(fingerprint)
 
     def awaits_canary(self, fingerprint: str) -> bool:
-        """It would be in quarantine, but all its crashes were on one domain, whose canary is still to run."""
+        """Whether a request is spared quarantine until the one domain that it crashed has run its canary."""
         crashes = self.crashes_of(fingerprint)
         if not _is_the_cause(crashes) or len({crash.domain for crash in crashes}) > 1:
             return False
         return crashes[-1].has_canary and crashes[-1].recovered_at is None
 
-    def quarantine_error(self, fingerprint: str, request: int | None) -> Unserved:
+    def quarantine_error(self, fingerprint: str, request: int | None) -> Refused:
         *_, before, last = self.crashes_of(fingerprint)
         if before.fault.is_out_of_memory and last.fault.is_out_of_memory:
-            return Unserved(str(last.fault), 500, OUT_OF_MEMORY, retry=False)
+            return Refused(str(last.fault), status=500, code=OUT_OF_MEMORY, retry=False)
         has_raised_twice = before.fault.kind is last.fault.kind is FaultKind.RAISED
         if has_raised_twice and before.requests == last.requests and request in last.requests:
-            return Unserved(str(last.fault), 500, "step_failed", retry=False)
+            return Refused(str(last.fault), status=500, code="step_failed", retry=False)
         if request in last.requests:
             message = f"this request was hit twice or more, the last time running alone: {last.fault}"
-            return Unserved(message, 500, "hit_twice", retry=False)
+            return Refused(message, status=500, code="hit_twice", retry=False)
         message = f"this request has crashed a rank twice, and is refused for {REMEMBERED_S} s"
-        return Unserved(message, 422, "request_quarantined", retry=False)
+        return Refused(message, status=422, code="request_quarantined", retry=False)
 
 
 def _is_the_cause(crashes: list[Crash]) -> bool:
@@ -107,11 +107,11 @@ def _repeats(crash: Crash, earlier: list[Crash]) -> bool:
     return len(same_step) > 1 or any(each.requests.isdisjoint(crash.requests) for each in same_step)
 
 
-def retry_decision(ticket: Ticket, reason: str) -> Unserved | None:
+def retry_decision(ticket: Ticket, reason: str) -> Refused | None:
     """For a request that has lost its session to a fault: its error, or None where it runs again."""
     if ticket.has_streamed_unsaved_outputs:
-        return Unserved(f"the answer broke off: {reason}", 500, "interrupted", retry=True)
+        return Refused(f"the answer broke off: {reason}", status=500, code="interrupted", retry=True)
     if ticket.restarts_in_place >= MOST_RESTARTS_IN_PLACE:
         message = f"this request was hit twice or more, by {ticket.restarts} faults. In the last, {reason}"
-        return Unserved(message, 503, "hit_twice", retry=True)
+        return Refused(message, status=503, code="hit_twice", retry=True)
     return None

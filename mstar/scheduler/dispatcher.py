@@ -20,7 +20,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class PendingCall:
     """A flow's call of a node's method."""
 
     ticket: Ticket
@@ -42,7 +42,7 @@ class Step:
     """One run of a method on all ranks of a replica. Only a batched step has several calls."""
 
     id: int
-    calls: list[Call]
+    calls: list[PendingCall]
 
     @property
     def replica(self) -> Replica:
@@ -58,16 +58,16 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.batched: set[tuple[str, str]] = set()  # node and method
-        self._waiting: list[Call] = []
+        self._waiting: list[PendingCall] = []
         self._busy: dict[int, Replica] = {}  # by step
         self._holds: dict[int, Ranks] = {}  # by session
         self._ids = itertools.count()
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: PendingCall) -> None:
         self._waiting.append(call)
         self.release(call.session)
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call: PendingCall) -> None:
         if call in self._waiting:
             self._waiting.remove(call)
 
@@ -79,7 +79,7 @@ class Dispatcher:
         self._holds.pop(session, None)
 
     def finish(self, step: int) -> None:
-        """Its ranks are free."""
+        """Free the ranks of a step."""
         del self._busy[step]
 
     def drop_domain(self, domain: int) -> None:
@@ -87,7 +87,7 @@ class Dispatcher:
         self._busy = {step: replica for step, replica in self._busy.items() if replica.domain != domain}
 
     def take_steps(self) -> list[Step]:
-        """Those that can be sent now. Their ranks are busy until `finish`."""
+        """Return the steps that can be sent now. Their ranks are busy until `finish`."""
         # Batched calls come last, or a running batch would keep newcomers from ever getting to it.
         self._waiting.sort(key=lambda call: (self._is_batched(call), call.ticket.position))
         taken, steps = self._taken_ranks(), []
@@ -106,10 +106,10 @@ class Dispatcher:
     def _taken_ranks(self) -> set[int]:
         return set[int]().union(*self._holds.values(), *(each.ranks for each in self._busy.values()))
 
-    def _is_batched(self, call: Call) -> bool:
+    def _is_batched(self, call: PendingCall) -> bool:
         return (call.replica.node, call.method) in self.batched
 
-    def _batch_of(self, first: Call) -> list[Call]:
+    def _batch_of(self, first: PendingCall) -> list[PendingCall]:
         if not self._is_batched(first):
             return [first]
         return [

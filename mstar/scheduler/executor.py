@@ -7,7 +7,7 @@ from typing import Any
 from mstar.cluster.clock import Clock
 from mstar.models import Refused
 from mstar.protocol.ranks import Deferred, Refusal, RunStep, Value
-from mstar.scheduler.dispatcher import Call, Dispatcher, Step
+from mstar.scheduler.dispatcher import Dispatcher, PendingCall, Step
 from mstar.scheduler.handles import Handles
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.supervisor.events import BackgroundFinished, StepFinished
@@ -30,7 +30,7 @@ class Executor:
         self._clock = clock
         self._handles = handles
         self._metrics = metrics
-        self._results: dict[Call, asyncio.Future[Any]] = {}
+        self._results: dict[PendingCall, asyncio.Future[Any]] = {}
         self._running: dict[int, Step] = {}
         self._busy_since: dict[int, float] = {}  # by step: when it was sent, or its background work began
         self._deferred: dict[int, set[int]] = {}  # by step: the calls whose background work is still to end
@@ -43,8 +43,8 @@ class Executor:
     def is_idle(self, domain: int) -> bool:
         return all(step.replica.domain != domain for step in self._running.values())
 
-    def calls_in(self, steps: Iterable[int]) -> list[Call]:
-        """Those that the ranks are still working on, whether or not anyone waits for them."""
+    def calls_in(self, steps: Iterable[int]) -> list[PendingCall]:
+        """Return the calls that ranks are still working on, whether or not anyone waits for them."""
         return [
             call
             for step in steps
@@ -53,7 +53,7 @@ class Executor:
             if step not in self._deferred or index in self._deferred[step]
         ]
 
-    async def run(self, call: Call) -> Any:
+    async def run(self, call: PendingCall) -> Any:
         """The first rank's result. Raises `Refused` or `ReplicaLost`."""
         self._results[call] = asyncio.get_running_loop().create_future()
         self.dispatcher.submit(call)
@@ -122,7 +122,7 @@ class Executor:
     def _busy_for(self, step: Step) -> float:
         return self._clock.now() - self._busy_since[step.id]
 
-    def _resolve(self, call: Call, outcome: Value | Refusal) -> bool:
+    def _resolve(self, call: PendingCall, outcome: Value | Refusal) -> bool:
         """Returns whether the flow was still waiting."""
         # Unpacked even if nobody waits: dropping a handle is what deletes its object.
         value = self._handles.unpack(outcome.packed) if isinstance(outcome, Value) else None
@@ -137,8 +137,8 @@ class Executor:
             result.set_result(value)
         return True
 
-    def _hold(self, call: Call) -> None:
-        """Or the ranks would go to a younger request before this one's flow had woken up."""
+    def _hold(self, call: PendingCall) -> None:
+        """Hold the ranks, or they would go to a younger request before this one's flow had woken up."""
         self.dispatcher.hold(call.session, call.replica.ranks)
         if call.session not in self._hold_timers:
             loop = asyncio.get_running_loop()

@@ -15,20 +15,22 @@ class Forecast:
 
     def learn_from(self, done: Ticket) -> None:
         self._seconds = KEPT_WEIGHT * self._seconds + done.work.seconds
-        self._cost = KEPT_WEIGHT * self._cost + done.job.cost * (1 - done.progress_elsewhere)
+        self._cost = KEPT_WEIGHT * self._cost + done.accepted.cost * (1 - done.progress_elsewhere)
         self._requests = KEPT_WEIGHT * self._requests + 1
 
     def seconds_for(self, tickets: Collection[Ticket], backlog: int) -> float:
         """For one replica. The `backlog`, of jobs in the store, counts at the usual cost."""
         seconds, cost = self._seconds, self._cost
         usual_cost = (
-            cost / self._requests if cost else sum(each.job.cost for each in tickets) / (len(tickets) or 1)
+            cost / self._requests
+            if cost
+            else sum(each.accepted.cost for each in tickets) / (len(tickets) or 1)
         )
         if not cost:  # a first video takes minutes, which is when an autoscaler is needed most
             begun = [each for each in tickets if each.work.steps]
             seconds = sum(each.work.seconds for each in begun)
             cost = sum(
-                each.job.cost * (max(0, each.progress - each.progress_elsewhere) or 1) for each in begun
+                each.accepted.cost * (max(0, each.progress - each.progress_elsewhere) or 1) for each in begun
             )
-        left = sum(each.job.cost * max(0, 1 - each.progress) for each in tickets) + backlog * usual_cost
+        left = sum(each.accepted.cost * max(0, 1 - each.progress) for each in tickets) + backlog * usual_cost
         return left * seconds / cost if cost else 0.0

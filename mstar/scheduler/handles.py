@@ -36,14 +36,14 @@ class Handles:
         return self._write_of(handle.name)
 
     def is_lost(self, handle: Handle) -> bool:
-        """Of one that has been written: whether a cleaner of temporary files has taken its object."""
+        """Whether a cleaner of temporary files has taken the object of a handle that was written."""
         return not self._folder.has(handle.name)
 
     def is_writing(self, ranks: Collection[int]) -> bool:
         return any(not write.done() and writer_of(name) in ranks for name, write in self._writes.items())
 
     def finish_write(self, stored: Stored) -> None:
-        """It may come before the handle, which waits for the replies of the step's other ranks."""
+        """Note a write's end. That may come before its handle, which waits for the step's other ranks."""
         if not (write := self._write_of(stored.name)).done():
             write.set_result(stored.refusal)
 

@@ -1,4 +1,4 @@
-"""From a request to a job: its seed, the model's checks, its cost and its fingerprint."""
+"""Accepting a request: its seed, the model's checks, its cost and its fingerprint."""
 
 import dataclasses
 import hashlib
@@ -9,21 +9,23 @@ from typing import Any
 from msgspec import json
 
 from mstar.models import Model, Refused, Request
-from mstar.models.seeds import read_seed
-from mstar.scheduler.ticket import Job
+from mstar.models.model import read_seed
+from mstar.scheduler.ticket import Accepted
 
 
-def make_job(model: Model[Any], request: Request) -> Job:
+def accept_request(model: Model[Any], request: Request) -> Accepted:
     """Raises `Refused`. It may be slow, so call it on a thread."""
     seeded = _with_seed(request, model.config.request_defaults.get("seed"))
     accepted = model.accept(seeded)
-    return Job(model, seeded, accepted, model.cost(accepted), fingerprint_of(request))
+    return Accepted(model, seeded, accepted, model.cost(accepted), fingerprint_of(request))
 
 
-def restore_job(model: Model[Any], request: Request, settings: Mapping[str, Any], fingerprint: str) -> Job:
-    """As `make_job`, for a request that some server has accepted and stored."""
+def restore_request(
+    model: Model[Any], request: Request, settings: Mapping[str, Any], fingerprint: str
+) -> Accepted:
+    """Make a request again that some server has accepted and stored. Call it on a thread."""
     restored = model.restore(request, settings)
-    return Job(model, request, restored, model.cost(restored), fingerprint)
+    return Accepted(model, request, restored, model.cost(restored), fingerprint)
 
 
 def _with_seed(request: Request, default: object) -> Request:

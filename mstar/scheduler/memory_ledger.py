@@ -34,7 +34,7 @@ class MemoryLedger:
             del self._layouts[domain.index]
 
     def nodes_of(self, ticket: Ticket) -> Collection[str]:
-        """Those on which it must reserve memory."""
+        """Return the nodes on which a request must reserve memory."""
         requests = self._planner and self._planner.requests
         return requests.nodes_of(self._shape_of(ticket)) if requests else ()
 
@@ -80,7 +80,7 @@ class MemoryLedger:
 
     def _shape_of(self, ticket: Ticket) -> Hashable:
         requests = self._planner and self._planner.requests
-        return requests.shape_of(ticket.job.model_job) if requests else None
+        return requests.shape_of(ticket.accepted.job) if requests else None
 
     def _ranks_of(self, ticket: Ticket, replica: Replica) -> dict[int, RankPlan]:
         """No ranks for a node that it did not reserve. Turned away there, it would start over without end."""

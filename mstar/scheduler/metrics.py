@@ -1,4 +1,4 @@
-"""What the scheduler counts and times, for `/metrics` and each request's trail."""
+"""What the scheduler counts and times, for `/metrics` and each request's log."""
 
 import itertools
 from collections.abc import Iterable
@@ -7,11 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from mstar.cluster.clock import Clock
 from mstar.models import Output
-from mstar.scheduler.dispatcher import Call, Step
+from mstar.scheduler.dispatcher import PendingCall, Step
 from mstar.scheduler.forecast import Forecast
 from mstar.scheduler.pace import Paces, kind_of
+from mstar.scheduler.request_log import Outcome, StepPlace
 from mstar.scheduler.ticket import Ticket, Work
-from mstar.scheduler.trail import Outcome, StepPlace
 
 SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600, 1800)
 FIRST_TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -43,23 +43,23 @@ class RequestMetrics:
 
     def record_start(self, ticket: Ticket) -> None:
         self._queue_wait.observe(waited_s := self._clock.now() - ticket.accepted_at)
-        ticket.trail.leave_queue(waited_s)
+        ticket.request_log.leave_queue(waited_s)
 
     def record_step(self, step: Step, seconds: float) -> None:
         self._steps.labels(step.name).observe(seconds)
         self.paces.record(step.replica, kind_of(step), seconds, self._clock.now())
         for call in step.calls:
             call.ticket.work += Work(1, seconds / len(step.calls))
-            call.ticket.trail.add_step(_place(call), seconds)
+            call.ticket.request_log.add_step(_place(call), seconds)
 
-    def record_background(self, call: Call, seconds: float) -> None:
-        call.ticket.trail.add_step(_place(call)._replace(method=f"{call.method}.background"), seconds)
+    def record_background(self, call: PendingCall, seconds: float) -> None:
+        call.ticket.request_log.add_step(_place(call)._replace(method=f"{call.method}.background"), seconds)
 
-    def record_lost_step(self, calls: list[Call], seconds: float, reason: str) -> None:
+    def record_lost_step(self, calls: list[PendingCall], seconds: float, reason: str) -> None:
         for call in calls:
             if not call.is_canary and not call.ticket.is_finished:
                 self._count_redone(Work(1, seconds / len(calls)))
-                call.ticket.trail.add_step(_place(call), seconds, reason)
+                call.ticket.request_log.add_step(_place(call), seconds, reason)
 
     def record_restart(self, lost: Work) -> None:
         self._resumed.inc()
@@ -76,16 +76,16 @@ class RequestMetrics:
             ("prompt_tokens", self._prompt_tokens),
             ("completion_tokens", self._generated_tokens),
         ):
-            count, counted = output.metadata.get(name), getattr(ticket.trail, name)
+            count, counted = output.metadata.get(name), getattr(ticket.request_log, name)
             if isinstance(count, int) and count > counted:
                 total.inc(count - counted)
-                setattr(ticket.trail, name, count)
+                setattr(ticket.request_log, name, count)
 
     def record_end(self, ticket: Ticket) -> None:
         error, seconds = ticket.error, self._clock.now() - ticket.accepted_at
-        ticket.trail.leave_queue(seconds)
-        ticket.trail.outcome = outcome = Outcome(error.status, error.code) if error else Outcome(200)
-        if not ticket.trail.is_attempt:  # a job can still fail at storing its result
+        ticket.request_log.leave_queue(seconds)
+        ticket.request_log.outcome = outcome = Outcome(error.status, error.code) if error else Outcome(200)
+        if not ticket.request_log.is_attempt:  # a job can still fail at storing its result
             self.record_outcome(ticket.request.modality, outcome, seconds)
         if not error:
             self.forecast.learn_from(ticket)
@@ -102,5 +102,5 @@ class RequestMetrics:
         self._redone_seconds.inc(max(0, work.seconds))
 
 
-def _place(call: Call) -> StepPlace:
+def _place(call: PendingCall) -> StepPlace:
     return StepPlace(call.replica.node, call.method, call.replica.index, call.replica.ranks)

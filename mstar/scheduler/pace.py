@@ -15,7 +15,10 @@ MOST_KINDS = 256
 
 def kind_of(step: Step) -> Hashable:
     """Steps of one kind take about as long, so a replica that gets the large requests does not seem slow."""
-    cost, size = sum(call.ticket.job.cost for call in step.calls), sum(len(call.args) for call in step.calls)
+    cost, size = (
+        sum(call.ticket.accepted.cost for call in step.calls),
+        sum(len(call.args) for call in step.calls),
+    )
     return step.name, len(step.calls), _bucket(cost), _bucket(size + 256)
 
 

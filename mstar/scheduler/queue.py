@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 from mstar.scheduler.ticket import Ticket
 
 MUCH_CHEAPER = 10
 
 
 class RequestQueue:
-    """It holds the running ones too, since its order is also the one in which they get the ranks."""
+    """The waiting and the running requests, in the order in which they get the ranks."""
 
     def __init__(self, max_running: int, max_queued: int) -> None:
         self._tickets: list[Ticket] = []
@@ -38,9 +38,9 @@ class RequestQueue:
         if sum(not ticket.is_stored for ticket in self._tickets) >= self.capacity:
             raise self.full_error()
 
-    def full_error(self) -> Unserved:
+    def full_error(self) -> Refused:
         message = f"the queue is full (max_queued_requests is {self.max_queued})"
-        return Unserved(message, 429, "queue_full", retry=True)
+        return Refused(message, status=429, code="queue_full", retry=True)
 
     def add(self, ticket: Ticket) -> None:
         if ticket.is_stored:
@@ -65,9 +65,9 @@ class RequestQueue:
         while position and _may_overtake(ticket, self._tickets[position - 1]):
             position -= 1
             if _is_much_cheaper(ticket, ahead := self._tickets[position]):
-                ahead.overtaken_by += ticket.job.cost
+                ahead.overtaken_by += ticket.accepted.cost
             else:
-                ahead.yielded += ticket.job.cost
+                ahead.yielded += ticket.accepted.cost
         self._tickets.insert(position, ticket)
 
     def _renumber(self) -> None:
@@ -80,9 +80,9 @@ def _may_overtake(ticket: Ticket, ahead: Ticket) -> bool:
     is_cheap = _is_much_cheaper(ticket, ahead)
     if ticket.is_stored != ahead.is_stored:  # in two accounts, so that videos cannot use up the images' share
         let_by = ahead.overtaken_by if is_cheap else ahead.yielded
-        return ahead.is_stored and let_by <= ahead.job.cost * (1 + ahead.progress)
-    return is_cheap and ahead.overtaken_by + ticket.job.cost <= ahead.job.cost
+        return ahead.is_stored and let_by <= ahead.accepted.cost * (1 + ahead.progress)
+    return is_cheap and ahead.overtaken_by + ticket.accepted.cost <= ahead.accepted.cost
 
 
 def _is_much_cheaper(ticket: Ticket, than: Ticket) -> bool:
-    return MUCH_CHEAPER * ticket.job.cost <= than.job.cost
+    return MUCH_CHEAPER * ticket.accepted.cost <= than.accepted.cost

@@ -2,25 +2,23 @@
 
 import asyncio
 import itertools
-import logging
-from collections import Counter
 from collections.abc import Set
 
 from mstar.cluster.cluster import Cluster
 from mstar.config import DeploymentConfig
-from mstar.mesh import Domain, name_ranks
-from mstar.models import Refused
+from mstar.mesh import Domain
 from mstar.protocol.ranks import Stored
+from mstar.refusal import CLIENT_CLOSED, Refused
 from mstar.scheduler.admission import admit
 from mstar.scheduler.canaries import Canaries
 from mstar.scheduler.crash_tracker import Crash, CrashTracker, retry_decision
-from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
 from mstar.scheduler.evidence import gather_evidence
 from mstar.scheduler.executor import Executor
 from mstar.scheduler.handles import Handles
 from mstar.scheduler.memory_ledger import MemoryLedger
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.queue import RequestQueue
+from mstar.scheduler.request_log import RequestLog
 from mstar.scheduler.retirement import Retirement
 from mstar.scheduler.routing import Replica, Route, Router
 from mstar.scheduler.session import (
@@ -31,8 +29,7 @@ from mstar.scheduler.session import (
     SnapshotKept,
     StateLost,
 )
-from mstar.scheduler.ticket import Job, Snapshot, Ticket
-from mstar.scheduler.trail import Trail
+from mstar.scheduler.ticket import Accepted, Snapshot, Ticket
 from mstar.storage.objects import ObjectFolder
 from mstar.supervisor.events import (
     BackgroundFinished,
@@ -47,11 +44,6 @@ from mstar.supervisor.fault import FaultKind
 from mstar.supervisor.restart_policy import Evidence
 from mstar.supervisor.states import State
 from mstar.supervisor.supervisor import Supervisor
-
-log = logging.getLogger("mstar.requests")
-
-# After this many requests in a row have run out of memory on a replica, the device may be at fault.
-OUT_OF_MEMORY_TO_DOUBT = 3
 
 
 class Scheduler:
@@ -70,13 +62,11 @@ class Scheduler:
         self._supervisor = supervisor
         self._metrics = metrics
         self._timeout_s = timeout_s
-        self._needed_nodes = needed_nodes
         self._router = Router(needed_nodes)
         self.objects = ObjectFolder(cluster.local.paths.objects)
         self._handles = Handles(self.objects)
         self._executor = Executor(supervisor, cluster.clock, self._handles, metrics)
         self.memory = MemoryLedger(cluster.memory_limit)
-        self._out_of_memory: Counter[Replica] = Counter()
         self._context = SessionContext(
             cluster,
             supervisor,
@@ -88,9 +78,8 @@ class Scheduler:
             asyncio.Queue(),
         )
         self._crashes = CrashTracker()
-        self._canaries = Canaries(needed_nodes)
+        self._canaries = Canaries(needed_nodes, supervisor)
         self._sessions: dict[Ticket, MeshSession] = {}
-        self._probes: dict[Ticket, CanaryWanted] = {}  # the canaries under way, which are not in the queue
         self._retirement = Retirement(self._context)
         self._timers: dict[Ticket, asyncio.TimerHandle] = {}
         self._cancellations: asyncio.Queue[Ticket] = asyncio.Queue()
@@ -104,8 +93,8 @@ class Scheduler:
             while True:
                 self._handle_session_event(await self._context.events.get())
 
-    def use_canary(self, job: Job | None) -> None:
-        self._canaries.models_own = job
+    def use_canary(self, accepted: Accepted | None) -> None:
+        self._canaries.models_own = accepted
 
     def reconfigure(self, config: DeploymentConfig) -> None:
         self.queue.max_running, self.queue.max_queued = (
@@ -114,29 +103,30 @@ class Scheduler:
         )
         self._admit()
 
-    def check_not_quarantined(self, job: Job) -> None:
-        self._crashes.forget_old(self._clock.now(), (each.job.fingerprint for each in self.queue))
-        if self._crashes.is_quarantined(job.fingerprint):
-            raise self._crashes.quarantine_error(job.fingerprint, None)
+    def check_not_quarantined(self, accepted: Accepted) -> None:
+        self._crashes.forget_old(self._clock.now(), (each.accepted.fingerprint for each in self.queue))
+        if self._crashes.is_quarantined(accepted.fingerprint):
+            raise self._crashes.quarantine_error(accepted.fingerprint, None)
 
-    def add(self, job: Job, *, stream: bool, trail: Trail | None = None) -> Ticket:
-        return self._enqueue(self._new_ticket(job, stream, self._clock.now(), trail))
+    def add(self, accepted: Accepted, *, stream: bool, request_log: RequestLog | None = None) -> Ticket:
+        return self._enqueue(self._new_ticket(accepted, stream, self._clock.now(), request_log))
 
-    def resume(self, job: Job, snapshot: Snapshot | None, age_s: float, trail: Trail | None = None) -> Ticket:
+    def resume(
+        self,
+        accepted: Accepted,
+        snapshot: Snapshot | None,
+        age_s: float,
+        request_log: RequestLog | None = None,
+    ) -> Ticket:
         """A job from the job store, which was accepted `age_s` ago."""
-        ticket = self._new_ticket(job, False, self._clock.now() - age_s, trail)
+        ticket = self._new_ticket(accepted, False, self._clock.now() - age_s, request_log)
         ticket.snapshot, ticket.progress_elsewhere = snapshot, snapshot.progress if snapshot else 0
         ticket.is_stored = True
         return self._enqueue(ticket)
 
     async def run_canary(self) -> None:
         """Raises `Refused` where it fails. With no canary, nothing is run."""
-        serving = (each.domain for each in self._supervisor.domains if each.state is State.SERVING)
-        if not (
-            domain := next((each for each in serving if self._needed_nodes & {*each.layout.nodes}), None)
-        ):
-            raise Unserved("no ranks serve", 503, "not_ready", retry=True)
-        if canary := self._probe(CanaryWanted(domain, frozenset(domain.ranks))):
+        if canary := self._probe(self._canaries.on_demand()):
             await canary.result()
 
     def adopt_snapshot(self, packed: bytes, progress: float) -> Snapshot:
@@ -160,9 +150,9 @@ class Scheduler:
             dispatcher.are_idle(each.ranks) for each in self._router.serving_replicas(node)
         )
 
-    def turn_away(self, error: Unserved, *, started_too: bool) -> None:
+    def turn_away(self, error: Refused, *, started_too: bool) -> None:
         # The youngest first, or each would be given the ranks that an older one has just left.
-        for ticket in reversed([*self._probes, *self.queue]):
+        for ticket in reversed([*self._canaries.under_way, *self.queue]):
             if started_too or not ticket.has_started:
                 self._finish(ticket, error)
         self._admit()
@@ -187,39 +177,52 @@ class Scheduler:
     def interrupt(self, failed: DomainFailed) -> Evidence:
         """Deal with the requests on a failed domain, and say what they had to do with its fault."""
         domain, fault = failed.domain.index, failed.fault
-        calls = [call for call in self._executor.calls_in(fault.steps) if call.ticket not in self._probes]
+        calls = [
+            call
+            for call in self._executor.calls_in(fault.steps)
+            if call.ticket not in self._canaries.under_way
+        ]
         has_canary = self._canaries.choose(failed.domain.layout.nodes) is not None
         evidence = gather_evidence(domain, calls, self._sessions.values(), has_canary=has_canary)
         self._drop(failed.domain, fault.reason)
-        for fingerprint, call in {call.ticket.job.fingerprint: call for call in calls}.items():
+        for fingerprint, call in {call.ticket.accepted.fingerprint: call for call in calls}.items():
             crash = Crash(
                 fault, domain, call.replica.node, call.stage, evidence.requests, evidence.has_canary
             )
             self._crashes.record(fingerprint, crash)
         # Copies of a suspect must not take the fault on to another replica.
         self._requeue_unstarted(
-            [each for each in self._sessions if each.job.fingerprint in evidence.fingerprints]
+            [each for each in self._sessions if each.accepted.fingerprint in evidence.fingerprints]
         )
         for ticket in dict.fromkeys(call.ticket for call in calls if call.ticket in self._sessions):
             # One that has come as far as a snapshot has more likely met a device's error than made its own.
             # A stored job is not failed on a likelihood at all: a second crash and the canary decide.
             is_likely_cause = len(evidence.requests) == 1 and not (ticket.snapshot or ticket.is_stored)
             if fault.kind is FaultKind.RAISED and is_likely_cause:
-                self._finish(ticket, Unserved(str(fault), 500, "step_failed", retry=False))
+                self._finish(ticket, Refused(str(fault), status=500, code="step_failed", retry=False))
             else:
                 self._retry(ticket, fault.reason)
         self._refuse_quarantined()
         self._admit()
         return evidence
 
-    def _new_ticket(self, job: Job, stream: bool, accepted_at: float, trail: Trail | None) -> Ticket:
-        self.check_not_quarantined(job)
+    def _new_ticket(
+        self, accepted: Accepted, stream: bool, accepted_at: float, request_log: RequestLog | None
+    ) -> Ticket:
+        self.check_not_quarantined(accepted)
         number = next(self._request_numbers)
-        return Ticket(number, job, stream, accepted_at, self._cancellations, trail=trail or Trail())
+        return Ticket(
+            number,
+            accepted,
+            stream,
+            accepted_at,
+            self._cancellations,
+            request_log=request_log or RequestLog(),
+        )
 
     def _enqueue(self, ticket: Ticket) -> Ticket:
         self.queue.add(ticket)
-        ticket.trail.number, ticket.trail.modality = ticket.number, ticket.request.modality
+        ticket.request_log.number, ticket.request_log.modality = ticket.number, ticket.request.modality
         if self._timeout_s:
             self._set_deadline(ticket, self._timeout_s, "--timeout")
         running = [each for each in self.queue if each in self._sessions]
@@ -235,32 +238,25 @@ class Scheduler:
         match event:
             case FlowEnded():
                 self._finish(ticket, event.error)
-                if event.error and session.ran_out_of_memory_on:
-                    self._doubt_memory_of(session.ran_out_of_memory_on)
+                if event.error and (replica := session.ran_out_of_memory_on):
+                    is_serving = self._router.states.get(replica.domain) is State.SERVING
+                    if wanted := self._canaries.record_out_of_memory(replica, is_serving=is_serving):
+                        self._probe(wanted)
             case StateLost():
                 self._retry(ticket, event.reason)
             case SnapshotKept():
                 if ticket.is_stored:
                     self.queue.reorder()
-                if not self._crashes.record_progress(ticket.job.fingerprint, event.progress):
+                if not self._crashes.record_progress(ticket.accepted.fingerprint, event.progress):
                     return
                 self._clear_suspect(session)
                 self._end_isolation(session)
         self._admit()
 
-    def _doubt_memory_of(self, replica: Replica) -> None:
-        """Running out of memory restarts nothing, unless even the canary does, as after a leak."""
-        self._out_of_memory[replica] += 1
-        domain = self._supervisor.supervisor_of(replica.ranks[0])
-        is_serving = self._router.states.get(replica.domain) is State.SERVING
-        if domain and is_serving and self._out_of_memory[replica] >= OUT_OF_MEMORY_TO_DOUBT:
-            del self._out_of_memory[replica]
-            self._probe(CanaryWanted(domain.domain, frozenset(replica.ranks)))
-
     def _end_isolation(self, session: MeshSession) -> None:
-        """It has got past its crash. The other suspects of its batch must not wait for it to finish."""
+        """Free the domain of a suspect that is past its crash, so that the other suspects need not wait."""
         ticket = session.ticket
-        waiting = (each.job.fingerprint for each in self.queue if each not in self._sessions)
+        waiting = (each.accepted.fingerprint for each in self.queue if each not in self._sessions)
         is_awaited = any(map(self._crashes.crashes_of, waiting))
         if session.route.isolated_on is not None and is_awaited and not ticket.has_unsaved_outputs:
             self._sessions.pop(ticket).close()
@@ -291,30 +287,33 @@ class Scheduler:
         ):
             self._crashes.record_broken_domain(domain)
         if before in (State.PROBING, State.SERVING):
-            for canary in [each for each, probe in self._probes.items() if probe.domain.index == domain]:
-                self._finish(canary, Unserved("its domain failed", 500, "interrupted", retry=True))
+            for canary in [
+                each for each, probe in self._canaries.under_way.items() if probe.domain.index == domain
+            ]:
+                self._finish(canary, Refused("its domain failed", status=500, code="interrupted", retry=True))
         self._admit()
         self._clock.notify()  # for the calls that wait for a replica
 
     def _probe(self, wanted: CanaryWanted) -> Ticket | None:
-        instances = (each for each in wanted.domain.instances if not wanted.ranks.isdisjoint(each.ranks))
-        if not (job := self._canaries.choose(node for each in instances for node in each.nodes)):
+        if not (accepted := self._canaries.choose_for(wanted)):
             self._supervisor.end_probe(wanted.domain)
             return None
         number, now = next(self._request_numbers), self._clock.now()
-        canary = Ticket(number, job, False, now, self._cancellations, position=-1, has_started=True)
-        self._probes[canary] = wanted
+        canary = Ticket(number, accepted, False, now, self._cancellations, position=-1, has_started=True)
+        self._canaries.under_way[canary] = wanted
         self._set_deadline(canary, self._cluster.config.startup_timeout_s, "startup_timeout_s")
         self._admit()
         return canary
 
     def _admit(self) -> None:
         if self._router.can_serve_on(self._router.domains_in(State.SERVING, State.PROBING)):
-            for canary, probe in self._probes.items():
+            for canary, probe in self._canaries.under_way.items():
                 if canary not in self._sessions:
                     self._start(canary, Route(probed_ranks=probe.ranks))
         running = {
-            ticket: each.route for ticket, each in self._sessions.items() if ticket not in self._probes
+            ticket: each.route
+            for ticket, each in self._sessions.items()
+            if ticket not in self._canaries.under_way
         }
         admission = admit(self.queue, running, self.queue.max_running, self._router, self._crashes)
         self._router.reserved = admission.reserved
@@ -337,8 +336,8 @@ class Scheduler:
             self._finish(ticket, error)
             return
         lost = ticket.restart()
-        if has_run and ticket not in self._probes:
-            ticket.trail.restarts += 1
+        if has_run and ticket not in self._canaries.under_way:
+            ticket.request_log.restarts += 1
             self._metrics.record_restart(lost)
 
     def _requeue_unstarted(self, tickets: list[Ticket]) -> None:
@@ -348,13 +347,15 @@ class Scheduler:
 
     def _refuse_quarantined(self) -> None:
         for ticket in self.queue:
-            if self._crashes.is_quarantined(ticket.job.fingerprint):
-                self._finish(ticket, self._crashes.quarantine_error(ticket.job.fingerprint, ticket.number))
+            if self._crashes.is_quarantined(ticket.accepted.fingerprint):
+                self._finish(
+                    ticket, self._crashes.quarantine_error(ticket.accepted.fingerprint, ticket.number)
+                )
 
     def _set_deadline(self, ticket: Ticket, seconds: float, setting: str) -> None:
         def expire() -> None:
             message = f"no answer within {seconds:g} s ({setting})"
-            self._finish(ticket, Unserved(message, 504, "timeout", retry=False))
+            self._finish(ticket, Refused(message, status=504, code="timeout", retry=False))
             self._admit()
 
         # From now, since a stored job is not to blame for its wait in the store.
@@ -368,7 +369,7 @@ class Scheduler:
 
     def _finish(self, ticket: Ticket, error: Refused | None) -> None:
         if ticket.is_cancelled:
-            error = Unserved("the request was cancelled", CLIENT_CLOSED, "cancelled", retry=False)
+            error = Refused("the request was cancelled", status=CLIENT_CLOSED, code="cancelled", retry=False)
         if session := self._sessions.pop(ticket, None):
             if not error:
                 self._record_success(session, self._clock.now() - ticket.accepted_at)
@@ -378,28 +379,17 @@ class Scheduler:
         ticket.finish(error and error.with_traceback(None))  # whose frames hold the flow's handles
         if ticket.is_cancelled:
             ticket.discard_outputs()
-        if probe := self._probes.pop(ticket, None):
-            self._end_probe(ticket, probe)
+        if ticket in self._canaries.under_way:
+            self._canaries.end(ticket)
             return
         self.queue.remove(ticket)
         self._metrics.record_end(ticket)
 
     def _record_success(self, session: MeshSession, seconds: float) -> None:
-        job, replicas = session.ticket.job, session.replicas_used
-        self._crashes.record_success(job.fingerprint)
-        for replica in replicas:
-            self._out_of_memory.pop(replica, None)
-        self._canaries.record_success(job, (each.node for each in replicas), seconds)
+        self._crashes.record_success(session.ticket.accepted.fingerprint)
+        self._canaries.record_success(session.ticket.accepted, session.replicas_used, seconds)
         self._clear_suspect(session)
 
     def _clear_suspect(self, session: MeshSession) -> None:
         ranks = {rank for each in session.replicas_used for rank in each.ranks}
         self._supervisor.record_success(session.ticket.number, ranks)
-
-    def _end_probe(self, canary: Ticket, probe: CanaryWanted) -> None:
-        canary.discard_outputs()
-        outcome = f"failed: {canary.error.message}" if canary.error else "succeeded"
-        log.info("the canary request on %s %s", name_ranks(probe.domain.ranks), outcome)
-        if canary.error and canary.error.status < 500 and not isinstance(canary.error, Unserved):
-            self._canaries.forget(canary.job)
-        self._supervisor.end_probe(probe.domain)

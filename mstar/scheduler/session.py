@@ -6,19 +6,18 @@ import itertools
 import logging
 import uuid
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from mstar.cluster.cluster import Cluster
-from mstar.models import Output, Refused, ResultFile
+from mstar.models import Output, ResultFile
 from mstar.protocol import values
 from mstar.protocol.ranks import OUT_OF_MEMORY, Refusal
 from mstar.protocol.values import Handle
-from mstar.refusal import status_of_failure
-from mstar.scheduler.dispatcher import Call, Stage
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused, status_of_failure
+from mstar.scheduler.bindings import Bindings
+from mstar.scheduler.dispatcher import PendingCall, Stage
 from mstar.scheduler.executor import Executor, ReplicaLost
 from mstar.scheduler.handles import Handles
 from mstar.scheduler.memory_ledger import MemoryLedger
@@ -84,7 +83,7 @@ class MeshSession:
         self._router = context.router
         self._memory = context.memory
         self.ran_out_of_memory_on: Replica | None = None
-        self._bindings: dict[str, Binding] = {}
+        self._bindings = Bindings(ticket, self._route, context.router, context.memory)
         self._call_numbers = itertools.count()
         self._fetches: Counter[int] = Counter()  # by domain
         self._flow: asyncio.Task[None] | None = None
@@ -98,12 +97,14 @@ class MeshSession:
 
     @property
     def replicas_used(self) -> list[Replica]:
-        """Those that have finished a step of it and have not failed since."""
-        return [each.replica for each in self._bindings.values() if each.has_run and not each.lost_to]
+        """The replicas that have finished a step of this session and have not failed since."""
+        return [each.replica for each in self._bindings.intact if each.has_run]
 
     def must_finish_on(self, domain: int) -> bool:
         """Whether ending that domain now would cost its client more than a pause."""
-        return bool(self._fetches[domain]) or (domain in self._tied_to() and not self._snapshots.can_resume)
+        return bool(self._fetches[domain]) or (
+            domain in self._bindings.domains_with_state() and not self._snapshots.can_resume
+        )
 
     def start(self) -> None:
         self._flow = asyncio.create_task(self._run_flow())
@@ -115,29 +116,29 @@ class MeshSession:
             self._flow.cancel()
         self._flow = None  # its traceback would keep the flow's handles alive
         self._snapshots.close()
-        for node in list(self._bindings):
+        for node in list(self._bindings.by_node):
             self._unbind(node)
         self._context.executor.end_session(self.number)
         self._stop_waiting_for_memory()
 
     def lose_domain(self, domain: int, reason: str) -> None:
-        if domain in self._tied_to() or self._fetches[domain]:
-            self.ticket.trail.add_fault(reason)
-        for binding in self._bindings.values():
-            if binding.replica.domain == domain and not binding.lost_to:
+        if domain in self._bindings.domains_with_state() or self._fetches[domain]:
+            self.ticket.request_log.add_fault(reason)
+        for binding in self._bindings.intact:
+            if binding.replica.domain == domain:
                 binding.lost_to = reason
-                self._router.unbind(binding)
-                self._memory.release(binding)
+                self._bindings.release(binding)
         if self._fetches[domain]:
             self._context.events.put_nowait(StateLost(self, reason))
 
     def replica(self, node: str) -> int:
         self._check_usable(node)
-        if node not in self._bindings:
-            nowhere = Binding(Replica(node, 0, (), -1), lost_to=f"no replica of {node} was serving")
-            self._bindings[node] = self._bind(replica) if (replica := self._choose(node)) else nowhere
-        self._bindings[node].is_pinned = True
-        return self._bindings[node].replica.index
+        if node not in self._bindings.by_node and (replica := self._bindings.choose(node)):
+            self._bindings.bind(replica)
+        nowhere = Binding(Replica(node, 0, (), -1), lost_to=f"no replica of {node} was serving")
+        binding = self._bindings.by_node.setdefault(node, nowhere)
+        binding.is_pinned = True
+        return binding.replica.index
 
     def pieces(self, node: str) -> int:
         return self._memory.pieces(self.ticket, node, self._router.replicas_of(node))
@@ -152,7 +153,7 @@ class MeshSession:
             binding = await self._binding_for(node)
             binding.calls_pending += 1
             try:
-                call = Call(
+                call = PendingCall(
                     self.ticket, self.number, stage, binding, method, packed, handles, self._is_canary
                 )
                 return await self._context.executor.run(call)
@@ -168,7 +169,7 @@ class MeshSession:
     async def fetch(self, file: ResultFile) -> Path:
         self._check_open()
         cluster = self._context.cluster
-        for binding in self._bindings.values():
+        for binding in self._bindings.by_node.values():
             if binding.lost_to and binding.holds_state and file.rank in binding.replica.ranks:
                 await self._start_over(binding.lost_to)
         self._context.executor.end_hold(self.number)
@@ -218,7 +219,7 @@ class MeshSession:
             await asyncio.wait([write], timeout=timeout_s)
         if not write.done():
             message = f"a tensor has not reached the object store after {timeout_s:g} s (step_timeout_s)"
-            raise Unserved(message, 500, "background_stalled", retry=True)
+            raise Refused(message, status=500, code="background_stalled", retry=True)
         match failure := write.result():
             case Refusal():
                 raise Refused(failure.message, status=failure.status, code=failure.code)
@@ -231,23 +232,23 @@ class MeshSession:
         error = None
         try:
             await self._reserve_memory()
-            await self.ticket.job.model.run(self, self.ticket.job.model_job)
+            await self.ticket.accepted.model.run(self, self.ticket.accepted.job)
         except Refused as refusal:
             error = refusal
         except (Exception, asyncio.CancelledError) as bug:  # the latter if it awaited a cancelled future
             if self._is_closed:
                 return
-            fields = {"request_id": self.ticket.trail.request_id}
+            fields = {"request_id": self.ticket.request_log.request_id}
             log.exception("the flow of request %d raised", self.ticket.number, extra={"fields": fields})
             message = f"the model's flow raised {type(bug).__name__}: {bug}"
-            error = Unserved(message, 500, "flow_failed", retry=False)
+            error = Refused(message, status=500, code="flow_failed", retry=False)
         self._context.events.put_nowait(FlowEnded(self, error))
 
     async def _binding_for(self, node: str) -> Binding:
         """Waits while no replica serves. The restart policy bounds that: a domain starts or is spent."""
         while True:
             self._check_usable(node)
-            if binding := self._bindings.get(node):
+            if binding := self._bindings.by_node.get(node):
                 if binding.lost_to and (binding.holds_state or binding.is_pinned):
                     await self._start_over(binding.lost_to)
                 if self._should_leave(binding):
@@ -258,19 +259,18 @@ class MeshSession:
                     must_stay or self._router.is_usable(binding.replica, self._route())
                 ):
                     return binding
-            if replica := self._choose(node):
+            if replica := self._bindings.choose(node):
                 if binding and binding.is_pinned:
                     await self._start_over(f"its replica of {node} is not serving")
                 self._unbind(node)
-                self._bindings[node] = self._bind(replica)
-            elif self._lacks_only_room(node):
+                self._bindings.bind(replica)
+            elif self._bindings.lacks_only_room(node):
                 await self._start_over(f"no replica of {node} has room for it beside the other requests")
-            elif error := self._too_large_for(node):
-                raise error
-            elif self._context.supervisor.has_given_up(node):
-                message = f"this request needs the node {node}, whose ranks have failed for now"
-                raise Unserved(message, 503, "not_ready", retry=True)
             else:
+                self._bindings.check_fits(node)
+                if self._context.supervisor.has_given_up(node):
+                    message = f"this request needs the node {node}, whose ranks have failed for now"
+                    raise Refused(message, status=503, code="not_ready", retry=True)
                 await self._context.cluster.clock.tick()
 
     async def _reserve_memory(self) -> None:
@@ -279,7 +279,7 @@ class MeshSession:
         The wait ends with the requests ahead of it, each of whose steps has a deadline.
         """
         nodes = () if self._is_canary else self._memory.nodes_of(self.ticket)
-        while nodes and not (self._memory.is_next(self.ticket) and self._bind_all(nodes)):
+        while nodes and not (self._memory.is_next(self.ticket) and self._bindings.bind_all(nodes)):
             self._memory.waiting.add(self.ticket)
             await self._context.cluster.clock.tick()
         self._stop_waiting_for_memory()
@@ -289,43 +289,6 @@ class MeshSession:
         if self._memory.waiting:
             self._context.cluster.clock.notify()
 
-    def _bind_all(self, nodes: Collection[str]) -> bool:
-        """A node that has no replica for it at all is left to its first call."""
-        if error := next(filter(None, map(self._too_large_for, nodes)), None):
-            raise error
-        if any(map(self._lacks_only_room, nodes)):
-            return False
-        for node in nodes:
-            if replica := self._choose(node):
-                self._bindings[node] = self._bind(replica)
-        return True
-
-    def _too_large_for(self, node: str) -> Unserved | None:
-        replicas = self._candidates(node)
-        fits = any(self._memory.fits_alone(self.ticket, each) for each in replicas)
-        if fits or not replicas or self._router.is_restarting(node):
-            return None
-        shortage = self._memory.describe_shortage(self.ticket, replicas[0])
-        message = f"the ranks that serve now cannot hold this request: {shortage}"
-        return Unserved(message, 503, "insufficient_memory", retry=True)
-
-    def _lacks_only_room(self, node: str) -> bool:
-        fits = any(self._memory.fits_alone(self.ticket, each) for each in self._candidates(node))
-        return fits and not self._choose(node)
-
-    def _choose(self, node: str) -> Replica | None:
-        candidates = self._candidates(node)
-        return next((r for r in candidates if self._is_canary or self._memory.has_room(self.ticket, r)), None)
-
-    def _candidates(self, node: str) -> list[Replica]:
-        others = [each.replica for each in self._bindings.values() if not each.lost_to]
-        return self._router.candidates(node, self._route(), others)
-
-    def _bind(self, replica: Replica) -> Binding:
-        binding = self._router.bind(replica)
-        self._memory.reserve(self.ticket, binding)
-        return binding
-
     @property
     def _is_canary(self) -> bool:
         return bool(self.route.probed_ranks)
@@ -334,21 +297,15 @@ class MeshSession:
         """A flow that saves no snapshot may finish on the retiring ranks that hold its state."""
         if self._snapshots.can_resume or not self._router.domains_in(State.RETIRING):
             return self.route
-        return dataclasses.replace(self.route, finishes_on=frozenset(self._tied_to()))
-
-    def _tied_to(self) -> set[int]:
-        """The domains that hold its state, or may once a step has finished."""
-        bindings = (each for each in self._bindings.values() if not each.lost_to)
-        return {each.replica.domain for each in bindings if each.holds_state or each.calls_pending}
+        return dataclasses.replace(self.route, finishes_on=frozenset(self._bindings.domains_with_state()))
 
     def _should_leave(self, binding: Binding) -> bool:
         is_retiring = not binding.lost_to and self._router.states[binding.replica.domain] is State.RETIRING
         return is_retiring and binding.holds_state and self._snapshots.can_resume
 
     def _unbind(self, node: str) -> None:
-        if (binding := self._bindings.pop(node, None)) and not binding.lost_to:
-            self._router.unbind(binding)
-            self._memory.release(binding)
+        if (binding := self._bindings.by_node.pop(node, None)) and not binding.lost_to:
+            self._bindings.release(binding)
             self._context.supervisor.release(binding.replica.ranks, self.number)
 
     async def _start_over(self, reason: str) -> NoReturn:
@@ -363,6 +320,6 @@ class MeshSession:
 
     def _check_usable(self, node: str) -> None:
         self._check_open()
-        if node not in self._bindings and node not in self._context.cluster.placement.layout.nodes:
+        if node not in self._bindings.by_node and node not in self._context.cluster.placement.layout.nodes:
             message = f"this request needs the node {node}, which the deployment places on no rank"
             raise Refused(message, code="node_not_placed")

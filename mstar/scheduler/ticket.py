@@ -9,16 +9,16 @@ from typing import Any
 from mstar.cluster.clock import wait_at_most
 from mstar.models import Model, Output, Refused, Request
 from mstar.protocol.values import Handle
-from mstar.scheduler.trail import Trail
+from mstar.scheduler.request_log import RequestLog
 
 
 @dataclass(frozen=True)
-class Job:
+class Accepted:
     """A request that the model has accepted."""
 
     model: Model[Any]  # an edit of the config makes a new one, for later requests
     request: Request  # with its seed
-    model_job: object  # what the model's `accept` made of it
+    job: object  # what the model's `accept` made of it
     cost: float
     fingerprint: str  # of its content, so that a copy is known
 
@@ -54,7 +54,7 @@ class Ticket:
     """Whoever holds it must `close` it: that cancels unfinished work and deletes its files."""
 
     number: int
-    job: Job
+    accepted: Accepted
     is_streamed: bool
     accepted_at: float
     cancellations: "asyncio.Queue[Ticket]"  # which the scheduler reads
@@ -68,7 +68,7 @@ class Ticket:
     progress: float = 0.0  # never falls
     progress_elsewhere: float = 0.0  # of a job that another server began
     work: Work = field(default_factory=Work)  # that no fault has undone
-    trail: Trail = field(default_factory=Trail)
+    request_log: RequestLog = field(default_factory=RequestLog)
     has_had_text: bool = False
     snapshot: Snapshot | None = None
     outputs: list[Output] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Ticket:
 
     @property
     def request(self) -> Request:
-        return self.job.request
+        return self.accepted.request
 
     @property
     def has_unsaved_outputs(self) -> bool:

@@ -12,17 +12,15 @@ from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import Conductor
 from mstar.config import Limits
 from mstar.jobs.service import JobService
-from mstar.scheduler.errors import Unserved
-from mstar.server import generate, health, jobs, media, status, text
+from mstar.refusal import Refused
+from mstar.server import docs, generate, health, jobs, media, status, text
 from mstar.server.budget import BodyBudget
-from mstar.server.docs import add_docs
 from mstar.server.errors import handle_errors
 from mstar.server.lanes import CHECKED_AT_ONCE, PARSED_AT_ONCE, Lanes
 from mstar.server.metrics import PresentState
 from mstar.server.middleware import RequestGuard
-from mstar.server.model_names import ModelNames
 from mstar.server.recorder import Recorder
-from mstar.server.settings import HttpSettings
+from mstar.server.settings import HttpSettings, ModelNames
 from mstar.tracing import Tracer
 
 EXPOSED_HEADERS = (
@@ -47,10 +45,9 @@ def leader_app(
     app.state.parsing, app.state.checking = Lanes("parsed", PARSED_AT_ONCE), Lanes("checked", CHECKED_AT_ONCE)
     app.state.model_names = ModelNames(conductor.config.model, settings.model_names)
     conductor.registry.register(PresentState(conductor))
-    routers = [each.router for each in (status, media, jobs, text, generate)]
+    routers = [each.router for each in (status, media, jobs, text, generate, docs)]
     for router in routers:
         app.include_router(router)
-    add_docs(app)
     return Recorder(app, [health.router, *routers], conductor.registry, conductor.tracer)
 
 
@@ -60,7 +57,7 @@ def follower_app(follower: Follower, settings: HttpSettings, is_crowded: Callabl
     @app.api_route("/{path:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
     async def elsewhere() -> None:
         message = f"this is a follower; the API is on host 0, the leader, at {follower.endpoint.leader}"
-        raise Unserved(message, 503, "not_the_leader", retry=False)
+        raise Refused(message, status=503, code="not_the_leader", retry=False)
 
     return Recorder(app, [health.router], CollectorRegistry(), Tracer())
 
@@ -72,8 +69,8 @@ def _app_with_probes(process: HostProcess, settings: HttpSettings, is_crowded: C
     app = FastAPI(
         title="mstar",
         version=__version__,
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,  # `docs.py` serves it
+        responses=docs.ERRORS,
         servers=[{"url": settings.root_path}] if settings.root_path else None,
     )
     app.state.process, app.state.budget = process, BodyBudget(limits)

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from mstar.config import Limits
-from mstar.models import Refused
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 
 SMALL_BYTES = 2**16  # a connection buffers this much in any case
 SMALL_SHARE = 8  # small bodies have a pool of their own, of this part of the budget
@@ -38,7 +37,7 @@ class BodyBudget:
         self._closed_with: Callable[[], Refused] | None = None
 
     def begin(self, reservation: Reservation, pace: Pace) -> None:
-        """Its body is about to be read. If it falls behind `pace`, others may take its room."""
+        """Note that a body is about to be read. If it falls behind `pace`, others may take its room."""
         if self._closed_with:
             raise self._closed_with()
         self._arriving[reservation] = pace
@@ -85,7 +84,7 @@ class BodyBudget:
         self._held[reservation.is_large] += size - reservation.size
         reservation.size = size
 
-    def _full_error(self, more: str = "") -> Unserved:
+    def _full_error(self, more: str = "") -> Refused:
         limit = self._limits().max_total_body_bytes
         message = f"other requests' bodies fill the {limit} bytes of limits.max_total_body_bytes{more}"
-        return Unserved(message, 429, "server_busy", retry=True)
+        return Refused(message, status=429, code="server_busy", retry=True)

@@ -10,8 +10,7 @@ from fastapi.responses import FileResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
-from mstar.models import Refused
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 
 log = logging.getLogger("mstar.jobs")
 
@@ -46,8 +45,8 @@ class Download(FileResponse):
                 raise
             if isinstance(error, OSError) and error.errno != errno.ESTALE:  # which is how NFS says "deleted"
                 log.error("results.folder failed: %s", error)
-                raise Unserved(
-                    "results.folder is away for now", 503, "store_unavailable", retry=True
+                raise Refused(
+                    "results.folder is away for now", status=503, code="store_unavailable", retry=True
                 ) from None
             raise Refused(
                 "the video has just been deleted", "video_id", status=404, code="video_not_found"

@@ -9,9 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from mstar.models import Refused
-from mstar.scheduler.errors import CLIENT_CLOSED, Unserved
-from mstar.scheduler.trail import Outcome
+from mstar.refusal import CLIENT_CLOSED, Refused
+from mstar.scheduler.request_log import Outcome
 
 RETRY_AFTER_S = 2
 MOST_MESSAGE_CHARS = 1500
@@ -29,14 +28,14 @@ def error_body(error: Refused) -> dict[str, Any]:
 
 
 def _shortened(text: str, most: int) -> str:
-    """It may quote a client, at any length and with half a surrogate pair. Both ends tell the most."""
+    """Keep both ends of a message, which may quote a client at length and with half a surrogate pair."""
     short = text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
     return short.encode(errors="replace").decode()
 
 
 def error_response(error: Refused) -> JSONResponse:
     headers = {}
-    if isinstance(error, Unserved):
+    if error.retry is not None:
         headers["x-should-retry"] = "true" if error.retry else "false"  # OpenAI's clients handle it
     if error.status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
@@ -46,8 +45,8 @@ def error_response(error: Refused) -> JSONResponse:
 
 
 def refusal_response(scope: Scope, error: Refused) -> JSONResponse:
-    """As `error_response`, and the request's trail notes its code."""
-    scope["trail"].outcome = Outcome(error.status, error.code)
+    """Answer with the error, and note its code in the request's log."""
+    scope["request_log"].outcome = Outcome(error.status, error.code)
     return error_response(error)
 
 

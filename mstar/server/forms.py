@@ -1,12 +1,12 @@
 """Forms, parsed in memory: the budget has room for them, and a temporary file would take a descriptor."""
 
 import io
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import parse_qsl
 
-from python_multipart import MultipartParser
+from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import parse_options_header
+from python_multipart.multipart import Field, File, parse_options_header
 
 from mstar.models import Refused
 
@@ -39,66 +39,40 @@ def parse_url_encoded(data: bytearray) -> list[Part]:
 
 
 def parse_multipart(data: bytearray, content_type: str) -> list[Part]:
-    collector = _Collector()
+    """Starlette's parser would fall back to Latin-1, and run on the event loop."""
+    parts: list[Part] = []
+    ends: list[None] = []
+
+    def add(part: Field | File) -> None:
+        if len(parts) == MOST_PARTS:
+            raise Refused(f"the form has more than {MOST_PARTS} fields")
+        parts.append(_read(part))
+
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    if not boundary:
+        raise Refused("the Content-Type of a multipart form must name its boundary")
     try:
-        if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
-            raise Refused("the Content-Type of a multipart form must name its boundary")
-        parser = collector.parser(boundary)
+        unlimited = dict.fromkeys(("MAX_MEMORY_FILE_SIZE", "MAX_FIELD_SIZE"), len(data))
+        parser = FormParser(
+            "multipart/form-data", add, add, lambda: ends.append(None), boundary, config=unlimited
+        )
         for start in range(0, len(data), PIECE_BYTES):
             parser.write(bytes(data[start : start + PIECE_BYTES]))
     except (FormParserError, UnicodeError) as error:
         raise Refused(f"the multipart form is malformed: {error}") from None
-    if not collector.has_ended:
+    if not ends:
         raise Refused("the multipart form is cut short: it has no closing boundary")
-    return collector.parts
+    return parts
 
 
-class _Collector:
-    def __init__(self) -> None:
-        self.parts: list[Part] = []
-        self.has_ended = False
-        self._header = self._disposition = b""
-        self._content = io.BytesIO()
-
-    def parser(self, boundary: bytes) -> MultipartParser:
-        return MultipartParser(
-            boundary,
-            {
-                "on_header_field": self._add_to_header,
-                "on_header_value": self._add_to_header,
-                "on_header_end": self._end_header,
-                "on_part_data": self._add_to_content,
-                "on_part_end": self._end_part,
-                "on_end": self._end,
-            },
-        )
-
-    def _add_to_header(self, data: bytes, start: int, end: int) -> None:
-        self._header += data[start:end]
-
-    def _end_header(self) -> None:
-        header, self._header = self._header, b""
-        if header.lower().startswith(b"content-disposition"):
-            self._disposition = header
-
-    def _add_to_content(self, data: bytes, start: int, end: int) -> None:
-        self._content.write(data[start:end])
-
-    def _end_part(self) -> None:
-        _, options = parse_options_header(self._disposition)
-        if b"name" not in options:
-            raise Refused("a part of the form has no name in its Content-Disposition")
-        if len(self.parts) == MOST_PARTS:
-            raise Refused(f"the form has more than {MOST_PARTS} fields")
-        content = self._content.getvalue()
+def _read(part: Field | File) -> Part:
+    name = (part.field_name or b"").decode(errors="replace")  # only an unknown field's is not ASCII
+    if isinstance(part, File):
         # A browser sends a file field that was left empty with an empty name.
-        is_file = b"filename" in options and bool(options[b"filename"] or content)
-        name = options[b"name"].decode(errors="replace")  # only an unknown field's is not ASCII
-        try:
-            self.parts.append(Part(name, content if is_file else content.decode()))
-        except UnicodeDecodeError:
-            raise _not_utf8(name, name) from None
-        self._disposition, self._content = b"", io.BytesIO()
-
-    def _end(self) -> None:
-        self.has_ended = True
+        return Part(
+            name, cast(io.BytesIO, part.file_object).getvalue() if part.file_name or part.size else ""
+        )
+    try:
+        return Part(name, (part.value or b"").decode())
+    except UnicodeDecodeError:
+        raise _not_utf8(name, name) from None

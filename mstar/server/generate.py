@@ -8,8 +8,8 @@ import fastapi
 
 from mstar.models import Output, Refused, Request
 from mstar.scheduler.ticket import Ticket
+from mstar.server.docs import documented_body
 from mstar.server.intake import TheIntake
-from mstar.server.parsing import documented_body
 from mstar.server.recorder import SAFE_ID
 from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
 
@@ -29,6 +29,7 @@ TRUTHS = {
     "off": False,
 }
 BODY = documented_body(
+    None,
     "multipart/form-data",
     text="a red fox",
     output_modalities="image",
@@ -48,7 +49,7 @@ async def generate(http: fastapi.Request, intake: TheIntake) -> fastapi.Response
     if not isinstance(request_id, str | int) or len(str(request_id)) > MOST_ID_CHARS:
         raise Refused(f"request_id must be a string of at most {MOST_ID_CHARS} characters", "request_id")
     if "x-request-id" not in http.headers and SAFE_ID.fullmatch(str(request_id)):
-        intake.trail.request_id = str(request_id)
+        intake.request_log.request_id = str(request_id)
     ticket = await intake.submit(
         _to_request(fields, files), stream=is_streamed, chosen_by="output_modalities"
     )
@@ -57,7 +58,7 @@ async def generate(http: fastapi.Request, intake: TheIntake) -> fastapi.Response
     outputs = defaultdict(list)
     for output in await wait_for_outputs(http, ticket):
         outputs[output.modality].append(_described(output, ticket))
-    body = {"request_id": request_id or intake.trail.request_id, "outputs": outputs}
+    body = {"request_id": request_id or intake.request_log.request_id, "outputs": outputs}
     return TicketResponse(ticket, json_pieces(body), "application/json")
 
 

@@ -29,5 +29,7 @@ PROBES: dict[str, tuple[str, Callable[[Health], bool]]] = {
     "/health/live": ("The server has not failed for good", lambda it: it.status != "failed"),
 }
 for path, (summary, passes) in PROBES.items():
-    router.get(path, summary=summary)(_probe(passes))
+    router.get(
+        path, summary=summary, responses={503: {"description": "It is not so. The body is the same."}}
+    )(_probe(passes))
     router.head(path, include_in_schema=False)(_probe(passes))

@@ -9,13 +9,13 @@ from msgspec import json
 
 from mstar.conductor.conductor import Conductor
 from mstar.models import Request
-from mstar.scheduler.ticket import Job, Ticket
-from mstar.scheduler.trail import Trail
+from mstar.scheduler.request_log import RequestLog
+from mstar.scheduler.ticket import Accepted, Ticket
 from mstar.server.body import Body
 from mstar.server.budget import SMALL_BYTES
 from mstar.server.lanes import Lanes
-from mstar.server.model_names import ModelNames
 from mstar.server.parsing import Parsed, parse_body
+from mstar.server.settings import ModelNames
 from mstar.server.standard_fields import check_text_fields
 
 
@@ -29,7 +29,7 @@ class Intake:
         self._checking: Lanes = http.app.state.checking
         self._has_upload = False
         self._model_names: ModelNames = http.app.state.model_names
-        self.trail: Trail = http.scope["trail"]
+        self.request_log: RequestLog = http.scope["request_log"]
 
     async def read_json(self) -> dict[str, Any]:
         return (await self._read("application/json", (), ())).fields
@@ -41,7 +41,7 @@ class Intake:
         parsed = await self._read(self._content_type, file_fields, nested)
         return parsed.fields, parsed.files
 
-    async def accept(self, request: Request, *, chosen_by: str = "model") -> Job:
+    async def accept(self, request: Request, *, chosen_by: str = "model") -> Accepted:
         # Even a small upload may be a vast picture.
         async with self._checking.turn(self._has_upload or self._body.is_large):
             if request.modality == "text" and "text" in self._conductor.model.modalities:
@@ -52,8 +52,8 @@ class Intake:
     async def submit(self, request: Request, *, stream: bool = False, chosen_by: str = "model") -> Ticket:
         return self.enqueue(await self.accept(request, chosen_by=chosen_by), stream=stream)
 
-    def enqueue(self, job: Job, *, stream: bool = False) -> Ticket:
-        return self._conductor.scheduler.add(job, stream=stream, trail=self.trail)
+    def enqueue(self, accepted: Accepted, *, stream: bool = False) -> Ticket:
+        return self._conductor.scheduler.add(accepted, stream=stream, request_log=self.request_log)
 
     async def _read(self, content_type: str, file_fields: tuple[str, ...], nested: tuple[str, ...]) -> Parsed:
         if self._body.declared > SMALL_BYTES:

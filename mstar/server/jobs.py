@@ -14,10 +14,11 @@ from mstar.jobs.records import JOB_ID, IdempotencyKey, JobRecord, JobStatus
 from mstar.jobs.service import JobService
 from mstar.models import Refused, Request
 from mstar.scheduler.intake import fingerprint_of
+from mstar.server.docs import documented_body
 from mstar.server.download import Download
 from mstar.server.intake import Intake, TheConductor
-from mstar.server.media import VIDEO_FIELDS, media_type_of, read_one_video
-from mstar.server.parsing import documented_body
+from mstar.server.media import A_FILE, VIDEO_FIELDS, media_type_of, read_one_video
+from mstar.server.replies import DeletedJob, VideoJob, VideoJobs
 
 router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
@@ -29,7 +30,7 @@ Metadata = Annotated[
 
 async def _jobs(http: fastapi.Request, conductor: TheConductor) -> JobService:
     if re.fullmatch(JOB_ID, job_id := http.path_params.get("video_id", "")):
-        http.scope["trail"].job_id = job_id
+        http.scope["request_log"].job_id = job_id
     jobs: JobService | None = http.app.state.jobs
     if not jobs:
         gives = " and ".join(sorted(conductor.model.modalities))
@@ -41,7 +42,7 @@ async def _jobs(http: fastapi.Request, conductor: TheConductor) -> JobService:
 TheJobs = Annotated[JobService, fastapi.Depends(_jobs)]
 
 
-@router.post("", openapi_extra=documented_body(**VIDEO_FIELDS))
+@router.post("", response_model=VideoJob, openapi_extra=documented_body("video", **VIDEO_FIELDS))
 async def create_video(
     http: fastapi.Request,
     jobs: TheJobs,
@@ -60,15 +61,15 @@ async def create_video(
         key = IdempotencyKey(key_digest, await asyncio.to_thread(fingerprint_of, request))
     if not job:
         request, metadata = _take_metadata(request)
-        job = await jobs.create(await intake.accept(request), intake.trail, metadata, key)
+        job = await jobs.create(await intake.accept(request), intake.request_log, metadata, key)
     if key and key.request_digest != job.request_digest:
         message = "this Idempotency-Key has been used for another request; send a new key with each new job"
         raise Refused(message, "Idempotency-Key", status=422, code="idempotency_key_reused")
-    intake.trail.job_id = job.id
+    intake.request_log.job_id = job.id
     return _describe(job, http)
 
 
-@router.get("")
+@router.get("", response_model=VideoJobs)
 async def list_videos(
     http: fastapi.Request,
     after: str | None = None,
@@ -88,13 +89,13 @@ async def list_videos(
     }
 
 
-@router.get("/{video_id}")
+@router.get("/{video_id}", response_model=VideoJob)
 async def get_video(video_id: str, http: fastapi.Request, jobs: TheJobs) -> dict[str, Any]:
     """200 for a failed job too: its `error` says why."""
     return _describe(await jobs.get(video_id), http)
 
 
-@router.get("/{video_id}/content")
+@router.get("/{video_id}/content", response_class=fastapi.Response, responses=A_FILE)
 async def get_video_content(video_id: str, jobs: TheJobs, variant: Literal["video"] = "video") -> Download:
     job = await jobs.get(video_id)
     if job.status != "completed":
@@ -112,7 +113,7 @@ async def get_video_content(video_id: str, jobs: TheJobs, variant: Literal["vide
     )
 
 
-@router.delete("/{video_id}")
+@router.delete("/{video_id}", response_model=DeletedJob)
 async def delete_video(video_id: str, jobs: TheJobs) -> dict[str, Any]:
     """Cancels the job if it has not finished."""
     await jobs.delete(video_id)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 
 PARSED_AT_ONCE = 1  # parsing holds the GIL, so more would only delay the event loop
 CHECKED_AT_ONCE = 4
@@ -27,7 +27,7 @@ class Lanes:
                 await self._lanes[is_heavy].acquire()
         except TimeoutError:
             message = f"the request has waited {PATIENCE_S:g} s for its turn to be {self._work}"
-            raise Unserved(message, 429, "server_busy", retry=True) from None
+            raise Refused(message, status=429, code="server_busy", retry=True) from None
         loop = asyncio.get_running_loop()
         began = loop.time()
         try:

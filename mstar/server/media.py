@@ -1,13 +1,16 @@
 """Images and videos that come back in the reply."""
 
 import time
+from typing import Any
 from urllib.parse import quote
 
 import fastapi
 
 from mstar.models import Refused, Request
+from mstar.server.docs import documented_body
 from mstar.server.intake import Intake, TheIntake
-from mstar.server.parsing import documented_body, to_request
+from mstar.server.parsing import to_request
+from mstar.server.replies import Pictures
 from mstar.server.responses import TicketResponse, json_pieces, read_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
@@ -15,31 +18,43 @@ router = fastapi.APIRouter(tags=["generation"])
 UPLOADS = ("input_reference", "image_reference", "video_reference", "image", "video")
 IMAGE_FIELDS = {"prompt": "a red fox in the snow", "size": "256x256", "n": 1, "seed": 0}
 VIDEO_FIELDS = IMAGE_FIELDS | {"num_frames": 25, "fps": 24.0, "output_format": "mp4"}
+A_FILE: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"video/mp4": {}, "application/octet-stream": {}}}
+}
 
 
-@router.post("/v1/images/generations", openapi_extra=documented_body(**IMAGE_FIELDS))
+@router.post(
+    "/v1/images/generations", response_model=Pictures, openapi_extra=documented_body("image", **IMAGE_FIELDS)
+)
 async def generate_images(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """PNG images in base64. Image i uses seed + i."""
     return await _generate("image", http, intake)
 
 
-@router.post("/v1/videos/generations", openapi_extra=documented_body(**VIDEO_FIELDS))
+@router.post(
+    "/v1/videos/generations", response_model=Pictures, openapi_extra=documented_body("video", **VIDEO_FIELDS)
+)
 async def generate_videos(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Videos in base64. `image` or `video`, a data URI, is what they start from."""
     return await _generate("video", http, intake)
 
 
-@router.post("/v1/videos/sync", openapi_extra=documented_body(**VIDEO_FIELDS))
+@router.post(
+    "/v1/videos/sync",
+    response_class=fastapi.Response,
+    responses=A_FILE,
+    openapi_extra=documented_body("video", **VIDEO_FIELDS),
+)
 async def generate_video_file(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Takes what `POST /v1/videos` does, and answers with the file itself."""
-    job = await intake.accept(await read_one_video(intake))
-    if dropped := job.model.results_beside_file(job.model_job):
+    accepted = await intake.accept(await read_one_video(intake))
+    if dropped := accepted.model.results_beside_file(accepted.job):
         raise Refused(
             f"this route gives only the file, so the {' and the '.join(dropped)} of this request would be "
             "lost; use POST /v1/videos/generations or POST /v1/videos",
             code="unsupported_parameter",
         )
-    ticket = intake.enqueue(job)
+    ticket = intake.enqueue(accepted)
     output, *_ = await wait_for_outputs(http, ticket)
     size = len(output.data) if isinstance(output.data, bytes) else output.data.stat().st_size
     reply = TicketResponse(

@@ -9,8 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mstar.config import Limits
-from mstar.models import Refused
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 from mstar.server.body import Body, too_large
 from mstar.server.browsers import embedding_headers, refuse_foreign
 from mstar.server.budget import BodyBudget
@@ -19,7 +18,7 @@ from mstar.server.health import PROBES
 from mstar.server.settings import HttpSettings
 
 MONITORED_ROUTES = frozenset({*PROBES, "/metrics"})
-OPEN_ROUTES = MONITORED_ROUTES | {"", "/", "/docs"}
+OPEN_ROUTES = MONITORED_ROUTES | {"", "/", "/docs", "/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css"}
 
 
 def path_within_root(path: str, root_path: str) -> str:
@@ -81,7 +80,7 @@ class RequestGuard:
             )
         if route not in MONITORED_ROUTES and self._is_crowded():
             message = "the server has as many requests under way as it has connections for"
-            return Unserved(message, 429, "server_busy", retry=True)
+            return Refused(message, status=429, code="server_busy", retry=True)
         return None
 
     def _is_allowed(self, authorization: str) -> bool:

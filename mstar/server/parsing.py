@@ -95,11 +95,3 @@ def to_request(
     if not isinstance(prompt, str):
         raise Refused("prompt is required" if prompt is None else "prompt must be a string", "prompt")
     return Request(modality, prompt, params, files)
-
-
-def documented_body(media_type: str = "application/json", /, **examples: object) -> dict[str, Any]:
-    """OpenAPI for a body that the model, not the route, validates. The first field is required."""
-    kinds = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
-    properties = {name: {"type": kinds[type(value)], "examples": [value]} for name, value in examples.items()}
-    schema = {"type": "object", "properties": properties, "required": list(examples)[:1]}
-    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}

@@ -1,4 +1,4 @@
-"""The server's outermost layer: every request gets an id and a trail, and every reply is counted."""
+"""The server's outermost layer: every request gets an id and a request log, and every reply is counted."""
 
 import logging
 import re
@@ -10,9 +10,9 @@ from starlette.datastructures import Headers
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from mstar.scheduler.errors import CLIENT_CLOSED
+from mstar.refusal import CLIENT_CLOSED
 from mstar.scheduler.metrics import WATCHED_STATUSES
-from mstar.scheduler.trail import Outcome, Trail
+from mstar.scheduler.request_log import Outcome, RequestLog
 from mstar.server.middleware import MONITORED_ROUTES, path_within_root
 from mstar.tracing import CONTEXT_HEADERS, Tracer
 
@@ -26,7 +26,7 @@ WATCHED_REPLIES = (*WATCHED_STATUSES, 429)  # accepted work never ends with a 42
 
 
 class Recorder:
-    """Gives each request its `Trail`, as `scope["trail"]`."""
+    """Gives each request its `RequestLog`, as `scope["request_log"]`."""
 
     def __init__(
         self,
@@ -47,50 +47,50 @@ class Recorder:
                 self._replies.labels(route.path_format, status)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        trail = self._trail_of(scope)
+        request_log = self._request_log_of(scope)
         status: int | None = None
 
         async def send_recorded(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                headers = [*message.get("headers", ()), (b"x-request-id", trail.request_id.encode())]
+                headers = [*message.get("headers", ()), (b"x-request-id", request_log.request_id.encode())]
                 message = {**message, "headers": headers}
             elif not message.get("more_body"):  # before the client has it, and looks for it in the metrics
-                self._end(trail, status)
+                self._end(request_log, status)
             await send(message)
 
         try:
             await self.app(scope, receive, send_recorded)
         except Exception:
-            trail.outcome = Outcome(500)
+            request_log.outcome = Outcome(500)
             raise
         finally:
-            self._end(trail, status)
+            self._end(request_log, status)
 
     def record_malformed(self, scope: Scope | None) -> str:
         """For bytes that are not HTTP, in the body of `scope`'s request if any. Returns the reply's id."""
-        trail = self._trail_of(scope) if scope else Trail(route=OTHER_ROUTE, method="OTHER")
-        self._end(trail, 400)
-        return trail.request_id
+        request_log = self._request_log_of(scope) if scope else RequestLog(route=OTHER_ROUTE, method="OTHER")
+        self._end(request_log, 400)
+        return request_log.request_id
 
-    def _trail_of(self, scope: Scope) -> Trail:
-        trail: Trail = scope.get("trail") or self._begin(scope)
-        scope["trail"] = trail
-        return trail
+    def _request_log_of(self, scope: Scope) -> RequestLog:
+        request_log: RequestLog = scope.get("request_log") or self._begin(scope)
+        scope["request_log"] = request_log
+        return request_log
 
-    def _begin(self, scope: Scope) -> Trail:
+    def _begin(self, scope: Scope) -> RequestLog:
         headers, method = Headers(scope=scope), scope["method"] if scope["method"] in METHODS else "OTHER"
-        trail = Trail(
+        request_log = RequestLog(
             route=self._route_of(path_within_root(scope["path"], self.app.state.root_path), method),
             method=method,
         )
         if SAFE_ID.fullmatch(given := headers.get("x-request-id", "")):
-            trail.request_id = given
-        if not _is_poll(trail):
+            request_log.request_id = given
+        if not _is_poll(request_log):
             parent = {name: headers[name] for name in CONTEXT_HEADERS if name in headers}
-            trail.span = self._tracer.start(f"{method} {trail.route}", parent, is_http=True)
-        return trail
+            request_log.span = self._tracer.start(f"{method} {request_log.route}", parent, is_http=True)
+        return request_log
 
     def _route_of(self, path: str, method: str) -> str:
         """The router cannot tell, since the guard refuses requests before they get there."""
@@ -99,22 +99,22 @@ class Recorder:
         template = best[0].path_format if best else OTHER_ROUTE
         return LISTING_ROUTE if template == JOBS_ROUTE and method in ("GET", "HEAD") else template
 
-    def _end(self, trail: Trail, sent_status: int | None) -> None:
+    def _end(self, request_log: RequestLog, sent_status: int | None) -> None:
         """A stream that fails or is left after its 200 counts as what it came to."""
-        if trail.has_ended:
+        if request_log.has_ended:
             return
-        outcome = trail.outcome or Outcome(CLIENT_CLOSED, "cancelled")
-        if sent_status and (sent_status >= 400 or not (trail.outcome or trail.number)):
+        outcome = request_log.outcome or Outcome(CLIENT_CLOSED, "cancelled")
+        if sent_status and (sent_status >= 400 or not (request_log.outcome or request_log.number)):
             outcome = outcome if outcome.status == sent_status else Outcome(sent_status)
-        self._replies.labels(trail.route, outcome.status).inc()
-        is_routine = _is_poll(trail) and (outcome.status < 400 or trail.route in MONITORED_ROUTES)
-        is_routine |= trail.method == "OTHER"  # as from a port scanner
-        trail.end(outcome, logging.DEBUG if is_routine else logging.INFO)
+        self._replies.labels(request_log.route, outcome.status).inc()
+        is_routine = _is_poll(request_log) and (outcome.status < 400 or request_log.route in MONITORED_ROUTES)
+        is_routine |= request_log.method == "OTHER"  # as from a port scanner
+        request_log.end(outcome, logging.DEBUG if is_routine else logging.INFO)
 
 
 def _takes(route: Route, method: str) -> bool:
     return method in (route.methods or ())
 
 
-def _is_poll(trail: Trail) -> bool:
-    return trail.method in ("GET", "HEAD") and trail.route in POLLED_ROUTES
+def _is_poll(request_log: RequestLog) -> bool:
+    return request_log.method in ("GET", "HEAD") and request_log.route in POLLED_ROUTES

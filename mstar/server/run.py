@@ -17,7 +17,7 @@ from mstar.cluster.follower import Follower
 from mstar.cluster.host_process import HostProcess
 from mstar.conductor.conductor import NOT_BEGUN, Conductor
 from mstar.jobs.service import JobService
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 from mstar.server import lanes
 from mstar.server.app import follower_app, leader_app
 from mstar.server.budget import BodyBudget
@@ -91,7 +91,7 @@ class _Server(uvicorn.Server):
         while True:
             await asyncio.sleep(TICK_S)
             if process.draining:
-                self._budget.close(lambda: Unserved(NOT_BEGUN, 503, "draining", retry=True))
+                self._budget.close(lambda: Refused(NOT_BEGUN, status=503, code="draining", retry=True))
             for connection in self._table.overdue(now := time.monotonic(), is_draining=process.draining):
                 if self._table.phase_of(connection) is Phase.UNREAD and now - warned_at > REMINDER_S:
                     warned_at = now

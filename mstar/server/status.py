@@ -9,12 +9,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mstar.conductor.status import status
 from mstar.server.intake import TheConductor
-from mstar.server.pages import Page
+from mstar.server.page import render_page
+from mstar.server.replies import Listing, ServedModel
 
 router = fastapi.APIRouter(tags=["status"])
 
 STARTED_AT = int(time.time())
-PAGE = Page("page", "mesh.js", "outputs.js", "jobs.js", "prompt.js", "page.js")
 
 
 @router.get("/status")
@@ -28,12 +28,12 @@ async def get_status(http: fastapi.Request, conductor: TheConductor) -> fastapi.
     return fastapi.Response(json.encode(status(conductor) | ours), media_type="application/json")
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=fastapi.responses.PlainTextResponse)
 async def get_metrics(conductor: TheConductor) -> fastapi.Response:
     return fastapi.Response(generate_latest(conductor.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.get("/v1/models")
+@router.get("/v1/models", response_model=Listing[ServedModel])
 @router.get("/v1/models/", include_in_schema=False)
 async def list_models(http: fastapi.Request) -> dict[str, object]:
     return {
@@ -42,7 +42,7 @@ async def list_models(http: fastapi.Request) -> dict[str, object]:
     }
 
 
-@router.get("/v1/models/{name:path}")
+@router.get("/v1/models/{name:path}", response_model=ServedModel)
 async def get_model(name: str, http: fastapi.Request) -> dict[str, object]:
     http.app.state.model_names.check_listed(name)
     return {"id": name, "object": "model", "created": STARTED_AT, "owned_by": "mstar"}
@@ -50,4 +50,4 @@ async def get_model(name: str, http: fastapi.Request) -> dict[str, object]:
 
 @router.get("/", include_in_schema=False)
 async def get_page() -> HTMLResponse:
-    return PAGE.response()
+    return render_page()

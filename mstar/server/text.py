@@ -9,9 +9,10 @@ import fastapi
 from msgspec import json
 
 from mstar.models import Output, Refused
+from mstar.server.docs import documented_body
 from mstar.server.errors import error_body
 from mstar.server.intake import Intake, TheIntake
-from mstar.server.parsing import documented_body, to_request
+from mstar.server.parsing import to_request
 from mstar.server.responses import TicketResponse, closing_on_hang_up, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
@@ -19,7 +20,7 @@ router = fastapi.APIRouter(tags=["generation"])
 FIELDS = {"max_tokens": 64, "temperature": 1.0, "top_p": 1.0, "seed": 0, "stop": ["\n\n"], "stream": False}
 STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
 CHAT_BODY = documented_body(
-    messages=[{"role": "user", "content": "What is the capital of France?"}], **FIELDS
+    "text", messages=[{"role": "user", "content": "What is the capital of France?"}], **FIELDS
 )
 
 
@@ -32,7 +33,9 @@ async def complete_chat(http: fastapi.Request, intake: TheIntake) -> fastapi.Res
     return await _complete(http, intake, fields, is_chat=True)
 
 
-@router.post("/v1/completions", openapi_extra=documented_body(prompt="The capital of France is", **FIELDS))
+@router.post(
+    "/v1/completions", openapi_extra=documented_body("text", prompt="The capital of France is", **FIELDS)
+)
 async def complete_text(http: fastapi.Request, intake: TheIntake) -> fastapi.Response:
     """Continues one prompt, given as text or as token ids."""
     fields = await intake.read_json()

@@ -27,7 +27,7 @@ class Turnstile:
             self._lines.setdefault(line, OrderedDict())[work] = None
 
     def leave(self, work: Callable[[], None]) -> None:
-        """Or a line would grow without end while connections come and go faster than it moves."""
+        """Leave the lines, or connections that come and go quickly would make them grow without end."""
         for line, waiting in list(self._lines.items()):
             waiting.pop(work, None)
             if not waiting:

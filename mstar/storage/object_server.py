@@ -27,7 +27,7 @@ class Piece(Struct):
 
 
 class ObjectServer:
-    """As on the control channel, only a client that has been told its public key can connect."""
+    """Serves objects to other hosts. Only a client that has been told its public key can connect."""
 
     def __init__(self, folder: ObjectFolder) -> None:
         self._folder = folder

@@ -80,7 +80,7 @@ class RankSnapshot:
         return Fault(FaultKind.KILLED, reason, ranks, self._steps_on(ranks))
 
     def pause(self) -> Fault | None:
-        """Of the ranks that are stopped by a signal, if any is."""
+        """Return a fault for the ranks that a signal has stopped, if there are any."""
         paused = {rank: state.paused_at for rank, state in self.ranks.items() if state.paused_at is not None}
         if not paused:
             return None
@@ -97,7 +97,7 @@ class RankSnapshot:
         return Fault(FaultKind.STALLED, reason, silent)
 
     def hung_devices(self, late: Iterable[int]) -> Fault | None:
-        """Of those of `late` that are still trying their device. A step that waits for them is blameless."""
+        """Blame the `late` ranks that are still trying their device, and not a step that waits for them."""
         if not (hung := sorted({rank for rank in late if self.ranks[rank].is_trying_device})):
             return None
         seconds = self.now - min(self.ranks[rank].responsive_at for rank in hung)

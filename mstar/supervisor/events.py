@@ -16,7 +16,7 @@ class StateChanged:
 
 @dataclass(frozen=True)
 class DomainFailed:
-    """Its steps will get no result. It waits until `Supervisor.recover` is called."""
+    """A domain's steps will get no result. The domain waits until `Supervisor.recover` is called."""
 
     domain: Domain
     fault: Fault

@@ -69,12 +69,12 @@ class RestartPolicy:
 
     @property
     def is_spent(self) -> bool:
-        """It stays so during a slow retry, until the domain serves again."""
+        """Whether the restarts are used up. That holds during a slow retry, until the domain serves again."""
         return self._slow_retries > 0
 
     @property
     def ranks_to_probe(self) -> frozenset[int]:
-        """Those that a canary must run on before the domain serves. Mostly none."""
+        """The ranks that a canary must run on before the domain serves. Mostly there are none."""
         return self._doubted if self._has_canary else frozenset()
 
     def charged(self, now: float) -> int:

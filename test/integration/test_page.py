@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 
+import jsonschema
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -251,39 +252,33 @@ def test_another_site_can_neither_submit_nor_embed_and_the_page_works_behind_ngi
     assert (sent.value.status, jobs()) == (403, before)
 
 
-def test_docs_load_nothing_and_send_an_example(page, cosmos):
+def test_docs_load_nothing_from_elsewhere_and_send_an_example(page, cosmos):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(f"{cosmos.url}/docs")
-    route = page.locator(".route", has_text="/v1/images/generations")
-    route.locator("summary").click()
-    route.locator("textarea").fill('{"size": "32x32"}')
-    route.get_by_text("Send").click()
-    shape = page.locator("main > section:first-child pre").text_content()
-    expect(route.locator(".reply pre")).to_have_text(shape)
-    assert fetched == [f"{cosmos.url}/docs", f"{cosmos.url}/v1/images/generations"]
+    route = page.locator(".opblock", has_text="Generate Images")
+    route.locator(".opblock-summary-control").click()
+    with page.expect_response("**/v1/images/generations") as sent:
+        route.get_by_role("button", name="Execute").click()
+    assert sent.value.json()["data"][0]["size"] == "256x256"
+    assert all(url.startswith(cosmos.url) for url in fetched)
 
 
-def test_the_documented_replies_have_the_fields_of_the_real_ones(cosmos):
-    def fields_of(value):
-        if isinstance(value, list):
-            return fields_of(value[0])
-        return {name: fields_of(each) for name, each in value.items()} if isinstance(value, dict) else None
-
-    schema = cosmos.http.get("/openapi.json")
-    assert "422" not in schema.text
+def test_the_schema_has_the_models_own_fields_and_fits_the_real_replies(cosmos):
+    schema = cosmos.http.get("/openapi.json").json()
     small = {"size": "32x32", "num_inference_steps": 1}
     job = cosmos.http.post("/v1/videos", json={"prompt": "a fox", **small}).json()["id"]
     compared = 0
-    for path, operations in schema.json()["paths"].items():
+    for path, operations in schema["paths"].items():
         for method, operation in operations.items():
-            example = operation["responses"]["200"]["content"].get("application/json", {}).get("example")
-            if example and method != "delete" and not path.endswith(("completions", "/generate")):
+            assert "422" not in operation["responses"]
+            if reply := operation["responses"]["200"]["content"].get("application/json", {}).get("schema"):
                 body = None
                 if method == "post":
-                    fields = operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
-                    body = {name: each["examples"][0] for name, each in fields.items()} | small
-                reply = cosmos.http.request(method, path.format(name="cosmos3_tiny", video_id=job), json=body)
-                assert fields_of(reply.json()) == fields_of(example), path
+                    content = operation["requestBody"]["content"]["application/json"]
+                    assert {"recipe", "guidance_scale"} <= content["schema"]["properties"].keys()
+                    jsonschema.validate(body := content["example"] | small, content["schema"])
+                real = cosmos.http.request(method, path.format(name="cosmos3_tiny", video_id=job), json=body)
+                jsonschema.validate(real.json(), reply | {"components": schema["components"]})
                 compared += 1
-    assert compared >= 10
+    assert compared == 8

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from mstar.cluster.launcher import malloc_settings
 from mstar.cluster.machine import address_towards, interface_of, usable_cores
-from mstar.cluster.malloc import malloc_settings
 from mstar.cluster.private_folder import PrivateFolder
 from mstar.config import ConfigError
 from mstar.worker.prepare import check_shared_memory

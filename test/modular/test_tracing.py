@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mstar import tracing
-from mstar.scheduler.trail import Outcome, StepPlace, Trail
+from mstar.scheduler.request_log import Outcome, RequestLog, StepPlace
 from test.support.collector import Collector
 from test.support.server import environment
 
@@ -63,12 +63,14 @@ def test_a_collector_that_never_answers_does_not_hold_up_the_exit(monkeypatch, c
 
 
 def test_the_line_of_text(caplog):
-    trail = Trail("abc", "/generate", "POST", number=7, modality="video", began=time.monotonic() - 60)
-    trail.leave_queue(2.0)
-    trail.add_step(StepPlace("dit", "denoise", 1, (2, 3)), 50.0)
-    trail.add_step(StepPlace("vae_decoder", "decode", 0, (0,)), 8.0)
+    request_log = RequestLog(
+        "abc", "/generate", "POST", number=7, modality="video", began=time.monotonic() - 60
+    )
+    request_log.leave_queue(2.0)
+    request_log.add_step(StepPlace("dit", "denoise", 1, (2, 3)), 50.0)
+    request_log.add_step(StepPlace("vae_decoder", "decode", 0, (0,)), 8.0)
     with caplog.at_level(logging.INFO, "mstar.requests"):
-        trail.end(Outcome(200))
+        request_log.end(Outcome(200))
     assert caplog.messages[0].startswith("request 7 (video): 200 after 6")
     assert caplog.messages[0].endswith(
         "request_id=abc route=/generate replica=1 restarts=0 queue_seconds=2.0 "

@@ -429,7 +429,7 @@ class Simulation(contextlib.AbstractContextManager):
         self.wait_until(lambda: ticket.is_finished)
         if ticket.error:
             return ticket.error.status
-        assert [int(each.data) for each in ticket.outputs] == [*range(1, ticket.job.cost + 1)]
+        assert [int(each.data) for each in ticket.outputs] == [*range(1, ticket.accepted.cost + 1)]
         return 200
 
     def call(self, function, *args):

@@ -3,9 +3,9 @@
 import asyncio
 
 from mstar.models import Request
-from mstar.scheduler.ticket import Job, Ticket
+from mstar.scheduler.ticket import Accepted, Ticket
 
 
 def ticket_of(number, cost=1):
-    job = Job(None, Request("text", str(number)), None, cost, str(number))
+    job = Accepted(None, Request("text", str(number)), None, cost, str(number))
     return Ticket(number, job, False, 0.0, asyncio.Queue(), position=number)

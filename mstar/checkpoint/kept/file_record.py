@@ -12,7 +12,7 @@ class FileRecord:
     """A line of JSON for each. Ranks only append, so they need no lock, and a name's first line counts."""
 
     def __init__(self, descriptor: int) -> None:
-        """Of a file that is open for appending. It needs no name, so no cleaner can take it."""
+        """Take a file that is open for appending. It needs no name, so no cleaner can take it."""
         self._descriptor = descriptor
 
     def read(self) -> dict[str, Signature | None]:

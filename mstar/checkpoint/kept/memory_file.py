@@ -34,7 +34,7 @@ def _last_error() -> OSError:
 
 
 class MemoryFile:
-    """Its locks are POSIX record locks: they belong to a process, and are freed when it dies."""
+    """A file in memory, with POSIX record locks: they belong to a process, and end with it."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor

@@ -1,4 +1,7 @@
-"""inotify: which of some files get opened, whether by Python or by a native library."""
+"""inotify: which of some files get opened, whether by Python or by a native library.
+
+Counting every changed file as read is simpler, but would deny a recovery to nodes whose weights are kept.
+"""
 
 import contextlib
 import ctypes

@@ -97,7 +97,7 @@ class WeightSource:
         return content
 
     def keep(self, key: str, size: int, produce: Producer, *, is_copied: bool) -> memoryview | None:
-        """As `WeightStore.get`. Where that fails, the rank can still serve from the files.
+        """Keep a tensor in the store. Where that fails, the rank can still serve from the files.
 
         An entry that a rank uses in place takes the place of its own copy, so there is always room for it.
         """

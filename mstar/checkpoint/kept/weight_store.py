@@ -106,7 +106,7 @@ class WeightStore:
             return self._map(entry) if entry and self._is_ready(entry) else None
 
     def get(self, key: str, size: int, produce: Producer, capacity: int = UNLIMITED) -> memoryview | None:
-        """As `find`, but if it is not kept, one process of all that ask writes what `produce` gives.
+        """Find an entry. If it is not kept, one process of all that ask writes what `produce` gives.
 
         None if the store would then hold more than `capacity` bytes.
         """

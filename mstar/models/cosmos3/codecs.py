@@ -49,7 +49,7 @@ def fit_for_droid(image: Image.Image, width: int, height: int) -> Tensor:
 
 
 class AudioDecoder(DiffusionNode):
-    """Its first rank runs diffusers' sound tokenizer. It loads nothing where there is to be no sound."""
+    """Runs diffusers' sound tokenizer on its first rank. Without sound it loads nothing."""
 
     reads_only_through_mstar = True
     model: Cosmos3
@@ -91,7 +91,7 @@ class AudioDecoder(DiffusionNode):
 
 
 class Decoder(VaeDecoder):
-    """It also decodes sound, where the deployment does not place `audio_decoder`."""
+    """The VAE's decoder, which also decodes sound where `audio_decoder` is not placed."""
 
     reads_only_through_mstar = True
     guardrail_type = NvidiaGuardrail

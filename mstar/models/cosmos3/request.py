@@ -33,7 +33,7 @@ GRIPPER_SLACK = 0.1  # by which a sensor may read outside 0 to 1
 
 
 class Cosmos3Request(DiffusionRequest):
-    """Its defaults are those of diffusers' pipeline, which is what a stored job of format 1 means."""
+    """The defaults here are diffusers' pipeline's, which is what a stored job of format 1 means."""
 
     server_fields: ClassVar = {*DiffusionRequest.server_fields, "plays_clip", "canvas"}
     kinds: ClassVar = {

@@ -3,12 +3,11 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, NamedTuple
 
 from mstar.models.budget import Budget
 from mstar.models.diffusion.defaults import R
 from mstar.models.diffusion.request import LEAST_SIZE_MULTIPLE, DiffusionRequest
-from mstar.models.diffusion.step_gate import StepGate
 from mstar.models.diffusion.vae.strips import MOST_STRIPS
 from mstar.models.model import Output, Session
 from mstar.protocol.ranks import OUT_OF_MEMORY
@@ -30,7 +29,7 @@ class DiffusionJob(Generic[R]):
 
 @dataclass
 class Snapshot:
-    """Its tensors are whole, so it resumes on any mesh."""
+    """How far a request has got. The tensors are whole, so it resumes on any mesh."""
 
     given: object = None  # the latents of the picture or the clip
     output: int = 0  # the index of the one under way. Those before it have been emitted
@@ -178,3 +177,20 @@ def _refuse_unless_allowed(verdict: Verdict, what: str, param: str | None = None
     if verdict != "allowed":
         message = f"{field}the guardrail failed to check {what}; the server's log says why"
         raise Refused(message, param, status=500, code="guardrail_error")
+
+
+THRESHOLD = 0.25
+MOST_IN_A_ROW = 2
+
+
+class StepGate(NamedTuple):
+    """The state of the step cache before a step."""
+
+    age: int = 0  # how many steps ago the last full one began. 0 before the first
+    drift: float = 0.0  # the relative changes of the latents since then, added up
+
+    def reuses(self, is_last: bool) -> bool:
+        return 0 < self.age <= MOST_IN_A_ROW and self.drift < THRESHOLD and not is_last
+
+    def after(self, has_reused: bool, change: float) -> "StepGate":
+        return StepGate(self.age + 1, self.drift + change) if has_reused else StepGate(1, change)

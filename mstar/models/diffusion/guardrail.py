@@ -71,7 +71,7 @@ class Guardrail:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Its weights are offloaded to the CPU between checks, to leave device memory to the transformer."""
+        """Lend the checker the device. Between checks its weights leave that memory to the transformer."""
         move = getattr(self._checker, "to", lambda device: None)
         try:
             move(self._device)  # which may run out of memory halfway

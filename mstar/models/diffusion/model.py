@@ -205,6 +205,18 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         settled = self.request_type.model_validate(whole.model_dump())  # as the store and the ranks get it
         return DiffusionJob(settled, prompts[: 1 + whole.is_guided], upload.data if upload else None)
 
+    def request_fields(self, modality: str) -> Mapping[str, Any]:
+        """The class's defaults are left out, since a request gets the recipe's and the operator's."""
+        schemas = self.request_type.model_json_schema()["properties"] | {"size": {"type": "string"}}
+        names = [
+            name
+            for name in self.request_type.client_fields()
+            if name not in self.request_type.kinds[modality]
+        ]
+        return {
+            name: {key: value for key, value in schemas[name].items() if key != "default"} for name in names
+        }
+
     def settings_of(self, job: DiffusionJob[R]) -> Mapping[str, Any]:
         return job.request.model_dump(exclude=ENVELOPE)
 

@@ -1,4 +1,7 @@
-"""Incremental detokenization, with stop strings."""
+"""Incremental detokenization, with stop strings.
+
+tokenizers' `DecodeStream` raises where a model samples a stray byte after a newline, and cannot flush.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 

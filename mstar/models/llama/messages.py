@@ -81,7 +81,7 @@ def check_field_count(messages: list[Any]) -> None:
 
 
 def _spoken_parts(parts: list[Any]) -> Iterator[Any]:
-    """Of an answer. Its thoughts are no part of what it said, and a refusal is."""
+    """Yield what an answer said, which includes a refusal and leaves out its thoughts."""
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in THOUGHT_PARTS:

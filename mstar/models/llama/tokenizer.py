@@ -115,7 +115,7 @@ class Tokenizer:
             log.warning("the chat template fails on a plain question, so chats may be refused: %s", error)
 
     def _between_turns(self, names: list[str]) -> list[str]:
-        """Those of `names` that the template writes in a plain chat. Not all turn marks are special."""
+        """Return the `names` that the template writes in a plain chat. Not all turn marks are special."""
         for opening in ([{"role": "system", "content": "A rule."}], []):
             with contextlib.suppress(Exception):  # a template may raise anything
                 chat = self._render([*opening, *EXCHANGE, QUESTION])

@@ -61,7 +61,7 @@ class Reading(NamedTuple):
 
 
 class MetaRank:
-    """It needs only the checkpoint's JSON files. A node is built when it is first asked for."""
+    """A rank on the meta device. It needs only JSON files, and builds a node when first asked for it."""
 
     meter_type, backend_type = Meter, MetaBackend
 

@@ -161,7 +161,9 @@ class SoundDevices(Clients):
         assert not self.server.conductor.failure
         assert not any(each.policy.charged(self.server.loop.now) for each in self.domains)
         bad = {
-            t.job.fingerprint for t in self.tickets if t.request.params.get("deed") not in (None, "refuse")
+            t.accepted.fingerprint
+            for t in self.tickets
+            if t.request.params.get("deed") not in (None, "refuse")
         }
         # Copies that were sent to several domains at once crash them all.
         most = len(bad) * (CRASHES_PER_BAD_REQUEST + MOST_DOMAINS - 1) + self.edits * MOST_DOMAINS

@@ -19,7 +19,9 @@ def running_together(server, *tickets):
     seen = []
 
     def have_ended():
-        now = {at for at, each in enumerate(tickets) if each.outputs and len(each.outputs) < each.job.cost}
+        now = {
+            at for at, each in enumerate(tickets) if each.outputs and len(each.outputs) < each.accepted.cost
+        }
         seen.extend([now] * bool(now and now not in seen))
         return all(each.is_finished for each in tickets)
 
@@ -135,7 +137,7 @@ def test_a_request_too_large_for_its_last_node_runs_no_step_of_its_first(monkeyp
         usage = SizedMemory.usage
         huge = Usage({"kv": 99 * GB})
         monkeypatch.setattr(SizedMemory, "usage", lambda *args: huge if "tail" in args[2] else usage(*args))
-        stored = dataclasses.replace(job, model_job=Request("text", "", {"peaks": 2}))
+        stored = dataclasses.replace(job, job=Request("text", "", {"peaks": 2}))
         before, tickets = server.host.steps_run.total(), []
         server.call(lambda: tickets.append(server.conductor.resume(stored, None, 0)))
         assert (server.outcome(tickets[0]), server.host.steps_run.total()) == (503, before)

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from mstar.scheduler.dispatcher import Call, Dispatcher, Stage
+from mstar.scheduler.dispatcher import Dispatcher, PendingCall, Stage
 from mstar.scheduler.routing import Binding, Replica
 from test.support.tickets import ticket_of
 
@@ -19,7 +19,7 @@ WIDE, LEFT, RIGHT, APART = REPLICAS = [
 
 
 def call_of(number, replica, method="step"):
-    return Call(ticket_of(number), number, Stage(0, 0), Binding(replica), method, b"")
+    return PendingCall(ticket_of(number), number, Stage(0, 0), Binding(replica), method, b"")
 
 
 def sent(dispatcher):

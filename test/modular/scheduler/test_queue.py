@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from mstar.scheduler.errors import Unserved
+from mstar.refusal import Refused
 from mstar.scheduler.queue import RequestQueue
 from test.support.tickets import ticket_of
 
@@ -50,7 +50,7 @@ class Queue(RuleBasedStateMachine):
     def add(self, cost):
         ticket = ticket_of(next(self.numbers), cost)
         if len(self.let_by) == 6:
-            with pytest.raises(Unserved, match="max_queued_requests is 4"):
+            with pytest.raises(Refused, match="max_queued_requests is 4"):
                 self.queue.add(ticket)
             return
         self.queue.add(ticket)
@@ -73,8 +73,8 @@ class Queue(RuleBasedStateMachine):
     @invariant()
     def overtaking_at_most_doubles_a_wait(self):
         for ticket, younger in self.let_by.items():
-            assert all(10 * each.job.cost <= ticket.job.cost for each in younger)
-            assert sum(each.job.cost for each in younger) <= ticket.job.cost
+            assert all(10 * each.accepted.cost <= ticket.accepted.cost for each in younger)
+            assert sum(each.accepted.cost for each in younger) <= ticket.accepted.cost
 
 
 TestQueue = Queue.TestCase

@@ -5,13 +5,13 @@ import pytest
 from examples.embedder.flow import Embedder
 from mstar.config import DeploymentConfig
 from mstar.models import Request
-from mstar.scheduler.intake import make_job
+from mstar.scheduler.intake import accept_request
 
 
 def seeds(default, **params):
     groups = [{"node_names": ["encoder"], "ranks": [0]}]
     model = Embedder(DeploymentConfig(model="any", node_groups=groups, request_defaults={"seed": default}))
-    return {make_job(model, Request("text", "a", params)).request.seed for _ in range(3)}
+    return {accept_request(model, Request("text", "a", params)).request.seed for _ in range(3)}
 
 
 @pytest.mark.parametrize("minus_one", [-1, "-1"])

@@ -65,7 +65,7 @@ class ClipDecoder:
 
 
 class StripDecoder:
-    """It has its own history of the causal convolutions. The module's would mix up interleaved requests."""
+    """Decodes one request with its own causal history, since the module's would mix up requests."""
 
     def __init__(self, decoder: Any, strip: Strip, group: CommGroup, *, has_later_frames: bool) -> None:
         self.shares = strip.shares(group.world_size)  # by rank

@@ -1,4 +1,4 @@
-"""A trail: what happened to one request, for its one log line and its trace. It holds none of its content."""
+"""`RequestLog`: what happened to one request, for its log line and its trace, without its content."""
 
 import logging
 import time
@@ -28,7 +28,7 @@ class StepPlace(NamedTuple):
 
 
 @dataclass(eq=False)
-class Trail:
+class RequestLog:
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     route: str = ""  # its template, so none of the client's text
     method: str | None = None  # of HTTP. The run of a job has none
@@ -93,7 +93,7 @@ class Trail:
 
     @property
     def _replica(self) -> int | None:
-        """Of the node that did the most."""
+        """The replica of the node that did the most work."""
         node = max(self._node_seconds, key=self._node_seconds.__getitem__, default=None)
         return None if node is None else self._replicas[node]
 

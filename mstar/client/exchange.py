@@ -7,9 +7,10 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_before_delay
 
 from mstar.client import retries
 from mstar.client.errors import MStarError, TimedOut, Unreachable
@@ -35,7 +36,7 @@ class TryAgain(Exception):
         self.error, self.retry_after = error, retry_after
 
 
-class Call:
+class Exchange:
     def __init__(self, http: httpx.Client, patience: Patience, request_id: str | None = None) -> None:
         self._http = http
         self.patience = patience
@@ -60,21 +61,24 @@ class Call:
         longest_try_s = timeout_s
         if effect is Effect.READS:
             retry_s, longest_try_s = max(retry_s, LEAST_JOB_PATIENCE_S), min(timeout_s, READ_S)
-        failures = 0
-        while True:
-            left_s = began + timeout_s - time.monotonic()
-            try:
-                return attempt(min(max(left_s, LEAST_TRY_S), longest_try_s))
-            except TryAgain as failure:
-                failures += 1
-                error, pause_s = failure.error, retries.pause_s(failures, failure.retry_after)
-            if (spent_s := time.monotonic() - began) + pause_s > min(timeout_s, retry_s):
-                if failures > 1:
-                    error.message += f"; gave up after {failures} tries in {spent_s:.0f} s"
-                raise error
-            if self.patience.on_retry:
-                self.patience.on_retry(error)
-            time.sleep(pause_s)
+
+        def failure_of(state: RetryCallState) -> TryAgain:
+            return cast(TryAgain, state.outcome and state.outcome.exception())
+
+        def give_up(state: RetryCallState) -> NoReturn:
+            error, tries = failure_of(state).error, state.attempt_number
+            if tries > 1:
+                error.message += f"; gave up after {tries} tries in {state.seconds_since_start:.0f} s"
+            raise error
+
+        on_retry = self.patience.on_retry or (lambda _: None)
+        return Retrying(
+            retry=retry_if_exception_type(TryAgain),
+            wait=lambda state: retries.pause_s(state.attempt_number, failure_of(state).retry_after),
+            stop=stop_before_delay(min(timeout_s, retry_s)),
+            before_sleep=lambda state: cast(None, on_retry(failure_of(state).error)),
+            retry_error_callback=give_up,
+        )(lambda: attempt(min(max(began + timeout_s - time.monotonic(), LEAST_TRY_S), longest_try_s)))
 
     @contextlib.contextmanager
     def reply(
