@@ -1,4 +1,4 @@
-"""What the command line says about the HTTP server."""
+"""What the command line says about the HTTP server, and about what clients call the model."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
 """SeaCache (arXiv 2602.18993) on the ranks: how far the latents have moved, and what stands in for a pass.
 
-`step_gate` decides which steps run. Together they equal diffusers' `SeaCacheConfig()`.
+`flow.StepGate` decides which steps run. Together they equal diffusers' `SeaCacheConfig()`.
 """
 
 import torch
