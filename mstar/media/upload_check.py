@@ -50,7 +50,7 @@ def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
         raise Refused(f"image: it has more pixels than the {most} of limits.max_input_pixels", "image")
     if "is_no_picture" in found:
         why = "it cannot be read as a PNG, JPEG, WebP or HEIC file, nor as an mp4, mov or webm"
-        raise Refused(f"image: {why}, whatever its name says; convert it", "image")
+        raise Refused(f"image: {why}; it is broken, or of another format whatever its name says", "image")
     width, height = _unless_faulty(found, "image")["size"]
     return width, height
 

@@ -125,7 +125,8 @@ def test_the_requests_of_nvidias_action_notebooks_run(server, name, extras, form
     form |= {"seed": 0, "extra_params": json.dumps(extras), "recipe": "nvidia"}
     reply = server.http.post("/v1/videos", data=form, files={"input_reference": MODES[name].files[0]})
     job, content = result_of(server, f"/v1/videos/{reply.raise_for_status().json()['id']}")
-    assert (content[4:8], "notice" in job) == (b"ftyp", False)
+    assert content[4:8] == b"ftyp"
+    assert job.get("notice", "").startswith("view_point has no weight") == (not form["prompt"].strip())
     assert job.get("action", {}).get("shape") == ([8, 9] if name == "inverse dynamics" else None)
 
 

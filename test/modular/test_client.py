@@ -37,9 +37,8 @@ def server(monkeypatch):
     def sleep(seconds):
         state.now += seconds
 
-    for module in ("call", "videos"):
-        clock = SimpleNamespace(monotonic=lambda: state.now, sleep=sleep)
-        monkeypatch.setattr(f"mstar.client.{module}.time", clock)
+    for module in ("mstar.client.exchange", "mstar.client.videos", "tenacity", "tenacity.nap"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: state.now, sleep=sleep))
     monkeypatch.setattr(httpx, "HTTPTransport", lambda **_: httpx.MockTransport(answer))
     return state
 

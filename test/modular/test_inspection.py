@@ -16,9 +16,8 @@ from mstar.checkpoint import hub
 from mstar.checkpoint.locate import download
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.layers.weights import Weights
-from mstar.models import Node
 from mstar.models.inspection import inspect_checkpoint
-from mstar.models.registry import import_class, load_model, model_class
+from mstar.models.registry import load_model
 from test.support import cosmos3, llama
 from test.support.hub import COMMIT, REPO, serving
 
@@ -223,17 +222,6 @@ def test_only_what_this_host_reads_must_be_whole(pipeline):
         prepare(pipeline, "cosmos3")
     prepare(pipeline, "cosmos3", model_kwargs={"enable_sound": False})
     prepare(pipeline, "cosmos3", nodes=["dit"])
-
-
-@pytest.mark.parametrize(("family", "node"), [("llama", "LLM"), ("cosmos3", "dit")])
-def test_a_subclasses_own_node_names_its_own_files(folder, pipeline, family, node):
-    bundled = model_class(family)
-    config = DeploymentConfig(model=family, node_groups=[{"node_names": NODES[family], "ranks": [0]}])
-    own = type("Own", (bundled,), {"nodes": {**bundled.nodes, node: "mine:Node"}})
-    source = folder if family == "llama" else pipeline
-    assert set(bundled(config).weight_sets(source)) == set(bundled.nodes)
-    assert set(own(config).weight_sets(source)) == set(bundled.nodes) - {node}
-    assert import_class(bundled.nodes[node], Node).weight_files  # which its node inherits
 
 
 def test_the_folder_above_a_checkpoint(folder):

@@ -43,7 +43,7 @@ TERMS = {
     "sp bytes": (
         "passes other_tokens own_heads",
         "passes other_tokens own_kv_heads",
-        "other_tokens",
+        "other_tokens is_in_first_sp_group",  # the snapshot
     ),
     "cfg bytes": ("passes own_tokens has_cfg",),
 }

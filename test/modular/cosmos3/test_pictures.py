@@ -93,7 +93,7 @@ def test_an_image_comes_as_a_file_a_data_uri_or_a_reference(model):
         ({"input_reference": {"image_url": data_uri(PNG)}}, ()),
     ]
     for params, files in ways:
-        assert model.accept(Request("video", "", params, files)).source.data == PNG
+        assert model.accept(Request("video", "", params, files)).upload == PNG
 
 
 def claiming(width, height):
@@ -112,9 +112,9 @@ def with_scans(count):
     [
         pytest.param(PNG[: len(PNG) // 2], "broken", id="truncated PNG"),
         pytest.param(encoded(photo(), "JPEG")[:-400], "broken", id="truncated JPEG"),
-        pytest.param(b"", "not a PNG, JPEG, WebP or HEIC", id="empty"),
+        pytest.param(b"", "cannot be read as a PNG", id="empty"),
         pytest.param(encoded(photo(), "TIFF"), "cannot be read as a PNG, JPEG, WebP or HEIC", id="TIFF"),
-        pytest.param(b"\0\0\0\x18ftypavif" + bytes(40), "whatever its name says; convert it", id="AVIF"),
+        pytest.param(b"\0\0\0\x18ftypavif" + bytes(40), "another format", id="AVIF"),
         pytest.param(claiming(9000, 9000), "max_input_pixels", id="over the limit"),
         pytest.param(claiming(60000, 60000), "max_input_pixels", id="over Pillow's limit"),
         pytest.param(with_scans(40_000), "far longer", id="repeated scans"),

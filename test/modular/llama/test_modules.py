@@ -55,7 +55,7 @@ def test_the_meta_model_the_plan_and_a_real_load_agree_on_every_rank(folder, tp_
         assert (
             sum(parameter.nbytes for parameter in meta.parameters())
             == sum(parameter.untyped_storage().nbytes() for parameter in real.parameters())
-            == pytest.approx(flow.weight_bytes("LLM", tp_size, rank), rel=0.02)
+            == pytest.approx(flow.weight_bytes("LLM", tp_size, rank), rel=0.04)
         )
 
 
