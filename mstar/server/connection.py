@@ -1,4 +1,7 @@
-"""One HTTP connection: uvicorn's protocol, with its phase in the table and its parsing at the turnstile."""
+"""One HTTP connection: uvicorn's protocol, with its phase in the table and its parsing at the turnstile.
+
+uvicorn has no public hook before it parses. Without one, bodies in tiny chunks delay a probe for over 1 s.
+"""
 
 import asyncio
 import contextlib
