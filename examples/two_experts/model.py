@@ -40,8 +40,7 @@ class Request(DiffusionRequest):
     guidance_scale_2: Number[float] = 3.0  # of the second expert
 
     def guidance_at(self, timestep: float) -> float:
-        scale = super().guidance_at(timestep)
-        return scale if timestep >= BOUNDARY or scale == 1 else self.guidance_scale_2
+        return super().guidance_at(timestep) if timestep >= BOUNDARY else self.guidance_scale_2
 
 
 class TextEncoderFlow(Flow[Request]):

@@ -34,13 +34,15 @@ def report_memory(
         "advice": [],
     }
     unknown = MemoryReport(overall, {rank: {"peak_bytes": None} for rank in range(layout.world_size)})
-    planner = _planner_of(config, device_type)
+    is_asked_for = config.device_memory or flags != ShapeFlags()
+    # The mesh alone is planned without importing a model of the user's.
+    planner = _planner_of(config, device_type) if is_asked_for or config.model in MODELS else None
     plan = planner and planner.plan(layout, lambda _: config.device_memory)
     if not (planner and plan and plan.requests):
-        if config.device_memory or flags != ShapeFlags():
+        if is_asked_for:
             log.warning(
-                "the memory cannot be planned: that takes a built-in model whose config.json files are in a "
-                "folder or the local cache"
+                "the memory cannot be planned: that takes a model with a plan, whose config.json files are "
+                "in a folder or the local cache"
             )
         return unknown
     shape = plan.requests.planned_shape(flags)
@@ -59,9 +61,8 @@ def report_memory(
 
 
 def _planner_of(config: DeploymentConfig, device_type: str) -> Planner | None:
-    """`plan` imports no model of the user's."""
     try:
-        return Planner(load_model(config), device_type) if config.model in MODELS else None
+        return Planner(load_model(config), device_type)
     except ConfigError as error:
         log.warning("`mstar serve` would refuse this: %s", error)
         return None

@@ -66,15 +66,16 @@ def _is_usual(devices: int, hosts: int) -> bool:
 def _chooser(fields: dict[str, Any], flags: Any) -> "Chooser":
     from mstar.config.loader import load_flags
     from mstar.memory.suggestion import Chooser
-    from mstar.models.registry import MODELS, load_model, model_class
+    from mstar.models.measuring.model import MeasuredModel
+    from mstar.models.registry import load_model, model_class
 
-    if ":" in fields["model"]:
-        raise ConfigError(f"model: a mesh can be suggested for {', '.join(MODELS)}, and not for your own")
     nodes = sorted(model_class(fields["model"]).needed_nodes())
     alone = {"device_memory": USUAL_MEMORY, "node_groups": [{"node_names": nodes, "ranks": [0]}]}
     model = load_model(load_flags(alone, **fields))
     model.measure()
     if not (workload := model.workload()):
+        if not isinstance(model, MeasuredModel):
+            raise ConfigError(f"model: {fields['model']} has no memory plan, so no mesh can be suggested")
         raise ConfigError(
             f"checkpoint: the config.json files of {model.config.checkpoint or model.default_checkpoint} are "
             "neither in a folder of that name nor in the local cache, and its sizes come from them"

@@ -19,6 +19,14 @@ ERRORS: dict[int | str, dict[str, Any]] = {
         "description": "An error. `Retry-After` and `x-should-retry` tell when and whether to try again.",
     }
 }
+STARTS = {name: {"type": "string", "description": "A data URI to start from."} for name in ("image", "video")}
+FORM_ROUTES = ("/v1/videos", "/v1/videos/sync")
+FORM = {
+    "type": "object",
+    "description": "It also takes every field of the JSON body.",
+    "required": ["prompt"],
+    "properties": {"prompt": {"type": "string"}, "input_reference": {"type": "string", "format": "binary"}},
+}
 
 
 def documented_body(
@@ -67,6 +75,9 @@ def _schema_of(app: fastapi.FastAPI) -> dict[str, Any]:
         for operation in operations.values():
             operation["security"] = [] if path in OPEN_ROUTES else [{"key": []}]
             if (modality := operation.pop("x-modality", None)) in model.modalities:
-                body = operation["requestBody"]["content"]["application/json"]["schema"]
-                body["properties"] |= model.request_fields(modality)
+                content = operation["requestBody"]["content"]
+                fields = content["application/json"]["schema"]["properties"]
+                fields |= {**model.request_fields(modality), **(STARTS if modality == "video" else {})}
+                if path in FORM_ROUTES:
+                    content["multipart/form-data"] = {"schema": FORM}
     return schema

@@ -14,7 +14,7 @@ from test.support import cosmos3
 from test.support.cosmos3_ranks import OneRank, generate_on_ranks, video
 from test.support.job_model import wait_for_job
 from test.support.meta import MetaRank
-from test.support.server import ROOT, Server
+from test.support.server import ROOT, Server, run_mstar
 
 FILE = ROOT / "examples/two_experts/sp2.yaml"
 PICTURE = cosmos3.encoded(cosmos3.photo())
@@ -50,6 +50,8 @@ def test_an_uneven_mesh_and_a_resumed_request_give_the_pixels_of_one_rank(folder
 def test_its_own_field_is_checked_and_takes_effect_and_another_familys_is_unknown(alone):
     first, second = (alone.run(video("a kite", guidance_scale_2=each))[0].frames() for each in (2, 5))
     assert not np.array_equal(first, second)
+    first, second = (video("a kite", guidance_scale=1, guidance_scale_2=each) for each in (1, 5))
+    assert not np.array_equal(alone.run(first)[0].frames(), alone.run(second)[0].frames())
     for name, fault in ("guidance_scale_2", "should be a valid number"), ("recipe", "no such parameter"):
         with pytest.raises(Refused, match=f"{name}: .*{fault}"):
             alone.model.accept(video("a kite", **{name: "x"}))
@@ -66,6 +68,11 @@ def test_it_is_measured_once_and_served_within_its_plan(folder, alone, tmp_path,
         refusal = server.http.post("/v1/videos", json={"prompt": "a kite", "size": "2048x2048"})
         assert refusal.json()["error"]["code"] == "insufficient_memory"
         assert server.log.count("measuring the model") == 1
+
+    flags = "--checkpoint", folder, "--device-memory", "600MB"
+    assert "It fits in 600" in run_mstar("plan", FILE, *flags).stdout
+    suggested = run_mstar("suggest", config.model, "--checkpoint", folder, "--devices", 2)
+    assert "text_encoder" in suggested.stdout, suggested.stderr
 
     with caplog.at_level(logging.INFO):
         planner = Planner(alone.model, "cpu")

@@ -277,6 +277,7 @@ def test_the_schema_has_the_models_own_fields_and_fits_the_real_replies(cosmos):
                 if method == "post":
                     content = operation["requestBody"]["content"]["application/json"]
                     assert {"recipe", "guidance_scale"} <= content["schema"]["properties"].keys()
+                    assert content["schema"]["properties"]["guidance_scale"]["maximum"] == 100
                     jsonschema.validate(body := content["example"] | small, content["schema"])
                 real = cosmos.http.request(method, path.format(name="cosmos3_tiny", video_id=job), json=body)
                 jsonschema.validate(real.json(), reply | {"components": schema["components"]})

@@ -239,6 +239,12 @@ def test_a_job_is_kept_while_it_may_give_a_video(server, client, tmp_path, repli
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"] and server.now < 61
 
 
+def test_a_download_is_whole_and_leaves_its_job(server, client, tmp_path):
+    server.replies = [pieces(b"a longer beginning", RESET), pieces(b"vid", b"eo")]
+    client.download_video("v", tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == b"video" and not server.deleted
+
+
 def test_a_waiting_job_says_what_for(server, client, mstar, tmp_path):
     server.replies = [*[job("queued")] * 100, job("queued", notice="it waits for its weights")]
     seen = []

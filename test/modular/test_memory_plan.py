@@ -60,6 +60,15 @@ def test_the_transformers_plan(name, tp, sp, size, frames, tmp_path):
     assert usage.lasting["kv"] + usage.phases["activations"] == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.parametrize(("tp", "sp"), [(1, 1), (2, 2)])
+def test_the_plan_of_a_long_prompt_for_a_small_image(tp, sp, tmp_path):
+    model = published("nvidia/Cosmos3-Nano", tmp_path, tp, sp)
+    request = Request("image", "k" * 4000, {"size": "512x512", "num_inference_steps": 2})
+    trace, usage = MetaRank(model, 0).run(request, until="vae_decoder.start").trace, usage_of(model, request)
+    peak = max(each for step, each in trace.peak_bytes.items() if step.startswith("dit."))
+    assert usage.lasting["kv"] + usage.phases["activations"] == pytest.approx(peak, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("size", "frames", "limit", "strips"),
     [("320x192", 13, None, 1), ("1280x720", 13, 22 * GB, 4), ("1024x1024", 1, None, 1)],

@@ -94,7 +94,7 @@ def test_a_text_model_gets_the_smallest_mesh_that_fits(suggest, tmp_path):
     [
         (["cosmos3_super", "--devices", 1], "on rank 0, which has 80.0 GB. Do one of these: use 2 devices"),
         (["cosmos", "--devices", 1], "did you mean cosmos3"),
-        (["mine:Model", "--devices", 1], "not for your own"),
+        (["examples.embedder.flow:Embedder", "--devices", 1], "has no memory plan"),
         (["cosmos3", "--devices", 3, "--nnodes", 2], "3 devices do not divide among 2 hosts"),
         (["cosmos3", "--devices", 2, "--size", "big"], "--size: should be WIDTHxHEIGHT"),
         (["cosmos3", "--devices", 2, "--device-memory", "much"], "--device-memory"),

@@ -156,7 +156,8 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
         sampler, residuals = denoising.sampler, denoising.residuals
 
         def passes_at(index: int) -> int:
-            return 1 if denoising.request.guidance_at(sampler.timesteps[index]) == 1 else 2
+            is_guided = denoising.request.guidance_at(sampler.timesteps[index]) != 1
+            return len(denoising.prompts) if is_guided else 1
 
         x, passes = self.embed(denoising), passes_at(sampler.done)
         if residuals:

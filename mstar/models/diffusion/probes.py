@@ -31,7 +31,7 @@ TERMS = {
         "prompts",
         "prompts own_kv_heads",
     ),
-    "preparing": ("own_tokens", *(f"prompt {width}".strip() for width in WIDTHS)),
+    "preparing": tuple(f"prompt {width}".strip() for width in WIDTHS),
     "denoising": (*OWN_TOKENS, *SAMPLER[1:], "tokens has_sp", "tokens own_heads", "prompt own_heads"),
     "denoising held": ("", *SAMPLER),
     "flops": (
@@ -47,8 +47,9 @@ TERMS = {
     ),
     "cfg bytes": ("passes own_tokens has_cfg",),
 }
+LONG_PROMPT = 512
 # The latent frames, the prompt's tokens and the step cache of the requests that each mesh runs.
-REQUESTS = [(3, 512, False), (12, 64, False), (6, 64, True)]
+REQUESTS = [(3, LONG_PROMPT, False), (12, 64, False), (6, 64, True)]
 TOKENS_TO_A_SIDE = 32
 STEPS = 3  # the second has the sampler's whole history, and the last takes no snapshot
 
@@ -105,12 +106,13 @@ def _probe_denoising(
     (prepared,), steps = session.readings["dit", "prepare"], session.readings["dit", "denoise"]
     values = {
         "conditioning": prepared.held,
-        "preparing": prepared.peak - prepared.held,
         "denoising": max(each.peak for each in steps) - prepared.held,
         "denoising held": max(each.held for each in steps) - prepared.held,
         "flops": steps[1].flops,
         **{f"{axis} bytes": count for axis, count in steps[1].sent.items()},
     }
+    if prompt == LONG_PROMPT:  # a short one's peak hides under what is held afterwards
+        values["preparing"] = prepared.peak - prepared.held
     for quantity, value in values.items():
         if not caches_steps or quantity.startswith("denoising"):  # the cache skips work, but needs memory
             samples.add(quantity, TERMS[quantity], factors, value)

@@ -158,8 +158,8 @@ class DiffusionRequest(BaseModel):
 
     @property
     def is_guided(self) -> bool:
-        """Whether any step runs the negative prompt too."""
-        return self.guidance_scale != 1
+        """Whether any step runs the negative prompt too. A family may vary the scale in `guidance_at`."""
+        return self.guidance_scale != 1 or any(self.guidance_at(timestep) != 1 for timestep in (0, 1000))
 
     def guidance_at(self, timestep: float) -> float:
         low, high = self.guidance_interval or (timestep, timestep)

@@ -9,6 +9,8 @@ from mstar.models.measuring.profile import Factors, Profile, term_value
 
 # A term that is never more than this share of its quantity is left out.
 NEGLIGIBLE = 1e-6
+# Where the terms do not suit a model, its estimates are raised until each is this share of its measurement.
+LEAST_SHARE = 0.85
 
 
 class Samples:
@@ -35,6 +37,8 @@ def _fit(terms: list[str], samples: Sequence[tuple[Factors, int]]) -> dict[str, 
         largest = np.maximum(matrix.max(0), 1e-300)
         shares = np.linalg.lstsq(matrix / largest, values / scales, rcond=None)[0]
         if shares.min() > NEGLIGIBLE:
+            reached = (matrix / largest @ shares)[values > 0]
+            shares *= max(1, LEAST_SHARE / reached[reached > 0].min())
             return {term: float(f"{each:.7g}") for term, each in zip(terms, shares / largest, strict=True)}
         del terms[shares.argmin()]
     return {}
