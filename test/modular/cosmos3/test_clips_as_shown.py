@@ -219,7 +219,8 @@ def test_hdr_is_converted_to_bt709(curve, trc, x265):
         [stripes(curve(nits), "yuv420p10le", "BT2020")],
         codec="libx265",
         pix_fmt="yuv420p10le",
-        options={"x265-params": f"log-level=none:pools=none:lossless=1{x265}"},
+        # With B-frames, x265 gives the packet of a one-frame clip an arbitrary decoding time.
+        options={"x265-params": f"log-level=none:pools=none:bframes=0:lossless=1{x265}"},
         tags={"colorspace": 9, "color_primaries": 9, "color_trc": trc},
     )
     assert_stripes(data, 3)

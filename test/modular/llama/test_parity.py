@@ -102,7 +102,7 @@ def test_tiny_checkpoints_match_transformers_alone_and_in_a_batch(run_tiny, tiny
     assert_equal_on_every_rank([result[name] for result in run_tiny(mesh)], *tiny[1][name])
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", ["3x1", "2x2-shm"])  # the tiny checkpoints meet the others
 def test_smollm2_matches_transformers_alone_and_in_a_batch(run, smollm2, mesh):
     case, expected = smollm2
     assert_equal_on_every_rank([result["real"] for result in run(mesh, {"real": case})], *expected)
