@@ -263,7 +263,14 @@ def test_a_checkpoint_that_does_not_sample_is_greedy_by_default(folder, tmp_path
 
 @pytest.mark.parametrize(
     ("key", "value", "off"),
-    [("num_beams", 4, 1), ("no_repeat_ngram_size", 3, 0), ("suppress_tokens", [7], [])],
+    [
+        ("num_beams", 4, 1),
+        ("no_repeat_ngram_size", 3, 0),
+        ("suppress_tokens", [7], []),
+        ("penalty_alpha", 0.6, 0),
+        ("forced_bos_token_id", 0, False),
+        ("top_h", 0.4, False),
+    ],
 )
 def test_a_checkpoints_setting_that_is_not_served_stops_the_start(model, folder, tmp_path, key, value, off):
     folder = with_generation_config(folder, tmp_path, **{key: value})
