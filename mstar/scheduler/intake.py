@@ -16,8 +16,8 @@ from mstar.scheduler.ticket import Accepted
 def accept_request(model: Model[Any], request: Request) -> Accepted:
     """Raises `Refused`. It may be slow, so call it on a thread."""
     seeded = _with_seed(request, model.config.request_defaults.get("seed"))
-    accepted = model.accept(seeded)
-    return Accepted(model, seeded, accepted, model.cost(accepted), fingerprint_of(request))
+    job = model.accept(seeded)
+    return Accepted(model, seeded, job, model.cost(job), fingerprint_of(request))
 
 
 def restore_request(

@@ -77,7 +77,18 @@ def _schema_of(app: fastapi.FastAPI) -> dict[str, Any]:
             if (modality := operation.pop("x-modality", None)) in model.modalities:
                 content = operation["requestBody"]["content"]
                 fields = content["application/json"]["schema"]["properties"]
-                fields |= {**model.request_fields(modality), **(STARTS if modality == "video" else {})}
+                fields |= {name: _plain(each) for name, each in model.request_fields(modality).items()}
+                fields |= STARTS if modality == "video" else {}
                 if path in FORM_ROUTES:
                     content["multipart/form-data"] = {"schema": FORM}
     return schema
+
+
+def _plain(field: dict[str, Any]) -> dict[str, Any]:
+    """Drop the class's default, since a request gets the model's and the operator's.
+
+    pydantic also gives bounds under its own names where they follow a validator.
+    """
+    bounds = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+    plain = {bounds.get(key, key): value for key, value in field.items() if key != "default"}
+    return plain | ({"anyOf": list(map(_plain, plain["anyOf"]))} if "anyOf" in plain else {})

@@ -206,10 +206,9 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         return DiffusionJob(settled, prompts[: 1 + whole.is_guided], upload.data if upload else None)
 
     def request_fields(self, modality: str) -> Mapping[str, Any]:
-        """The class's defaults are left out, since a request gets the recipe's and the operator's."""
         schemas = self.request_type.model_json_schema()["properties"] | {"size": {"type": "string"}}
         names = set(self.request_type.client_fields()) - self.request_type.kinds[modality]
-        return {name: _plain_schema(schema) for name, schema in schemas.items() if name in names}
+        return {name: schema for name, schema in schemas.items() if name in names}
 
     def settings_of(self, job: DiffusionJob[R]) -> Mapping[str, Any]:
         return job.request.model_dump(exclude=ENVELOPE)
@@ -306,10 +305,3 @@ def _envelope_of(request: Request, upload: Upload | None) -> dict[str, Any]:
         "modalities": request.modalities,
         "starts_from": starts_from,
     }
-
-
-def _plain_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Drop the default. pydantic gives bounds under its own names where they follow a validator."""
-    bounds = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-    plain = {bounds.get(key, key): value for key, value in schema.items() if key != "default"}
-    return plain | ({"anyOf": list(map(_plain_schema, plain["anyOf"]))} if "anyOf" in plain else {})

@@ -122,12 +122,9 @@ class Llama(MeasuredModel[TextJob, Architecture]):
         return 1 - self.budgets[replica].free / self.options.kv_cache_tokens
 
     def request_fields(self, modality: str) -> Mapping[str, Any]:
-        """The defaults are left out, since the checkpoint and the operator set their own."""
         schemas = Params.model_json_schema()["properties"]
         names = (*sorted(SAMPLING_FIELDS), "max_tokens", "stop_token_ids", "ignore_eos")
-        return {
-            name: {key: value for key, value in schemas[name].items() if key != "default"} for name in names
-        }
+        return {name: schemas[name] for name in names}
 
     def canary(self) -> Request:
         """Ask for one prefill and, if the KV budget allows, one decode, whatever the defaults say."""

@@ -32,7 +32,7 @@ async function callJson(path, options) {
 
 // A seed has 63 bits and a JavaScript number 53, so here a seed is a string of digits.
 const parseJson = text => JSON.parse(text.replace(/"seed":\s*(\d+)(?=\s*[,}])/g, '"seed":"$1"'));
-const toJson = (value, indent) => JSON.stringify(value, null, indent).replace(/("seed": ?)"0*(\d+)"/g, "$1$2");
+const toJson = value => JSON.stringify(value).replace(/("seed":)"0*(\d+)"/g, "$1$2");
 
 /** A reply's text, piece by piece as it comes. */
 async function* piecesOf(reply) {
