@@ -74,7 +74,7 @@ class Attempt:
         self._made_by = {**conductor.identity, "version": __version__}  # for snapshots
         self._saved: Snapshot | None = None
         self._may_save_at = 0.0
-        self._has_warned = False
+        self._warned_of: set[str] = set()
         self._details = job.details
         accepted_at = time.monotonic() - age_s
         self._request_log = RequestLog(
@@ -307,6 +307,6 @@ class Attempt:
             await asyncio.sleep(RETRY_S)
 
     def _warn(self, what: str, error: OSError) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        if what not in self._warned_of:
+            self._warned_of.add(what)
             log.warning("%s: %s: %s", self.job.id, what, error)
