@@ -1,28 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install serve test test-guardrail test-gpu lint bench chaos
+.PHONY: install serve test test-guardrail test-gpu test-published lint bench chaos
 
 install: .venv/installed
 
+# Triton is for the tests of the GPU kernels, which skip on a platform that it has no build for. It lies apart,
+# or torch and diffusers would import it. openpi-client asks for numpy 1, which it does not need.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --only-binary :all: --target .venv/triton triton==3.9.0 || true
+	$(BIN)/pip install --quiet --no-deps openpi-client==0.1.2
 	touch $@
 
 serve: install
 	$(BIN)/mstar serve $(ARGS)
 
-# Two workers, since many tests wait for a deadline. A file stays on one, since its tests share servers.
-# The whole suite leaves the stages of test/gpu to their runner, so that it is tested and they run once.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Three workers, since many tests wait for a deadline. A file stays on one, since its tests share servers.
 test: install
-ifeq ($(strip $(ARGS)),)
-	$(PYTEST) --ignore-glob 'test/gpu/test_*.py'; suite=$$?; \
-		$(BIN)/python -m test.gpu.runner --device cpu && exit $$suite
-else
-	$(PYTEST) $(ARGS)
-endif
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # An environment on top of .venv, whose torch it shares. In .venv itself, diffusers and transformers would
 # import the guardrail's torchvision, which may not fit that torch.
@@ -42,6 +39,10 @@ test-guardrail: .venv-guardrail/installed
 DEVICE ?= cuda
 test-gpu:
 	@$(or $(if $(filter cpu,$(DEVICE)),$(wildcard $(BIN)/python)),$(PYTHON)) -m test.gpu.runner --device $(DEVICE) $(ARGS)
+
+# mstar against diffusers on real weights, in the same environment as test-gpu. See ARGS=--help.
+test-published:
+	@$(PYTHON) -m test.gpu.published $(or $(CHECKPOINT),$(error name one, as in CHECKPOINT=nvidia/Cosmos3-Nano)) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

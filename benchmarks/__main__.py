@@ -1,9 +1,11 @@
 """Every benchmark, one after another: `python -m benchmarks [--device cuda]`."""
 
 from benchmarks import (
+    batch,
     collectives,
     compiling,
     cosmos3,
+    families,
     front_door,
     group_startup,
     job_store,
@@ -12,6 +14,8 @@ from benchmarks import (
     memory,
     meshes,
     resuming,
+    robot,
+    roofline,
     startup,
 )
 from benchmarks.report import Row, main
@@ -22,13 +26,17 @@ BENCHMARKS = (
     kept_weights,
     resuming,
     job_store,
+    batch,
+    robot,
     group_startup,
     collectives,
     cosmos3,
+    families,
     meshes,
     compiling,
     llama,
     memory,
+    roofline,
 )
 
 

@@ -50,12 +50,12 @@ def run(device: str) -> list[Row]:
             trials = {
                 mesh: partial(frames_from, server, prompts[max(TARGETS)]) for mesh, server in servers.items()
             }
-            best = min(trials, key=lambda mesh: min(_timed(trials[mesh])[0] for _ in range(2)))
+            best = min(trials, key=lambda mesh: min(timed(trials[mesh])[0] for _ in range(2)))
             _baseline(pipeline, prompts[min(TARGETS)])  # to warm it up too
             return [
                 Row(
                     f"a Cosmos3 request with a {tokens}-token prompt, {Mesh(*best)}, against diffusers",
-                    *_medians(
+                    *medians(
                         partial(_baseline, pipeline, prompt), partial(frames_from, servers[best], prompt)
                     ),
                     "s",
@@ -73,18 +73,20 @@ def everywhere(folder: Path, cfg: int, sp: int, tp: int, device: str) -> dict[st
     return dict(fields, node_groups=[dit, decoder])
 
 
-def _medians(baseline: Callable[[], Frames], ours: Callable[[], Frames]) -> tuple[float, float]:
-    rounds = []
-    for _ in range(ROUNDS):
-        (their_s, expected), (our_s, frames) = _timed(baseline), _timed(ours)
+def medians(
+    baseline: Callable[[], Frames], ours: Callable[[], Frames], rounds: int = ROUNDS
+) -> tuple[float, float]:
+    times = []
+    for _ in range(rounds):
+        (their_s, expected), (our_s, frames) = timed(baseline), timed(ours)
         if (difference := np.abs(frames.astype(int) - expected).max()) > 1:
             raise AssertionError(f"the frames differ from diffusers' by up to {difference} grey levels")
-        rounds.append((their_s, our_s))
-    their_s, our_s = map(statistics.median, zip(*rounds, strict=True))
+        times.append((their_s, our_s))
+    their_s, our_s = map(statistics.median, zip(*times, strict=True))
     return their_s, our_s
 
 
-def _timed(work: Callable[[], T]) -> tuple[float, T]:
+def timed(work: Callable[[], T]) -> tuple[float, T]:
     started = time.perf_counter()
     result = work()
     return time.perf_counter() - started, result

@@ -33,7 +33,7 @@ CLIP = {"prompt": "a fox", "size": "64x64", "num_frames": 5, "num_inference_step
 
 
 def stated_bound(limits: Limits, connections: int) -> int:
-    """Of docs/api.md, above the memory at rest."""
+    """Of mstar/server/README.md, above the memory at rest."""
     bodies = 4.25 * limits.max_total_body_bytes + 20 * limits.max_body_bytes
     return int(bodies + connections * 2**18)
 

@@ -1,16 +1,15 @@
 """What the clients ask for, and how they know a right answer."""
 
-import io
 import json
 import time
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import httpx
 import numpy as np
 
-from test.support import cosmos3, llama
+from test.support import cosmos3, llama, pipelines
 
 PATIENCE_S = 120  # a request that gets no further for this long has hung
 
@@ -39,17 +38,20 @@ class Workload(ABC):
 
 class Videos(Workload):
     sharded_node = "dit"
+    other_nodes: tuple[str, ...] = ("vae_decoder",)
+    # Large enough for its snapshots to travel by handle.
+    fields: ClassVar[dict[str, Any]] = {"size": "192x128", "num_frames": 9, "output_format": "npy"}
 
     def deployment(self, folder: Path) -> dict[str, Any]:
         return {"model": "cosmos3", "checkpoint": str(cosmos3.checkpoint())}
 
     def node_groups(self, mesh: dict[str, Any]) -> list[dict[str, Any]]:
         first_ranks = mesh["ranks"][:: mesh["tp_size"] * mesh["sp_size"]]
-        return [*super().node_groups(mesh), {"node_names": ["vae_decoder"], "ranks": first_ranks}]
+        others = [{"node_names": self.other_nodes, "ranks": first_ranks}] * bool(self.other_nodes)
+        return super().node_groups(mesh) + others
 
     def ask(self, http: httpx.Client, seed: int, user: str) -> Any:
-        # Large enough for its snapshots to travel by handle.
-        clip = {"size": "192x128", "num_frames": 9, "num_inference_steps": 12, "output_format": "npy"}
+        clip = self.fields | {"num_inference_steps": 12}
         job = _accepted(http.post("/v1/videos", json={"prompt": "a fox", "seed": seed, "user": user, **clip}))
         route, progress, moved_at = f"/v1/videos/{job.json()['id']}", 0, time.monotonic()
         while (state := http.get(route).json())["status"] != "completed":
@@ -62,13 +64,32 @@ class Videos(Workload):
             if time.monotonic() - moved_at > PATIENCE_S:
                 raise Unanswered("hung")
             time.sleep(0.1)
-        frames = np.load(io.BytesIO(http.get(f"{route}/content").content))
+        frames = cosmos3.frames_of(http.get(f"{route}/content").content)
         http.delete(route)
         return frames
 
     def is_right(self, answer: Any, expected: Any) -> bool:
         """Within one grey level, since it may have run on other meshes."""
         return answer.shape == expected.shape and np.abs(answer.astype(int) - expected).max() <= 1
+
+
+class WanVideos(Videos):
+    """With two experts, so that some resume across their boundary."""
+
+    other_nodes = ("text_encoder", "vae_decoder")
+
+    def deployment(self, folder: Path) -> dict[str, Any]:
+        return {"model": "wan", "checkpoint": str(pipelines.checkpoint("wan_experts"))}
+
+
+class StockImages(Videos):
+    """Flux, for which diffusers has both plans."""
+
+    sharded_node, other_nodes = "pipeline", ()
+    fields: ClassVar = {"size": "272x256", "max_sequence_length": 64}
+
+    def deployment(self, folder: Path) -> dict[str, Any]:
+        return {"model": "diffusers", "checkpoint": str(pipelines.checkpoint("flux"))}
 
 
 class Streams(Workload):
@@ -97,7 +118,12 @@ class Streams(Workload):
         return bool(answer == expected)
 
 
-WORKLOADS: dict[str, type[Workload]] = {"videos": Videos, "streams": Streams}
+WORKLOADS: dict[str, type[Workload]] = {
+    "videos": Videos,
+    "wan": WanVideos,
+    "stock": StockImages,
+    "streams": Streams,
+}
 
 
 def _accepted(reply: httpx.Response) -> httpx.Response:

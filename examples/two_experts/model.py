@@ -10,8 +10,9 @@ from mstar.mesh import HeadShare
 from mstar.models import WeightSet
 from mstar.models.diffusion.architecture import Architecture, read_part, read_vae
 from mstar.models.diffusion.flow import Flow
+from mstar.models.diffusion.media_request import Number
 from mstar.models.diffusion.model import DiffusionModel
-from mstar.models.diffusion.request import DiffusionRequest, Number
+from mstar.models.diffusion.request import DiffusionRequest
 
 BOUNDARY = 875  # the first expert runs down to this timestep
 STEM = "diffusion_pytorch_model"

@@ -3,11 +3,18 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import BinaryIO
 
-from mstar.checkpoint.manifest import WEIGHT_SUFFIXES, matches
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".npy", ".npz")
+SAMPLE_BYTES = 2**16
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Match as the hub does: `*` crosses folders, and a trailing slash stands for a whole folder."""
+    return any(fnmatchcase(name, f"{each}*" if each.endswith("/") else each) for each in patterns)
 
 
 def files_read(names: Sequence[str], small_files: Sequence[str]) -> list[str]:
@@ -25,16 +32,19 @@ def hash_files(folder: Path, names: Sequence[str]) -> str:
     """Hash the files' names and samples of their content, since a checkpoint is too large to read whole."""
     digest = hashlib.sha256()
     for name in names:
-        file = folder / name
-        size = file.stat().st_size
-        digest.update(f"{name} {size}".encode())
-        with file.open("rb") as content:
-            for offset in sorted({0, size // 2, max(0, size - 2**16)}):
-                content.seek(offset)
-                digest.update(content.read(2**16))
-            for start, end in _tensor_spans(content, size) if file.suffix == ".safetensors" else ():
-                digest.update(os.pread(content.fileno(), min(256, end - start), start))
+        with (folder / name).open("rb") as file:
+            digest.update(f"{name} {os.fstat(file.fileno()).st_size}".encode())
+            digest.update(b"".join(samples_of(file)))
     return digest.hexdigest()[:16]
+
+
+def samples_of(file: BinaryIO) -> Iterator[bytes]:
+    """Yield a file's beginning, middle and end, and the beginning of each of its tensors."""
+    size = os.fstat(file.fileno()).st_size
+    for offset in sorted({0, size // 2, max(0, size - SAMPLE_BYTES)}):
+        yield os.pread(file.fileno(), SAMPLE_BYTES, offset)
+    for start, end in _tensor_spans(file, size) if Path(file.name).suffix == ".safetensors" else ():
+        yield os.pread(file.fileno(), min(256, end - start), start)
 
 
 def _tensor_spans(file: BinaryIO, size: int) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mstar.checkpoint.manifest import WEIGHT_SUFFIXES, matches
+from mstar.checkpoint.hashing import WEIGHT_SUFFIXES, matches
 from mstar.config import ConfigError
 from mstar.config.errors import without_password
 from mstar.threads import start_daemon_thread

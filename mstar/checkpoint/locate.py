@@ -36,15 +36,6 @@ class Checkpoint(NamedTuple):
         read = [(name, blobs[name]) for name in files_read(sorted(blobs), small_files)]
         return hashlib.sha256(json.dumps(read or self.name).encode()).hexdigest()[:16]
 
-    def fingerprint(self) -> str:
-        """Return what the hosts of one server must agree on: the commit, or a hash of the folder."""
-        if self.repo:
-            return self.name
-        names = readable_files(folder := Path(self.folder))
-        return hash_files(
-            folder, [name for name in names if name.endswith((".json", ".jinja", ".safetensors"))]
-        )
-
 
 def locate(source: str, small_files: Sequence[str], *, offline: bool = False) -> Checkpoint:
     """Resolve a folder, or a hub id with any `@revision`. From the hub, only `small_files` are fetched."""

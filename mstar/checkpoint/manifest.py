@@ -5,13 +5,12 @@ import hashlib
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
+from mstar.checkpoint.hashing import SAMPLE_BYTES, WEIGHT_SUFFIXES, matches, samples_of
 from mstar.config import ConfigError
 from mstar.protocol.manifest import Manifest, Signature, Stamp
 
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".npy", ".npz")
 INDEX_SUFFIXES = tuple(f"{suffix}.index.json" for suffix in WEIGHT_SUFFIXES)
 # A node's `weight_files` may name any file, and asking would mean waiting for the node's imports.
 MOST_UNKNOWN_FILES = 256
@@ -19,18 +18,11 @@ MOST_UNKNOWN_FILES = 256
 # Files up to this size, which has room for a tokenizer, are hashed whole, and larger ones by samples.
 WHOLE_BYTES = 32 * 2**20
 MOST_HASHED_BYTES = 128 * 2**20  # after that all are sampled, or many small shards would delay the start
-SAMPLES = 8
-SAMPLE_BYTES = 2**15
 MOST_NAMED = 8
 
 
 class CheckpointChanged(ConfigError):
     """Files that a load needs are no longer those that the server started with."""
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Match as the hub does: `*` crosses folders, and a trailing slash stands for a whole folder."""
-    return any(fnmatchcase(name, f"{each}*" if each.endswith("/") else each) for each in patterns)
 
 
 def take_manifest(folder: Path, small_files: Sequence[str]) -> Manifest:
@@ -113,10 +105,7 @@ def sign(file: Path, whole_bytes: int) -> Signature:
         stat = os.fstat(content.fileno())
         if stat.st_size <= whole_bytes:
             return Signature(hashlib.sha256(content.readall()).hexdigest(), True, _stamp(stat))
-        digest, last = hashlib.sha256(), max(0, stat.st_size - SAMPLE_BYTES)
-        for sample in range(SAMPLES):
-            digest.update(os.pread(content.fileno(), SAMPLE_BYTES, last * sample // (SAMPLES - 1)))
-        return Signature(digest.hexdigest(), False, _stamp(stat))
+        return Signature(hashlib.sha256(b"".join(samples_of(content))).hexdigest(), False, _stamp(stat))
 
 
 def _stamp(stat: os.stat_result) -> Stamp:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from mstar import __version__
-from mstar.cli import catalog, check, generate, plan, serve, suggest
+from mstar.cli import batch, catalog, check, generate, plan, serve, suggest
 from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError
 from mstar.logs import logs_json, printable
@@ -24,6 +24,7 @@ for command in (
     suggest.suggest,
     check.check,
     generate.generate,
+    batch.batch,
     catalog.configs,
     catalog.schema,
 ):

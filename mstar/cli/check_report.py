@@ -28,9 +28,11 @@ def _host_lines(host: dict[str, Any], device_type: str) -> Iterator[str]:
         elif device["free_bytes"] is not None:
             state = f"{name_bytes(device['free_bytes'])} free of {state}"
             state += f", attention kernel: {device['attention']}"
+            state += f", for a full-size video: {device['video_attention']}" * bool(device["video_attention"])
         rows.append(
             ("cpu" if device_type == "cpu" else f"{device_type}:{index}", f"{device['name']}, {state}")
         )
+    rows += [("slow", advice) for advice in {device["advice"] for device in host["devices"]} if advice]
     yield f"host {host['host']} ({host['name']})"
     yield from (f"  {name:<8}{value}" for name, value in rows)
     yield ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,16 +23,16 @@ class Progress:
 
     def __init__(self, show: Show) -> None:
         self.show = show
-        self._has_answered = False
+        self.has_answered = False
 
     def on_job(self, job: dict[str, Any]) -> None:
-        self._has_answered = True
+        self.has_answered = True
         waits_for = f": {printable(job['notice'])}" if job["status"] == "queued" and job.get("notice") else ""
         self.show(DOING[job["status"]] + waits_for, job["progress"])
 
     def on_retry(self, error: "MStarError") -> None:
-        self._has_answered |= not isinstance(error, ConnectionError)  # a lost reply may hide a job
-        if not self._has_answered:  # at a terminal, that is more often a wrong address than a restart
+        self.has_answered |= not isinstance(error, ConnectionError)  # a lost reply may hide a job
+        if not self.has_answered:  # at a terminal, that is more often a wrong address than a restart
             raise error
         self.show(f"waiting: {printable(error.message)}", None)
 
@@ -91,9 +92,13 @@ def explain(error: Exception, output: Path) -> tuple[str, int]:
     return str(error), 2
 
 
+def is_at_terminal() -> bool:
+    return sys.stderr.isatty()
+
+
 @contextlib.contextmanager
-def showing_progress() -> Iterator[Show]:
-    """A bar on a terminal, and otherwise a line for each change."""
+def showing_progress(*, by_lines: bool = True) -> Iterator[Show]:
+    """Show a bar on a terminal, and otherwise with `by_lines` a line for each change."""
     from rich import progress
     from rich.console import Console
 
@@ -110,7 +115,7 @@ def showing_progress() -> Iterator[Show]:
         def show(doing: str, percent: float | None) -> None:
             bar.update(task, description=doing, completed=percent, total=None if percent is None else 100)
             line = doing if percent is None else f"{doing} {percent:.0f}%"
-            if not console.is_terminal and line not in lines:
+            if by_lines and not console.is_terminal and line not in lines:
                 lines.add(line)
                 typer.echo(line, err=True)
 

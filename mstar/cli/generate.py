@@ -27,7 +27,9 @@ OUTPUTS = {
 
 def generate(
     context: typer.Context,
-    prompt: Annotated[str, typer.Argument(help="What to generate.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to generate, if the model takes a prompt.")
+    ] = None,
     output: Annotated[
         Path,
         typer.Option(
@@ -39,9 +41,16 @@ def generate(
     image: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The video's first frame.")
     ] = None,
+    last_image: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The video's last frame.")
+    ] = None,
     video: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="A clip to go on from, or to find actions in."),
+    ] = None,
+    control: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HINT=FILE", help="A control video: edge, blur, depth, seg or wsm."),
     ] = None,
     keep: Annotated[str | None, typer.Option(metavar="first|last", help="The clip's end to use.")] = None,
     condition_frames: Annotated[
@@ -70,6 +79,7 @@ def generate(
     guidance: Annotated[float | None, typer.Option(help="1 turns guidance off.")] = None,
     negative_prompt: Annotated[str | None, typer.Option(help="What to avoid.")] = None,
     seed: Annotated[int | None, typer.Option(help="By default, or with -1, the server picks one.")] = None,
+    priority: Annotated[int | None, typer.Option(help="The lower goes first. By default 0.")] = None,
     param: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="Any other field of the request.")
     ] = None,
@@ -107,7 +117,7 @@ def generate(
         "forward_dynamics" if actions else "policy" if save_actions or domain or robot_state else None
     )
     given = {
-        "prompt": prompt,
+        "prompt": prompt or "",
         "output_format": output_format,
         "size": size,
         "num_frames": frames,
@@ -118,7 +128,10 @@ def generate(
         "negative_prompt": negative_prompt,
         "seed": seed,
         "image": image,
+        "last_image": last_image,
         "video": video,
+        "control_videos": _read_controls(control) if control else None,
+        "priority": priority,
         "condition_video_keep": keep,
         "condition_frame_indexes_vision": condition_frames,
         "generate_sound": sound or None,
@@ -160,6 +173,15 @@ def _read_actions(file: Path) -> object:
         return json.dumps(json.loads(file.read_bytes()))  # as text, so that the server can name a NaN in it
     except ValueError as error:
         raise typer.BadParameter(f"{file} is not JSON: {error}", param_hint="--actions") from None
+
+
+def _read_controls(assignments: list[str]) -> dict[str, Path]:
+    files = {hint: Path(file).expanduser() for hint, _, file in (each.partition("=") for each in assignments)}
+    if len(files) < len(assignments):
+        raise typer.BadParameter("give each hint once", param_hint="--control")
+    for hint in (hint for hint, file in files.items() if not file.is_file()):
+        raise typer.BadParameter(f"{hint} names no file; write it as depth=FILE", param_hint="--control")
+    return files
 
 
 def _save_actions(said: dict[str, Any], file: Path | None) -> None:

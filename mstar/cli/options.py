@@ -3,18 +3,26 @@
 import logging
 import os
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from mstar.cluster.torch_build import built_for
 from mstar.config import ConfigError, DeploymentConfig, load_config
+from mstar.config.loader import load_flags
 from mstar.logs import configure_logging
 
 log = logging.getLogger("mstar")
 
 ConfigArgument = Annotated[
     str | None, typer.Argument(metavar="[CONFIG]", help="A deployment file, or a name from `mstar configs`.")
+]
+SourceArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[SOURCE]",
+        help="A deployment file, a name from `mstar configs`, a hub id or a checkpoint's folder.",
+    ),
 ]
 ConfigOption = Annotated[
     str | None, typer.Option("--config", metavar="CONFIG", help="The same as the argument.")
@@ -26,7 +34,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a field, such as limits.max_n=2."),
 ]
-LogLevel = Annotated[str, typer.Option(metavar="debug|info|warning|error")]
+LogLevel = Annotated[str, typer.Option(metavar="debug|info|warning|error", help="How much to log.")]
 LogFormat = Annotated[str, typer.Option(metavar="text|json", help="With json, every line is an object.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 GroupStrategy = Annotated[
@@ -79,13 +87,28 @@ def one_config(argument: str | None, option: str | None) -> str:
     return source
 
 
+def deployment_of(
+    source: str, overrides: list[str] | None, hosts: int, **flags: str | None
+) -> str | dict[str, Any]:
+    """Choose a deployment for a checkpoint's name. Any other name is returned as it is."""
+    from mstar.cli.by_name import choose_deployment, names_a_checkpoint
+
+    return (
+        choose_deployment(source, overrides or (), hosts, **flags) if names_a_checkpoint(source) else source
+    )
+
+
 def read_config(
-    source: str,
+    source: str | dict[str, Any],
     overrides: list[str] | None,
     check: Callable[[DeploymentConfig], list[str]] | None = None,
     **flags: str | None,
 ) -> DeploymentConfig:
-    config = load_config(source, overrides or (), check=check, **flags)
+    """`source` is a file, a bundled name, or the fields that `deployment_of` has chosen."""
+    if isinstance(source, str):
+        config = load_config(source, overrides or (), check=check, **flags)
+    else:
+        config = load_flags(source, overrides or (), check=check, **flags)
     for notice in config.notices():
         log.warning("%s", notice)
     return config

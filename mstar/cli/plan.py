@@ -26,7 +26,7 @@ STEP_KINDS = {
 
 
 def plan(
-    config: options.ConfigArgument = None,
+    config: options.SourceArgument = None,
     config_option: options.ConfigOption = None,
     as_json: options.AsJson = False,
     explain: Annotated[
@@ -53,6 +53,9 @@ def plan(
         int | None, typer.Option(min=1, help="It brings a clip, of which so many are used.")
     ] = None,
     sound: Annotated[bool, typer.Option("--sound", help="It has sound.")] = False,
+    controls: Annotated[
+        int | None, typer.Option(min=1, max=5, help="It has that many control videos.")
+    ] = None,
     actions: Annotated[
         int | None, typer.Option(min=1, max=2**20, help="It asks for that many actions, and no video.")
     ] = None,
@@ -66,20 +69,19 @@ def plan(
     from mstar.models import ShapeFlags
 
     options.start_logging(log_level)
+    given = {"device": device, "checkpoint": checkpoint, "device_memory": device_memory}
     deployment = options.read_config(
-        options.one_config(config, config_option),
+        options.deployment_of(options.one_config(config, config_option), overrides, hosts, **given),
         overrides,
         options.builtin_placement_faults,
-        device=device,
         group_strategy=group_strategy,
-        checkpoint=checkpoint,
-        device_memory=device_memory,
+        **given,
     )
     placement = Placement.of(deployment, hosts)
     device_type = "cuda" if deployment.device == "auto" else deployment.device  # the stricter of two alike
     strategy = resolve_strategy(deployment.group_strategy, device_type)
     report = describe(deployment, placement, strategy)
-    flags = ShapeFlags(size, frames, tokens, image, input_frames, sound, actions)
+    flags = ShapeFlags(size, frames, tokens, image, input_frames, sound, actions, controls)
     memory = report_memory(deployment, placement.layout, device_type, flags)
     report |= memory.overall
     for rank in report["ranks"]:

@@ -8,7 +8,7 @@ from typing import Any
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.memory.advice import advise, describe_largest
 from mstar.memory.plan import MemoryPlan, Planner
-from mstar.mesh import Layout
+from mstar.mesh import Layout, name_ranks
 from mstar.models import ShapeFlags
 from mstar.models.registry import MODELS, load_model
 from mstar.sizes import name_bytes
@@ -52,6 +52,7 @@ def report_memory(
     try:
         for rank, each in plan.ranks.items():
             ranks[rank] |= {"peak_bytes": each.peak(shape), "memory": each.parts(shape)}
+            ranks[rank] |= {"offloaded_bytes": each.offloaded} if each.offloaded else {}
             ranks[rank] |= {"pieces": pieces} if (pieces := each.usage(shape).pieces) else {}
     except ConfigError as error:  # the mesh can still be planned
         log.warning("`mstar serve` would refuse this: %s", error)
@@ -97,6 +98,10 @@ def memory_lines(report: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield f"memory for {report['request']}:"
     yield from ("  " + "  ".join(cell.rjust(11 if at else 5) for at, cell in enumerate(row)) for row in rows)
+    offloaded = {rank["rank"]: size for rank in report["ranks"] if (size := rank.get("offloaded_bytes"))}
+    if offloaded:
+        size = name_bytes(max(offloaded.values()))
+        yield f"Blocks are offloaded on {name_ranks(offloaded)}, into up to {size} of host memory for a rank."
     if report["fits"]:
         yield f"It fits in {name_bytes(report['device_memory'])}."
         yield from [f"The largest that fit it and the limits: {report['largest']}."] * bool(report["largest"])

@@ -18,6 +18,7 @@ import typer
 from mstar.addresses import Address, resolve, with_port
 from mstar.cli import http_flags, options
 from mstar.cli.background_stderr import background_stderr
+from mstar.cli.by_name import TOP_FILES
 from mstar.cli.explain import explain
 from mstar.cluster.errors import Fatal
 from mstar.config import ConfigError, DeploymentConfig, bundled_configs
@@ -35,15 +36,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("mstar")
 
-DEFAULT_CONFIG = "cosmos3_tiny_tp2_sp2"
-CONFIG_OF_MODEL = {"cosmos3": "cosmos3_nano", "cosmos3_super": "cosmos3_super_tp2", "llama": "smollm2_tp2"}
+DEFAULT_CONFIG = "cosmos3_demo"
+CONFIG_OF_MODEL = {
+    "cosmos3": "cosmos3_nano",
+    "cosmos3_super": "cosmos3_super_tp2",
+    "llama": "smollm2_tp2",
+    "wan": "wan21_t2v_1_3b",
+}
 
 Unused = Annotated[str | None, typer.Option(hidden=True)]
 
 
 def serve(
     context: typer.Context,
-    config: options.ConfigArgument = None,
+    config: options.SourceArgument = None,
     config_option: options.ConfigOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -81,7 +87,7 @@ def serve(
     enable_nvtx: Annotated[bool, typer.Option("--enable-nvtx", hidden=True)] = False,
     rust_frontend: Annotated[bool, typer.Option("--rust-frontend", hidden=True)] = False,
 ) -> None:
-    """Serve a deployment. With no CONFIG, a tiny random Cosmos3 on four CPU processes."""
+    """Serve a deployment or a checkpoint. With no SOURCE, a demonstration model on four CPU processes."""
     from mstar.cli.hosts import apply_slurm, find_endpoint, launcher_advice
     from mstar.cluster.local import LocalHost
 
@@ -127,7 +133,10 @@ def serve(
     options.choose_devices(gpus)
     endpoint = find_endpoint(hosts, host_index, leader, leader_port)
 
-    source, named_model = _choose_config(config, config_option)
+    if config == "diffusers" and checkpoint and not config_option:
+        config, checkpoint, overrides = checkpoint, None, ["model=diffusers", *(overrides or ())]
+    name, named_model = _choose_config(config, config_option)
+    source = options.deployment_of(name, overrides, hosts, device=device, checkpoint=checkpoint)
 
     def load() -> Model[Any]:
         deployment = options.read_config(
@@ -200,17 +209,26 @@ def _run(
 
 def _choose_config(argument: str | None, option: str | None) -> tuple[str, str | None]:
     """The file, and the model where M*'s `serve MODEL --config FILE` names one."""
-    is_model = argument in MODELS and not Path(argument or "").is_file()
+    path = Path(argument or "")
+    is_model = argument in MODELS and not any(
+        each.is_file() for each in (path, *(path / x for x in TOP_FILES))
+    )
     if is_model and option:
         return option, argument
     if is_model and argument not in bundled_configs():
-        return CONFIG_OF_MODEL[argument or ""], None
+        if argument not in CONFIG_OF_MODEL:
+            raise ConfigError(f"{argument}: that model has no usual checkpoint; name one with --checkpoint")
+        return CONFIG_OF_MODEL[argument], None
     return options.one_config(argument or (None if option else DEFAULT_CONFIG), option), None
 
 
-def _watch(source: str, load: Callable[[], Model[Any]]) -> "ConfigWatcher":
+def _watch(source: str | dict[str, Any], load: Callable[[], Model[Any]]) -> "ConfigWatcher":
     from mstar.conductor.config_watcher import ConfigWatcher
 
+    if not isinstance(source, str):
+        raise ConfigError(
+            "--watch-config: there is no file to watch; save the deployment above, and serve that"
+        )
     path = find_file(source).absolute()  # not resolved, since Kubernetes swaps a link
     if not path.is_file():
         raise ConfigError(f"--watch-config: {source} is not a regular file, so it cannot be read again")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mstar.cli import options
-from mstar.config import ConfigError
+from mstar.cli.by_name import as_yaml, fields_of, names_a_checkpoint, visible_devices
+from mstar.config import ConfigError, bundled_configs, load_config
 from mstar.sizes import name_bytes
 
 if TYPE_CHECKING:
@@ -18,8 +19,15 @@ USUAL_HOST = 8  # devices
 
 
 def suggest(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A built-in model, such as cosmos3.")],
-    devices: Annotated[int, typer.Option(min=1, max=256, help="On all hosts together.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A built-in model, a bundled name, a hub id or a checkpoint's folder."
+        ),
+    ],
+    devices: Annotated[
+        int | None, typer.Option(min=1, max=256, help="On all hosts; by default the visible ones.")
+    ] = None,
     device_memory: Annotated[
         str | None, typer.Option(metavar=USUAL_MEMORY, help=f"Of each device; by default {USUAL_MEMORY}.")
     ] = None,
@@ -36,56 +44,82 @@ def suggest(
 ) -> None:
     """Print a deployment file with the best mesh that fits, and on standard error the comparison."""
     from mstar.models import ShapeFlags
+    from mstar.models.registry import MODELS
 
     options.start_logging("info")
+    if not devices:
+        visible = visible_devices(device or "auto")
+        if not visible.number:
+            raise ConfigError("--devices: no accelerator is visible here, so say how many there will be")
+        devices, device_memory = (
+            visible.number * (hosts or 1),
+            device_memory or f"{visible.memory // 10**6}MB",
+        )
     hosts = hosts or next(count for count in range(1, devices + 1) if _is_usual(devices, count))
     if devices % hosts:
         raise ConfigError(f"--nnodes: {devices} devices do not divide among {hosts} hosts")
     given = {"checkpoint": checkpoint, "device": device, "device_memory": device_memory}
-    fields = {"model": model} | {name: value for name, value in given.items() if value is not None}
-    chooser = _chooser(fields, ShapeFlags(size, frames, tokens))
+    if model not in MODELS and model in bundled_configs():
+        fields = load_config(model).model_dump(mode="json", exclude_unset=True, exclude={"node_groups"})
+    else:
+        fields = fields_of(model) if model not in MODELS and names_a_checkpoint(model) else {"model": model}
+    fields |= {name: value for name, value in given.items() if value is not None}
+    if not (chooser := chooser_for(fields, ShapeFlags(size, frames, tokens))):
+        raise ConfigError(_why_no_plan(fields))
     candidates = chooser.compare(devices, devices // hosts)
     where = f"{devices} device{'s' * (devices > 1)} of {device_memory or USUAL_MEMORY}"
     where += f" on {hosts} hosts" * (hosts > 1)
     heading = f"{model} on {where}, for {chooser.shape}"
     print(f"{heading}:", *_comparison(candidates), sep="\n", file=sys.stderr)
     if not candidates[0].is_eligible:
-        raise ConfigError(_why_none(chooser, candidates, devices))
+        raise ConfigError(why_none(chooser, candidates, devices))
     if fewer := chooser.faster_on_fewer(candidates[0], devices // hosts):
         print(f"--devices {fewer.mesh.size} would be faster, as {fewer.mesh}.", file=sys.stderr)
     if hosts > 1:
         print(f"Start it on each host with --nnodes {hosts}.", file=sys.stderr)
     print(f"# {' '.join(heading.split())}.")
-    _write(candidates[0].fields)
+    if device != "cpu":  # the key would take the place of what each GPU reports free
+        candidates[0].fields.pop("device_memory", None)
+    print(as_yaml(candidates[0].fields), end="")
 
 
 def _is_usual(devices: int, hosts: int) -> bool:
     return devices % hosts == 0 and devices // hosts <= USUAL_HOST
 
 
-def _chooser(fields: dict[str, Any], flags: Any) -> "Chooser":
+def chooser_for(fields: dict[str, Any], flags: Any, memory: int | None = None) -> "Chooser | None":
+    """Return None for a model with no memory plan."""
     from mstar.config.loader import load_flags
     from mstar.memory.suggestion import Chooser
-    from mstar.models.measuring.model import MeasuredModel
     from mstar.models.registry import load_model, model_class
 
-    nodes = sorted(model_class(fields["model"]).needed_nodes())
+    nodes = model_class(fields["model"]).usual_nodes()
     alone = {"device_memory": USUAL_MEMORY, "node_groups": [{"node_names": nodes, "ranks": [0]}]}
     model = load_model(load_flags(alone, **fields))
     model.measure()
     if not (workload := model.workload()):
-        if not isinstance(model, MeasuredModel):
-            raise ConfigError(f"model: {fields['model']} has no memory plan, so no mesh can be suggested")
-        raise ConfigError(
-            f"checkpoint: the config.json files of {model.config.checkpoint or model.default_checkpoint} are "
-            "neither in a folder of that name nor in the local cache, and its sizes come from them"
-        )
+        return None
     if defaults := workload.request_defaults(flags):
         if requests := model.memory_model():
             requests.planned_shape(flags)  # so that a bad flag is not taken for a bad default
-        fields = fields | {"request_defaults": defaults}
+        fields = fields | {"request_defaults": fields.get("request_defaults", {}) | defaults}
     assert model.config.device_memory
-    return Chooser(fields, workload, flags, model.config.device_memory)
+    return Chooser(fields, workload, flags, memory or model.config.device_memory)
+
+
+def _why_no_plan(fields: dict[str, Any]) -> str:
+    from mstar.models.measuring.model import MeasuredModel
+    from mstar.models.registry import model_class
+
+    if not issubclass(family := model_class(fields["model"]), MeasuredModel):
+        return (
+            f"model: {fields['model']} has no memory plan, so no mesh can be suggested; "
+            "give each device a replica, as `mstar serve` does for a checkpoint's name"
+        )
+    return (
+        f"checkpoint: the config.json files of {fields.get('checkpoint') or family.default_checkpoint} are "
+        "neither in a folder of that name nor in the local cache, and its sizes come from them"
+    )
 
 
 def _comparison(candidates: Sequence["Candidate"]) -> Iterator[str]:
@@ -97,7 +131,11 @@ def _comparison(candidates: Sequence["Candidate"]) -> Iterator[str]:
             flops = f"{(each.flops or 0) / 1e12:.4g}"
             row += [flops, name_bytes(each.sent or 0), f"{each.seconds / best.seconds:.2f}x"]
         verdict = "does not fit" if each.shortage else "TP would span hosts" if each.splits_tp_group else ""
-        rows.append([*row, verdict or "suggested" * (each is best)])
+        notes = [
+            "suggested" * (each is best),
+            f"offloads {name_bytes(each.offloaded)} to the host" * bool(each.offloaded),
+        ]
+        rows.append([*row, verdict or ", ".join(filter(None, notes))])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *figures, verdict in rows:
         cells = map(str.rjust, figures, widths[1:])
@@ -105,7 +143,7 @@ def _comparison(candidates: Sequence["Candidate"]) -> Iterator[str]:
     yield "Each figure is that of the worst rank." + " The time is an estimate." * bool(best.seconds)
 
 
-def _why_none(chooser: "Chooser", candidates: Sequence["Candidate"], devices: int) -> str:
+def why_none(chooser: "Chooser", candidates: Sequence["Candidate"], devices: int) -> str:
     closest = min((each for each in candidates if not each.splits_tp_group), key=lambda each: each.peak)
     more = (count for count in (2, 4, 8, 16) if count > devices)
     enough = next((n for n in more if chooser.compare(n, min(n, USUAL_HOST))[0].is_eligible), None)
@@ -116,13 +154,3 @@ def _why_none(chooser: "Chooser", candidates: Sequence["Candidate"], devices: in
     return (
         f"no mesh fits. At best, as {closest.mesh}, {closest.shortage}. Do one of these: {'; '.join(cures)}"
     )
-
-
-def _write(fields: dict[str, Any]) -> None:
-    from ruamel.yaml import YAML
-
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style, yaml.width = None, 1000
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.indent(sequence=4, offset=2)
-    yaml.dump(fields, sys.stdout)

@@ -8,6 +8,7 @@ from mstar.client.results import (
     Chunk,
     GenerateResult,
     ImageChunk,
+    MediaFile,
     TextChunk,
     VideoChunk,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "JobFailed",
     "MStarClient",
     "MStarError",
+    "MediaFile",
     "TextChunk",
     "TimedOut",
     "Unreachable",

@@ -5,13 +5,28 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-# A path, a file's bytes, or (name, bytes). The server tells the format from the bytes.
-Media = str | os.PathLike[str] | bytes | tuple[str, bytes]
+
+class HasPixels(Protocol):
+    """Pillow's image, or an array."""
+
+    @property
+    def size(self) -> Any: ...
+
+
+# A path, a file's bytes, (name, bytes) or pixels. The server tells the format from the bytes.
+Media = str | os.PathLike[str] | bytes | tuple[str, bytes] | HasPixels
 Uploads = Media | Sequence[Media] | None
 
-MEDIA_FIELDS = ("image", "video", "image_reference", "video_reference", "input_reference")
+MEDIA_FIELDS = ("image", "video", "image_reference", "video_reference", "input_reference", "last_image")
+FRAMES_FPS = 24  # of a clip that is given as its frames, unless the request has `fps`
+
+
+def is_media_field(name: str) -> bool:
+    return name in MEDIA_FIELDS or (
+        name.startswith("control_") and not name.startswith(("control_guidance", "control_videos"))
+    )
 
 
 def json_body(prompt: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +39,9 @@ def form_parts(
     texts: dict[str, str | None], uploads: dict[str, Uploads], fields: dict[str, Any]
 ) -> list[tuple[str, tuple[str | None, bytes]]]:
     """httpx's `files` for /generate. Files are read here, once, so that every try sends the same."""
-    files = [(kind, _read(kind, each)) for kind, given in uploads.items() for each in _listed(given)]
+    files = [
+        (kind, _read(kind, each, fields)) for kind, given in uploads.items() for each in _listed(kind, given)
+    ]
     inputs = ",".join(dict.fromkeys([kind for kind, _ in files] + ["text"] * bool(texts["text"])))
     texts = texts | {"input_modalities": texts["input_modalities"] or inputs}
     return [
@@ -34,8 +51,8 @@ def form_parts(
     ]
 
 
-def _listed(given: Any) -> list[Any]:
-    if isinstance(given, list | tuple) and not _is_named(given):
+def _listed(name: str, given: Any) -> list[Any]:
+    if isinstance(given, list | tuple) and not _is_named(given) and not _is_frames(name, given):
         return list(given)
     return [] if given is None else [given]
 
@@ -44,7 +61,16 @@ def _is_named(media: object) -> bool:
     return isinstance(media, tuple) and list(map(type, media)) == [str, bytes]
 
 
-def _read(name: str, media: Any) -> bytes:
+def _has_pixels(media: object) -> bool:
+    return hasattr(media, "__array__") or hasattr(media, "getpixel")
+
+
+def _is_frames(name: str, media: Any) -> bool:
+    is_list = isinstance(media, list | tuple) and all(map(_has_pixels, media)) and bool(media)
+    return name.startswith(("video", "control_")) and (is_list or hasattr(media, "__array__"))
+
+
+def _read(name: str, media: Any, fields: dict[str, Any]) -> bytes:
     if _is_named(media):
         return bytes(media[1])
     if isinstance(media, bytes | bytearray | memoryview):
@@ -53,15 +79,22 @@ def _read(name: str, media: Any) -> bytes:
         return base64.b64decode(media.partition(",")[2])
     if isinstance(media, str | os.PathLike):
         return Path(media).read_bytes()
-    raise TypeError(f"{name} must be a path, a file's bytes or (name, bytes), not {type(media).__name__}")
+    if _is_frames(name, media) or _has_pixels(media):
+        from mstar.client import pixels  # few callers need numpy and Pillow
+
+        if _is_frames(name, media):
+            return pixels.clip_file(name, media, float(fields.get("fps") or FRAMES_FPS))
+        return pixels.picture_file(name, media)
+    kinds = "a path, a file's bytes, (name, bytes), a Pillow image or an array"
+    raise TypeError(f"{name} must be {kinds}, not {type(media).__name__}")
 
 
-def _data_uri(name: str, media: object) -> object:
+def _data_uri(name: str, media: object, fields: dict[str, Any]) -> object:
     """What is no file, such as a data URI or vllm-omni's {"image_url": ...}, is for the server to judge."""
     is_address = isinstance(media, str) and media.startswith(("data:", "http://", "https://"))
     if is_address or media is None or isinstance(media, dict):
         return media
-    return f"data:application/octet-stream;base64,{base64.b64encode(_read(name, media)).decode()}"
+    return f"data:application/octet-stream;base64,{base64.b64encode(_read(name, media, fields)).decode()}"
 
 
 def _to_json(fields: dict[str, Any]) -> bytes:
@@ -70,5 +103,9 @@ def _to_json(fields: dict[str, Any]) -> bytes:
             raise TypeError(f"a request's field cannot hold a {type(value).__name__}")
         return value.tolist()
 
-    inlined = {name: _data_uri(name, fields[name]) for name in MEDIA_FIELDS if name in fields}
+    inlined = {name: _data_uri(name, fields[name], fields) for name in filter(is_media_field, fields)}
+    if isinstance(controls := fields.get("control_videos"), dict):
+        inlined["control_videos"] = {
+            hint: _data_uri(f"control_{hint}", controls[hint], fields) for hint in controls
+        }
     return json.dumps(fields | inlined, default=listed).encode()

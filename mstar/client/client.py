@@ -1,23 +1,22 @@
 """`MStarClient`."""
 
 import base64
-import contextlib
 import io
 import math
 import os
-import uuid
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import httpx
 
 from mstar.addresses import is_this_machine
 from mstar.client import videos
 from mstar.client.bodies import Uploads, form_parts, json_body
-from mstar.client.errors import MStarError
+from mstar.client.errors import MStarError, TimedOut
 from mstar.client.exchange import CONNECT_S, Exchange, Patience, TryAgain, read_json
-from mstar.client.results import Chunk, FilePath, GenerateResult, ImageChunk, read_chunk
+from mstar.client.files import whole_file
+from mstar.client.results import Chunk, FilePath, GenerateResult, ImageChunk, MediaFile, read_chunk
 from mstar.client.retries import Effect
 from mstar.client.streams import stream_chunks
 from mstar.client.videos import Job, OnProgress
@@ -83,6 +82,22 @@ class MStarClient:
         except (MStarError, TryAgain):
             return False
         return True
+
+    def wait_until_healthy(self) -> None:
+        deadline = time.monotonic() + self._patience.timeout_s
+        while not self.health():
+            if time.monotonic() > deadline:
+                why = self.status()["reason"]
+                raise TimedOut(f"waited {self._patience.timeout_s:g} s for the server to be healthy: {why}")
+            time.sleep(videos.POLL_S)
+
+    def status(self) -> dict[str, Any]:
+        """Return the body of `/status`: the ranks, the replicas and the recent faults."""
+        return self._exchange().request(Effect.READS, "GET", "/status", read_json)
+
+    def schema(self) -> dict[str, Any]:
+        """Return the model's request fields and their defaults, for each modality."""
+        return self._exchange().request(Effect.READS, "GET", "/v1/schema", read_json)
 
     @overload
     def generate(self, text: str | None = None, *, stream: Literal[True], **fields: Any) -> Chunks: ...
@@ -159,9 +174,10 @@ class MStarClient:
         said: dict[str, Any] = {"text": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
         return self.generate(stream=stream, **{"output_modalities": "text", **fields, **said})
 
-    def generate_image(self, prompt: str, **fields: Any) -> bytes:
+    def generate_image(self, prompt: str, **fields: Any) -> MediaFile:
         """A PNG file, or what `output_format` names."""
-        return self.generate_images(prompt, **{"n": 1, **fields})[0].data
+        first, *_ = self.generate_images(prompt, **{"n": 1, **fields})
+        return MediaFile.of(first.data, first.metadata)
 
     def generate_images(
         self, prompt: str, *, request_id: str | None = None, **fields: Any
@@ -178,14 +194,15 @@ class MStarClient:
         request_id: str | None = None,
         idempotency_key: str | None = None,
         **fields: Any,
-    ) -> bytes:
+    ) -> MediaFile:
         """Runs a job, and gives its mp4. `on_progress` gets the job at each change. Ctrl-C cancels it."""
         if (mode := fields.get("action_mode")) in ("policy", "inverse_dynamics"):
             raise ValueError(f"generate_video would drop the actions of {mode}; call save_video or generate")
         exchange, file = self._exchange(request_id), io.BytesIO()
         job = videos.create(exchange, json_body(prompt, fields), idempotency_key)
-        videos.finish(exchange, job, file, on_progress)
-        return file.getvalue()
+        job = videos.fetch(exchange, job, file, on_progress)
+        videos.discard(exchange, job["id"])
+        return MediaFile.of(file.getvalue(), job)
 
     def save_video(
         self,
@@ -199,22 +216,43 @@ class MStarClient:
     ) -> Job:
         """`generate_video` into a file. It gives the job, which has the seed and any actions."""
         exchange = self._exchange(request_id)
-        with _whole_file(path) as file:
+        with whole_file(path) as file:
             job = videos.create(exchange, json_body(prompt, fields), idempotency_key)
-            return videos.finish(exchange, job, file, on_progress)
+            job = videos.fetch(exchange, job, file, on_progress)
+        videos.discard(exchange, job["id"])
+        return job
 
     def create_video(
-        self, prompt: str, *, request_id: str | None = None, idempotency_key: str | None = None, **fields: Any
+        self,
+        prompt: str,
+        *,
+        request_id: str | None = None,
+        idempotency_key: str | None = None,
+        wait_for_room: bool = True,
+        **fields: Any,
     ) -> Job:
         """Calls with the same `idempotency_key` and fields give one job. By default each has a new key."""
-        return videos.create(self._exchange(request_id), json_body(prompt, fields), idempotency_key)
+        exchange = Exchange(self._http, self._patience._replace(waits_for_room=wait_for_room), request_id)
+        return videos.create(exchange, json_body(prompt, fields), idempotency_key)
+
+    def check_video(self, prompt: str, **fields: Any) -> dict[str, Any]:
+        """Raise what `create_video` would for these fields, or return their `settings`. It makes no job."""
+        body = json_body(prompt, fields)
+        return self._exchange().request(Effect.CREATES_JOB, "POST", "/v1/videos/check", read_json, **body)
+
+    def get_video(self, job_id: str) -> Job:
+        return videos.get(self._exchange(), job_id)
+
+    def list_videos(self) -> Iterator[Job]:
+        """Yield all of the server's jobs, the newest first."""
+        return videos.list_all(self._exchange())
 
     def wait_for_video(self, job_id: str, *, on_progress: OnProgress = None) -> Job:
         """The completed job. It is left on the server, whatever happens."""
         return videos.wait(self._exchange(), job_id, on_progress)
 
     def download_video(self, job_id: str, path: FilePath) -> None:
-        with _whole_file(path) as file:
+        with whole_file(path) as file:
             videos.download(self._exchange(), job_id, file)
 
     def delete_video(self, job_id: str) -> None:
@@ -248,17 +286,3 @@ def _read_outputs(reply: httpx.Response) -> list[Chunk]:
 def _read_images(reply: httpx.Response) -> list[ImageChunk]:
     pictures = read_json(reply)["data"]
     return [ImageChunk("image", base64.b64decode(each.pop("b64_json")), each) for each in pictures]
-
-
-@contextlib.contextmanager
-def _whole_file(path: FilePath) -> Iterator[BinaryIO]:
-    """An unwritable path shows before the work, and an old file stays until the new one is whole."""
-    if (target := Path(path)).is_dir():
-        raise IsADirectoryError(f"{target} is a folder")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -6,8 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_before_delay
@@ -24,11 +23,11 @@ LEAST_JOB_PATIENCE_S = 10.0  # a gateway's 502 should not end minutes of work
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Patience:
+class Patience(NamedTuple):
     timeout_s: float  # may be infinite
     retry_s: float
     on_retry: Callable[[MStarError], object] | None
+    waits_for_room: bool = True  # in a full queue
 
 
 class TryAgain(Exception):
@@ -117,7 +116,9 @@ class Exchange:
             param=said.get("param"),
             request_id=self.request_id,
         )
-        if retries.may_retry_reply(effect, reply):
+        if retries.may_retry_reply(effect, reply) and (
+            error.code != "queue_full" or self.patience.waits_for_room
+        ):
             return TryAgain(error, reply.headers.get("retry-after"))
         return error
 

@@ -1,15 +1,45 @@
 """What a call returns."""
 
 import base64
+import html
 import io
 import os
 import struct
 import wave
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 FilePath = str | os.PathLike[str]
+# By format: a notebook's element for it.
+ELEMENTS = {
+    **{each: f'<img src="data:image/{each};base64,{{}}">' for each in ("png", "jpeg", "webp")},
+    "mp4": '<video controls loop src="data:video/mp4;base64,{}"></video>',
+    "wav": '<audio controls src="data:audio/wav;base64,{}"></audio>',
+}
+
+
+def _element(data: bytes, output_format: str | None) -> str | None:
+    element = ELEMENTS.get(str(output_format))
+    return element and element.format(base64.b64encode(data).decode())
+
+
+class MediaFile(bytes):
+    """A file's bytes, which a notebook shows. `metadata` has its seed and its `settings`."""
+
+    metadata: dict[str, Any]
+
+    @classmethod
+    def of(cls, data: bytes, metadata: dict[str, Any]) -> Self:
+        file = cls(data)
+        file.metadata = metadata
+        return file
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(f"<{self.metadata.get('output_format', 'file')} of {len(self)} bytes>")
+
+    def _repr_html_(self) -> str | None:
+        return _element(self, self.metadata.get("output_format"))
 
 
 @dataclass(frozen=True)
@@ -21,8 +51,15 @@ class Chunk:
     metadata: dict[str, Any]
 
     def save(self, path: FilePath) -> FilePath:
-        Path(path).write_bytes(self.data)
+        Path(path).write_bytes(self._file())
         return path
+
+    def _file(self) -> bytes:
+        return self.data
+
+    def _repr_html_(self) -> str | None:
+        usual = {"image": "png", "video": "mp4", "audio": "wav"}.get(self.modality)
+        return _element(self._file(), self.metadata.get("output_format", usual))
 
 
 class TextChunk(Chunk):
@@ -54,13 +91,12 @@ class AudioChunk(Chunk):
     def num_channels(self) -> int:
         return int(self.metadata.get("num_channels", 1))
 
-    def save(self, path: FilePath) -> FilePath:
+    def _file(self) -> bytes:
         file = io.BytesIO()
         with wave.open(file, "wb") as sound:
             sound.setparams((self.num_channels, 2, self.sample_rate, 0, "NONE", ""))
             sound.writeframes(self.data)
-        Path(path).write_bytes(file.getbuffer())
-        return path
+        return file.getvalue()
 
 
 class ActionChunk(Chunk):
@@ -100,11 +136,11 @@ class GenerateResult:
 
     @property
     def images(self) -> list[bytes]:
-        return [chunk.data for chunk in self._of(ImageChunk)]
+        return [MediaFile.of(chunk.data, chunk.metadata) for chunk in self._of(ImageChunk)]
 
     @property
     def videos(self) -> list[bytes]:
-        return [chunk.data for chunk in self._of(VideoChunk)]
+        return [MediaFile.of(chunk.data, chunk.metadata) for chunk in self._of(VideoChunk)]
 
     @property
     def audio(self) -> AudioChunk | None:
@@ -134,6 +170,10 @@ class GenerateResult:
         if not (audio := self.audio):
             raise ValueError('the result has no audio: ask for "audio" in output_modalities')
         return audio.save(path)
+
+    def _repr_html_(self) -> str | None:
+        text = f"<pre>{html.escape(self.text)}</pre>" if self.text else ""
+        return text + "".join(chunk._repr_html_() or "" for chunk in self.chunks) or None
 
     def _of(self, kind: type[C]) -> list[C]:
         return [chunk for chunk in self.chunks if isinstance(chunk, kind)]

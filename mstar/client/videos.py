@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
@@ -31,14 +31,14 @@ def create(exchange: Exchange, body: dict[str, Any], idempotency_key: str | None
     return exchange.request(Effect.CREATES_JOB, "POST", "/v1/videos", _read_job, **body)
 
 
-def finish(exchange: Exchange, job: Job, file: BinaryIO, on_progress: OnProgress) -> Job:
-    """The job is deleted unless it may still give a video that the caller has not got."""
+def fetch(exchange: Exchange, job: Job, file: BinaryIO, on_progress: OnProgress) -> Job:
+    """Wait for the job and download it. After an error it is deleted, unless it may still give a video."""
     try:
         job = wait(exchange, job["id"], on_progress, job)
     except BaseException as error:
         if isinstance(error, JobFailed):
-            _discard(exchange, job["id"])
-        elif not isinstance(error, MStarError) and not _discard(exchange, job["id"]):  # such as Ctrl-C
+            discard(exchange, job["id"])
+        elif not isinstance(error, MStarError) and not discard(exchange, job["id"]):  # such as Ctrl-C
             log.warning("the job could not be cancelled. %s", where_it_stays(job["id"]))
         raise
     try:
@@ -47,8 +47,28 @@ def finish(exchange: Exchange, job: Job, file: BinaryIO, on_progress: OnProgress
         if not isinstance(error, MStarError):  # such as a full disk, whose error has no `job_id`
             log.warning("the video was not saved. %s", where_it_stays(job["id"]))
         raise
-    _discard(exchange, job["id"])
     return job
+
+
+def get(exchange: Exchange, job_id: str) -> Job:
+    job: Job = _ask(exchange, job_id, "GET", "", _read_job)
+    return job
+
+
+def list_all(exchange: Exchange) -> Iterator[Job]:
+    """It begins again if the job at a page's end is deleted meanwhile, and so may give a job twice."""
+    query: dict[str, object] = {"limit": 100}
+    while True:
+        try:
+            page = exchange.request(Effect.READS, "GET", "/v1/videos", read_json, params=query)
+        except MStarError as error:
+            if error.code != "video_not_found" or not query.pop("after", None):
+                raise
+            continue
+        yield from page["data"]
+        if not page["has_more"]:
+            return
+        query["after"] = page["last_id"]
 
 
 def where_it_stays(job_id: str) -> str:
@@ -59,7 +79,7 @@ def where_it_stays(job_id: str) -> str:
 def wait(exchange: Exchange, job_id: str, on_progress: OnProgress, job: Job | None = None) -> Job:
     state, shown, changed_at = None, None, time.monotonic()
     while True:
-        job = job or _ask(exchange, job_id, "GET", "", _read_job)
+        job = job or get(exchange, job_id)
         if job["status"] not in ("queued", "in_progress", "completed"):
             failure = job.get("error") or {}
             message = f"the job failed: {failure.get('message')}"
@@ -98,7 +118,7 @@ def delete(exchange: Exchange, job_id: str) -> None:
             raise
 
 
-def _discard(exchange: Exchange, job_id: str) -> bool:
+def discard(exchange: Exchange, job_id: str) -> bool:
     """Whether it is gone. One try, so that Ctrl-C is prompt: a job that failed or was fetched expires."""
     try:
         with exchange.reply(Effect.READS, "DELETE", _route(job_id), DELETE_S) as reply:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from mstar.cluster.clock import REMINDER_S
@@ -14,7 +14,8 @@ from mstar.cluster.leader_link import FollowerJoined, FollowerSaid, HostLost, Le
 from mstar.cluster.local import REAP_TIMEOUT_S, LocalHost
 from mstar.cluster.machine import address_towards
 from mstar.config import ConfigError, DeploymentConfig
-from mstar.mesh import Domain, Placement, name_ranks
+from mstar.memory.plan import Settled
+from mstar.mesh import Domain, Layout, Placement, name_ranks
 from mstar.protocol import hosts
 from mstar.protocol.ranks import FromRank, Order
 from mstar.protocol.values import ResultFile
@@ -35,6 +36,8 @@ class Cluster:
         self.present: dict[int, hosts.Prepared] = {}  # the hosts that are there and agree with host 0
         self.stuck_ranks: set[int] = set()  # those whose last process has outlived SIGKILL
         self.uncompared_facts: Collection[str] = ()  # in which a follower may differ from host 0
+        self.offloading_ranks: Callable[[Layout], Iterable[int]] = lambda _: ()  # the memory plan says
+        self.settled: dict[int, Settled] = {}  # by rank, as of its last start
         self._link = link
         self._unchecked: dict[int, hosts.Join] = {}  # followers that came before host 0 knew its own facts
         self._device_bytes: dict[int, tuple[int, ...]] = {}  # by host, as of when it was last there
@@ -69,6 +72,11 @@ class Cluster:
     def memory_limit(self, rank: int, placement: Placement | None = None) -> int | None:
         """`device_memory` wins even over a smaller device, so that it can overrule the plan."""
         return self.config.device_memory or self.device_share(rank, placement or self.placement)
+
+    def owns_device(self, rank: int) -> bool:
+        """Whether all that is free on an accelerator is this rank's to use."""
+        sizes = self._device_bytes.get(self.placement.host_of(rank), ())
+        return not self.config.device_memory and self.device_share(rank, self.placement) in sizes
 
     def device_share(self, rank: int, placement: Placement) -> int | None:
         """The bytes of the rank's device, divided among the ranks on it. None on CPU."""

@@ -59,7 +59,9 @@ def choose_budget(
         f"{name_bytes(room)} ({name_bytes(available)} available, less {name_bytes(reserve)} for the ranks)"
     )
     if not room or (estimate or 0) > room:
-        return WeightBudget(0, f"keep_weights: auto keeps nothing, since {size} would not fit in {numbers}")
+        # Not 0: ranks use offloaded blocks in place, and would otherwise each hold a copy of them.
+        why = f"since {size} would not fit in {numbers}"
+        return WeightBudget(1, f"keep_weights: auto keeps nothing but any offloaded blocks, {why}")
     return WeightBudget(room, f"keep_weights: auto keeps {size}, up to {numbers}")
 
 

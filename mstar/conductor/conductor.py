@@ -23,6 +23,7 @@ from mstar.models import Model, Request
 from mstar.protocol.hosts import SERVING_STATUSES, Health
 from mstar.protocol.ranks import FromRank
 from mstar.refusal import Refused
+from mstar.scheduler.mesh_events import MeshEvents
 from mstar.scheduler.metrics import RequestMetrics
 from mstar.scheduler.request_log import RequestLog
 from mstar.scheduler.scheduler import Scheduler
@@ -131,6 +132,7 @@ class Conductor(Leader):
         return self.scheduler.resume(accepted, snapshot, age_s, request_log)
 
     async def work(self) -> None:
+        mesh_events = MeshEvents(self.scheduler)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._open_model())
             tasks.create_task(self.supervisor.run())
@@ -138,13 +140,13 @@ class Conductor(Leader):
             while True:
                 event = await self.supervisor.next_event()
                 if isinstance(event, DomainFailed):
-                    self.supervisor.recover(event, self.scheduler.interrupt(event))
+                    self.supervisor.recover(event, mesh_events.interrupt(event))
                     continue
                 if isinstance(event, MeshSettled):
                     assert self._editor
                     self._editor.settle(event.failure)
                     continue
-                self.scheduler.handle(event)
+                mesh_events.handle(event)
                 if isinstance(event, StateChanged):
                     self._restarts.inc(event.state is State.STARTING and self.supervisor.has_served)
                     self._abandon_hopeless_drain()
@@ -199,7 +201,8 @@ class Conductor(Leader):
         options = json.dumps(self.model.result_options(), sort_keys=True)
         self.identity = {
             "checkpoint": host.checkpoint_digest,
-            "dtype": self.config.dtype_on(host.device_type),
+            "dtype": self.config.dtype_on(host.device_type)
+            + " with fp8" * (self.config.quantization == "fp8"),
             "model_kwargs": hashlib.sha256(options.encode()).hexdigest()[:16],  # since they may hold a token
         }
         if host.checkpoint:
@@ -209,6 +212,7 @@ class Conductor(Leader):
         self._opened, self.model, self.config = opened, opened.model, opened.model.config
         self.scheduler.use_canary(opened.canary)
         self.scheduler.memory.use(opened.memory.planner if opened.memory else None)
+        self.cluster.offloading_ranks = opened.memory.offloading_ranks if opened.memory else lambda _: ()
         self.scheduler.reconfigure(self.config)
 
     def _abandon_hopeless_drain(self) -> None:

@@ -1,26 +1,46 @@
 """Holding a deployment and its requests to the memory plan, before any work is done for them."""
 
+import functools
 import logging
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from mstar.cluster.cluster import Cluster
-from mstar.memory.advice import advise, check_weights_fit, describe_largest
+from mstar.cluster.memory import available_memory
+from mstar.memory.advice import advise, check_offload_fits, check_weights_fit, describe_largest
 from mstar.memory.plan import MemoryPlan, Planner
-from mstar.mesh import Placement
+from mstar.mesh import Layout, Placement, name_ranks
 from mstar.models import Model, Refused, ShapeFlags
 from mstar.scheduler.ticket import Accepted
-from mstar.sizes import name_both
+from mstar.sizes import name_both, name_bytes
 
 log = logging.getLogger("mstar.memory")
 
 
-@dataclass(frozen=True)
 class MemoryCheck:
     """Checks requests against the config's mesh, and not against what a fault has left of it."""
 
-    planner: Planner
-    plan: MemoryPlan
+    def __init__(
+        self, planner: Planner, layout: Layout, limits: dict[int, int | None], cluster: Cluster
+    ) -> None:
+        self.planner, self._cluster = planner, cluster
+        self._plan_for = functools.lru_cache(1)(
+            lambda settled: planner.plan(layout, limits.get, dict(settled))
+        )
+
+    @property
+    def plan(self) -> MemoryPlan:
+        """It follows what the ranks find free as they start."""
+        return cast(MemoryPlan, self._plan_for(tuple(self._cluster.settled.items())))
+
+    def offloading_ranks(self, layout: Layout) -> list[int]:
+        plan = self.planner.plan(layout, self._cluster.memory_limit)
+        sizes = {rank: each.offloaded for rank, each in plan.ranks.items() if each.offloaded} if plan else {}
+        if sizes:
+            most = name_bytes(max(sizes.values()))
+            log.info(
+                "offload: %s will stream up to %s of blocks from the host's memory", name_ranks(sizes), most
+            )
+        return list(sizes)
 
     @classmethod
     def of(cls, model: Model[Any], cluster: Cluster) -> "MemoryCheck | None":
@@ -35,7 +55,9 @@ class MemoryCheck:
             log.info("the model does not say how large its weights are, so its memory is not planned")
             return None
         check_weights_fit(planner, plan)
-        return cls(planner, plan)
+        if not cluster.settled:  # later, the blocks are among what is in use
+            check_offload_fits(planner, plan, placement.ranks_by_host[0], available_memory())
+        return cls(planner, placement.layout, limits, cluster)
 
     def log_what_fits(self) -> None:
         if not self.plan.requests:

@@ -20,7 +20,7 @@ class OpenModel(NamedTuple):
     @classmethod
     def of(cls, model: Model[Any], local: LocalHost) -> "OpenModel":
         assert local.prepared
-        checkpoint = local.prepared.checkpoint
+        checkpoint, model.findings = local.prepared.checkpoint, local.prepared.findings or {}
         model.open(Path(checkpoint[0]) if checkpoint else None)
         return cls(model, make_canary(model))
 

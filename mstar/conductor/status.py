@@ -22,6 +22,10 @@ def status(conductor: Conductor) -> dict[str, Any]:
     return structs.asdict(conductor.health()) | {
         "model": conductor.config.model,
         "modalities": sorted(conductor.model.modalities),
+        "job_modality": conductor.model.job_modality,
+        "takes_prompt": conductor.model.takes_prompt,
+        "example_prompt": conductor.model.example_prompt,
+        "introduction": conductor.model.introduction,
         "version": __version__,
         "ranks": [_rank(conductor, state) for state in supervisor.rank_states()],
         "groups": [

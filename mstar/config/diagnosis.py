@@ -7,10 +7,15 @@ from pydantic import ValidationError
 
 from mstar.config.errors import MOST_FAULTS, Fault, FieldPath, closest, name_value
 from mstar.config.rules import Entry, entry_faults, mesh_faults, read_entries
-from mstar.config.schema import DeploymentConfig, Limits, NodeGroup, Results, Section
+from mstar.config.schema import Adapter, DeploymentConfig, Limits, NodeGroup, Results, Section
 from mstar.config.spellings import read_text
 
-SECTIONS: dict[str | int, type[Section]] = {"node_groups": NodeGroup, "limits": Limits, "results": Results}
+SECTIONS: dict[str | int, type[Section]] = {
+    "node_groups": NodeGroup,
+    "limits": Limits,
+    "results": Results,
+    "adapters": Adapter,
+}
 OTHER_NAMES = {
     "tp": "tp_size",
     "tensor_parallel_size": "tp_size",
@@ -24,6 +29,8 @@ OTHER_NAMES = {
     "gpus": "ranks",
     "devices": "ranks",
     "model_path": "checkpoint",
+    "lora": "adapters",
+    "loras": "adapters",
     "max_model_len": "max_seq_len",
 }
 EXAMPLES: dict[str | int, str] = {
@@ -31,6 +38,7 @@ EXAMPLES: dict[str | int, str] = {
     "node_groups": "[{node_names: [dit], ranks: [0]}]",
     "node_names": "[dit]",
     "ranks": "[0]",
+    "path": "style.safetensors",
 }
 
 

@@ -38,9 +38,11 @@ def load_config(
     return _validate(root, findings + document.findings, check)
 
 
-def load_flags(base: Mapping[str, object], **fields: object) -> DeploymentConfig:
-    """Make a config from flags alone, for a command that has no file."""
-    return _validate(*apply_overrides(Item.of(dict(base), Origin("")), (), fields), None)
+def load_flags(
+    base: Mapping[str, object], overrides: Sequence[str] = (), *, check: Check | None = None, **fields: object
+) -> DeploymentConfig:
+    """As `load_config`, for a command that has no file."""
+    return _validate(*apply_overrides(Item.of(dict(base), Origin("")), overrides, fields), check)
 
 
 def _validate(root: Item, findings: list[Finding], check: Check | None) -> DeploymentConfig:

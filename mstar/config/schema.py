@@ -49,6 +49,7 @@ DTYPE = Choice(
     also={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
     | {f"torch.{name}": name for name in ("float32", "bfloat16", "float16")},
 )
+QUANTIZATION = Choice("none", "fp8")
 STRATEGY = Choice("auto", "two_pass", "mixed", also={"two-pass": "two_pass"})
 
 Dtype = Annotated[
@@ -105,12 +106,15 @@ class Limits(Section):
     """What one request may ask for."""
 
     max_body_bytes: Bytes = 32 * 2**20
+    """Of one request, or one message of a robot."""
     max_total_body_bytes: Bytes = 256 * 2**20
     """Of all requests that have not been answered yet."""
     max_prompt_chars: Size = 200_000
+    """Of a prompt or a negative prompt."""
     max_pixels: Size = 4096 * 4096
     """Of one output frame."""
     max_frames: Size = 1001
+    """Of one video."""
     max_video_pixels: Size = 1_000_000_000
     """Pixels x frames."""
     max_input_pixels: Size = 64_000_000
@@ -120,8 +124,11 @@ class Limits(Section):
     max_decode_s: Seconds = 30
     """For decoding them."""
     max_sound_s: Seconds = 120
+    """Of a video's sound."""
     max_steps: Size = 200
+    """Denoising steps."""
     max_n: Size = 10
+    """Outputs of one request."""
 
 
 class Results(Section):
@@ -142,12 +149,32 @@ class Results(Section):
         return without_password(url)
 
 
+class Adapter(Section):
+    """A LoRA, which is added to the weights as they are read."""
+
+    path: Text
+    """A safetensors file, a PEFT folder, or a hub id, which may go on with the name of one of its files."""
+    scale: Annotated[float, Field(allow_inf_nan=False)] = 1.0
+    """Its strength."""
+    target: Text | None = None
+    """Of two experts, transformer or transformer_2. By default both."""
+
+
+def _read_adapters(value: object) -> object:
+    """A path alone will do for an adapter, and one adapter for the list."""
+    return [
+        {"path": each} if isinstance(each, str) else each
+        for each in (value if isinstance(value, list) else [value])
+    ]
+
+
 class DeploymentConfig(Section):
     """One model on one mesh."""
 
     model: Text
     """A registered name, or package.module:Name."""
     node_groups: Annotated[list[NodeGroup], BeforeValidator(read_entries)]
+    """Where the model's nodes run."""
     checkpoint: Text | None = None
     """A folder, or a hub id, which `@revision` pins to a branch, a tag or a commit."""
     device: Annotated[
@@ -158,6 +185,17 @@ class DeploymentConfig(Section):
     """auto is float32 on CPU and bfloat16 on accelerators."""
     device_memory: DeviceMemory = None
     """What one rank may use, such as 80GB. By default its device's size, and no limit on CPU."""
+    offload: AutoSwitch = "auto"
+    """Whether blocks stay in the host's memory and are streamed. auto does where they would not fit."""
+    quantization: Annotated[
+        Literal["none", "fp8"], BeforeValidator(QUANTIZATION.read), QUANTIZATION.json_schema()
+    ] = "none"
+    """fp8 halves the blocks' matrices. An FP8 checkpoint needs no key."""
+    adapters: Annotated[
+        list[Adapter],
+        BeforeValidator(_read_adapters, json_schema_input_type=list[Adapter | str] | Adapter | str),
+    ] = Field(default_factory=list)
+    """LoRAs, which are added to the weights as they are read."""
     group_strategy: Annotated[
         Literal["auto", "two_pass", "mixed"], BeforeValidator(STRATEGY.read), STRATEGY.json_schema()
     ] = "auto"
@@ -179,10 +217,13 @@ class DeploymentConfig(Section):
     max_restarts: Count = 3
     """Per hour. 0 exits at the first fault."""
     max_concurrent_requests: Size = 8
+    """Requests that take turns on the ranks, a step at a time."""
     max_queued_requests: Count = 64
     """For requests whose clients wait, and as many again for video jobs."""
     limits: Limits = Field(default_factory=Limits)
+    """What one request may ask for."""
     results: Results = Field(default_factory=Results)
+    """Where jobs are kept, and for how long."""
     max_seq_len: Size = 8192
     """The most tokens in a prompt."""
     model_kwargs: Options = Field(default_factory=dict)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from mstar.distributed import custom_ops as ops
+from mstar.distributed.backends.base import as_one
 from mstar.distributed.backends.cuts import plan_cut
 from mstar.distributed.backends.transport import Transport
 from mstar.distributed.errors import CollectiveError
@@ -129,7 +130,14 @@ class CommGroup:
             sizes = ops.or_even(scatter_sizes, x.size(scatter_dim), self.world_size), gather_sizes
             dims = scatter_dim, gather_dim
             return cast(Tensor, ops.all_to_all(ops.ORDER, self._key, x.detach(), *dims, *sizes, self.rank))
-        return torch.cat(self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes), gather_dim)
+        pieces = self._deal(x, scatter_dim, scatter_sizes, gather_dim, gather_sizes)
+        if (
+            gather_dim == 0
+            and self._transport.backend.gives_own_memory
+            and (flat := as_one(pieces)) is not None
+        ):
+            return flat.view(sum(map(len, pieces)), *pieces[0].shape[1:])
+        return torch.cat(pieces, gather_dim)
 
     def exchange(
         self, sends: Mapping[int, Tensor], shapes: Mapping[int, Sequence[int]], like: Tensor

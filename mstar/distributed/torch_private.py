@@ -9,6 +9,7 @@ import torch
 from torch.distributed import ProcessGroup, Store, Work, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mstar.distributed.devices import NEWEST_TESTED_TORCH
@@ -132,7 +133,34 @@ def check_mesh_names() -> None:
 
 def attention_backend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str:
     """The name of the `SDPBackend` that attention would take. The public checks are only for CUDA."""
-    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask)).name
+    return SDPBackend(torch._fused_sdp_choice(q, k, v, mask, enable_gqa=q.size(1) != k.size(1))).name
+
+
+def attention_with_log_sum(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, on_cudnn: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return attention, and the logarithm of each query's softmax sum as [1, heads, queries, 1]."""
+    if q.is_cpu:
+        found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+    elif on_cudnn:
+        found = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
+    else:
+        found = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)
+    return found[0], found[1].reshape(*q.shape[:3], 1)
+
+
+def scaled_product(
+    x: torch.Tensor,
+    y: torch.Tensor,
+    row_scales: torch.Tensor,
+    column_scales: torch.Tensor,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Multiply two FP8 matrices."""
+    return torch._scaled_mm(x, y, row_scales, column_scales, out_dtype=dtype)
+
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 
 def mutates(op: Any) -> bool:

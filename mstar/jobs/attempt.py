@@ -16,7 +16,7 @@ from mstar.conductor.conductor import Conductor
 from mstar.jobs.access import StoreAccess
 from mstar.jobs.blame import Blame, blame_for
 from mstar.jobs.records import Claim, DatabaseAway, Failure, JobRecord, Report
-from mstar.jobs.snapshot_file import Unusable, read_snapshot, write_snapshot
+from mstar.jobs.snapshot_file import SnapshotFile, Unusable, read_snapshot
 from mstar.jobs.soundness import OUT_OF_MEMORY, WRITE_FAILED, Soundness
 from mstar.models import Output, Refused
 from mstar.protocol.hosts import SERVING_STATUSES
@@ -72,6 +72,7 @@ class Attempt:
         self._store = store
         self._soundness = soundness
         self._made_by = {**conductor.identity, "version": __version__}  # for snapshots
+        self._snapshot_file = SnapshotFile(self._made_by, conductor.scheduler.objects)
         self._saved: Snapshot | None = None
         self._may_save_at = 0.0
         self._warned_of: set[str] = set()
@@ -238,10 +239,10 @@ class Attempt:
         """A snapshot that counts on emitted outputs is skipped, since no other server has those."""
         if not snapshot or snapshot is self._saved or snapshot.outputs:
             return
-        began, objects = time.monotonic(), self._conductor.scheduler.objects
+        began = time.monotonic()
 
         def write(store: "JobStore") -> None:
-            write_snapshot(store.folder.snapshot_of(self.claim), snapshot, self._made_by, objects)
+            self._snapshot_file.write(store.folder.snapshot_of(self.claim), snapshot)
             for earlier in store.folder.snapshots_until(Claim(self.claim.id, self.claim.attempt - 1)):
                 earlier.unlink(missing_ok=True)
 

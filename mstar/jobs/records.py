@@ -59,6 +59,7 @@ class NewJob(NamedTuple):
     # By `time.monotonic`. After it, its client is told to try again, so it must not be stored.
     deadline: float
     key: IdempotencyKey | None = None
+    priority: int = 0
 
 
 class NoRoom(enum.Enum):
@@ -83,7 +84,7 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class JobRecord:
-    """A row of `mstar_jobs`, as docs/job-format.md describes it."""
+    """A row of `mstar_jobs`, as this package's README describes it."""
 
     number: int
     id: str
@@ -102,6 +103,7 @@ class JobRecord:
     fetched_at: float | None
     result_bytes: int
     failure: Failure | None
+    priority: int
 
     @property
     def claim(self) -> Claim:

@@ -134,7 +134,7 @@ class JobRunner:
             await self._count_backlog()
 
     def _claimable(self, view: "QueueView") -> list[JobRecord]:
-        """The oldest first."""
+        """Return the jobs that this server could claim, by priority and then oldest first."""
         # After an outage every lease has run out, and after a pause our own have. Owners renew first.
         is_renewal_late = bool(self.attempts) and time.monotonic() - self._renewed_at > self._lease_s / 2
         writable_s = time.monotonic() - max(self._store.back_at, self._store.full_at)
@@ -145,7 +145,7 @@ class JobRunner:
             log.warning("a stored job waits for another server: %s", why)
         self._unfit, self._logged = set(reasons), set(reasons.values())
         ours = (job for job in waiting if job.kind not in reasons and job.number not in self._set_aside)
-        return sorted(ours, key=lambda job: job.number)
+        return sorted(ours, key=lambda job: (job.priority, job.number))
 
     async def _claim(self, jobs: list[JobRecord]) -> None:
         ours = [*jobs, *(each.job for each in self.attempts)]
@@ -157,7 +157,7 @@ class JobRunner:
         must_be_alone = jobs[0].fruitless_attempts >= FRUITLESS_ATTEMPTS_TO_ISOLATE
         if must_be_alone and any(each.is_running for each in self.attempts):
             return
-        if self._has_room() and await self._soundness.may_claim():
+        if self._has_room(jobs[0]) and await self._soundness.may_claim():
             if claimed := await self._store.query(lambda s: s.table.claim(jobs[0], self.name, self._lease_s)):
                 self._start(*claimed)
             self.wake()
@@ -172,14 +172,16 @@ class JobRunner:
             self._conductor.scheduler.queue.backlog = counts.total() - self.unservable + claimed
             self._count_due_at = time.monotonic() + counts.total() / JOBS_COUNTED_PER_S
 
-    def _has_room(self) -> bool:
+    def _has_room(self, job: JobRecord) -> bool:
         """A job that would only wait here is left for a server that can begin it."""
         conductor, scheduler = self._conductor, self._conductor.scheduler
         running = [each for each in self.attempts if each.is_running]
+        is_one_alone = any(each.must_run_alone for each in running)
+        running = [each for each in running if each.job.priority <= job.priority]  # it overtakes the rest
         if (
             conductor.health().status not in SERVING_STATUSES
             or len(running) >= conductor.config.max_concurrent_requests
-            or any(each.must_run_alone for each in running)
+            or is_one_alone
         ):
             return False
         node = next(node for node in conductor.model.nodes if node in conductor.model.needed_nodes())

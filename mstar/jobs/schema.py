@@ -1,8 +1,8 @@
-"""The tables. docs/job-format.md describes them, and any change takes a migration."""
+"""The tables. This package's README describes them, and any change takes a migration."""
 
 import sqlalchemy as sa
 
-FORMAT = 2  # the newest revision in migrations/versions
+FORMAT = 3  # the newest revision in migrations/versions
 VERSION_TABLE = "mstar_version"
 
 metadata = sa.MetaData()
@@ -38,6 +38,7 @@ jobs = sa.Table(
     sa.Column("fetched_at", sa.Double),
     sa.Column("idempotency_key", sa.Text),
     sa.Column("request_digest", sa.Text),
+    sa.Column("priority", sa.Integer, nullable=False, server_default="0"),
 )
 
 is_unfinished = jobs.c.finished_at.is_(None)
@@ -45,11 +46,12 @@ is_finished = jobs.c.finished_at.is_not(None)
 is_claimed = jobs.c.owner.is_not(None)
 is_unclaimed = is_unfinished & jobs.c.owner.is_(None)
 is_fetched = jobs.c.fetched_at.is_not(None)
+TURN = jobs.c.priority, jobs.c.number  # the order in which jobs are claimed
 
 sa.Index("mstar_keys", jobs.c.idempotency_key, unique=True)
 # Partial, so that no query about the queue ever passes over the jobs that are only kept.
 for name, columns, condition in (
-    ("mstar_unclaimed", (jobs.c.model, jobs.c.identity, jobs.c.optional_nodes, jobs.c.number), is_unclaimed),
+    ("mstar_unclaimed", (jobs.c.model, jobs.c.identity, jobs.c.optional_nodes, *TURN), is_unclaimed),
     ("mstar_claimed", (jobs.c.model,), is_claimed),
     ("mstar_finished", (jobs.c.finished_at,), is_finished),
     ("mstar_fetched", (jobs.c.fetched_at,), is_fetched),

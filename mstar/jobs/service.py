@@ -63,7 +63,7 @@ class JobService:
     @classmethod
     def for_server(cls, conductor: Conductor, port: int) -> "JobService | None":
         """None for one that makes no jobs and has been given no store."""
-        has_jobs = "video" in conductor.model.modalities or conductor.config.results.folder
+        has_jobs = conductor.model.job_modality or conductor.config.results.folder
         return cls(conductor, port) if has_jobs else None
 
     @property
@@ -106,6 +106,7 @@ class JobService:
             "prompt": accepted.request.prompt[:1000],
             "seed": accepted.request.seed,
             "metadata": metadata,
+            "settings": accepted.settings(),
             **accepted.model.describe(accepted.job),
         }
         settings = dict(accepted.model.settings_of(accepted.job))
@@ -118,7 +119,9 @@ class JobService:
         )
         nodes = frozenset(accepted.model.optional_nodes_of(accepted.job))
         deadline = time.monotonic() + QUERY_TIMEOUT_S - 1
-        new = NewJob(config.model, conductor.identity, nodes, details, deadline, key)
+        new = NewJob(
+            config.model, conductor.identity, nodes, details, deadline, key, accepted.request.priority
+        )
         room = self._runner.room
         created = await self._ask(lambda store: store.create(new, job_input, self._runner.name, room))
         self._last_refusal = created if isinstance(created, NoRoom) else None

@@ -25,7 +25,16 @@ from mstar.jobs.records import (
     Report,
     Room,
 )
-from mstar.jobs.schema import is_claimed, is_fetched, is_finished, is_unclaimed, is_unfinished, jobs, store
+from mstar.jobs.schema import (
+    TURN,
+    is_claimed,
+    is_fetched,
+    is_finished,
+    is_unclaimed,
+    is_unfinished,
+    jobs,
+    store,
+)
 
 BATCH = 500
 # A server of release 0.1 that is still running has no such node, so it leaves these jobs alone. It would
@@ -41,7 +50,7 @@ HAS_STATUS: dict[JobStatus, sa.ColumnElement[bool]] = {
 
 class QueueView(NamedTuple):
     claimed: list[JobRecord]  # by any server, whether or not their leases have run out
-    heads: list[JobRecord]  # the oldest unclaimed job of each kind, by `identity` and `optional_nodes`
+    heads: list[JobRecord]  # the next unclaimed job of each kind, by `identity` and `optional_nodes`
     is_full: bool  # of results that nobody has fetched
 
 
@@ -72,6 +81,7 @@ class JobTable:
             created_at=self._now,
             idempotency_key=job.key and job.key.digest,
             request_digest=job.key and job.key.request_digest,
+            priority=job.priority,
         )
         with self._database.writing() as connection:
             if job.key and (first := self._find(connection, jobs.c.idempotency_key == job.key.digest)):
@@ -207,7 +217,7 @@ class JobTable:
         query = self._select.where(is_unclaimed, jobs.c.model == model)
         if except_for:  # as literals, since a database takes only so many parameters
             query = query.where(jobs.c.number.not_in(sa.bindparam("n", [*except_for], literal_execute=True)))
-        query = query.order_by(jobs.c.identity, jobs.c.optional_nodes, jobs.c.number).limit(1)
+        query = query.order_by(jobs.c.identity, jobs.c.optional_nodes, *TURN).limit(1)
         row = connection.execute(query).first()
         while row:
             yield _record(row)
@@ -313,4 +323,5 @@ def _record(row: sa.Row[Any]) -> JobRecord:
         fetched_at=row.fetched_at,
         result_bytes=row.result_bytes,
         failure=row.failure and Failure(**json.loads(row.failure)),
+        priority=row.priority,
     )

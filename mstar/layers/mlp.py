@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.distributed import CommGroup
+from mstar.layers.fused import fusable
 from mstar.layers.linear import Linear, RowLinear
 from mstar.layers.module import Layer, registered
 from mstar.layers.weights import Weights
@@ -38,8 +39,17 @@ class MLP(Layer):
         self.down = RowLinear.load(weights, f"{name}.down_proj", intermediate, hidden, own, tp, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.up(x)
-        if not self.gated:
-            return self.down(x.relu_().square_())
-        gate, up = x.tensor_split(2, dim=-1)
-        return self.down(F.silu(gate).mul_(up))
+        return self.down(self._inner(x))
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """Return `residual + self(x)`. It may overwrite `residual`."""
+        return self.down.added_to(residual, self._inner(x))
+
+    def _inner(self, x: Tensor) -> Tensor:
+        return swiglu(self.up(x)) if self.gated else self.up(x).relu_().square_()
+
+
+@fusable()
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.tensor_split(2, dim=-1)
+    return F.silu(gate).mul_(up)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+PARAMETERS = ("weight", "bias", "scales", "input_scale")
+
 
 class Registered:
     """Declares a parameter or a submodule in a class body, as in `weight: Tensor = registered()`.
@@ -33,13 +35,13 @@ def registered() -> Any:
 class Layer(nn.Module):
     """A module for inference that returns one tensor.
 
-    A plain tensor assigned to `weight` or `bias` becomes a parameter that needs no gradient and shares
+    A plain tensor assigned to one of `PARAMETERS` becomes a parameter that needs no gradient and shares
     the tensor's memory and strides.
     """
 
     __call__: Callable[..., Tensor]  # nn.Module declares Any
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias") and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        if name in PARAMETERS and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             value = nn.Parameter(value, requires_grad=False)
         super().__setattr__(name, value)

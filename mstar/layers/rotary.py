@@ -1,5 +1,7 @@
 """Rotary position embedding (RoPE), in the rotate-half layout: dimension i pairs with i + head_dim / 2."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,11 @@ from mstar.layers.cpu import is_bound_by_overhead
 def rotary_frequencies(head_dim: int, theta: float) -> Tensor:
     """RoPE's inverse frequencies, [head_dim / 2], in float32 on the CPU."""
     return 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim)
+
+
+def interleave(passes: Sequence[Tensor]) -> Tensor:
+    """Join the rows of several passes token by token, so that SP cuts their batch where it cuts one pass."""
+    return passes[0] if len(passes) == 1 else torch.stack(list(passes), 1).flatten(0, 1)
 
 
 class Rotation:
@@ -29,6 +36,15 @@ class Rotation:
         rotation = cls.__new__(cls)
         rotation.cos, rotation.signed_sin, rotation._matrices = cos, signed_sin, None
         return rotation
+
+    @classmethod
+    def interleaved(cls, rotations: Sequence["Rotation"]) -> "Rotation":
+        """For several passes that run as one batch."""
+        if len(rotations) == 1:
+            return rotations[0]
+        return cls.of_tables(
+            interleave([x.cos for x in rotations]), interleave([x.signed_sin for x in rotations])
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply RoPE to [tokens, heads, head_dim]."""

@@ -1,31 +1,20 @@
 """Weight loading: reads a rank's slices of a safetensors checkpoint, or nothing for the meta device."""
 
 import contextlib
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mstar.checkpoint.adapters import refuse_adapter_tensors
-from mstar.checkpoint.kept.weight_source import WeightSource
-from mstar.checkpoint.weight_files import (
-    CheckpointError,
-    Entry,
-    choose_entry,
-    entries_among,
-    file_fault,
-    names_in,
-    read_index,
-    read_tensor_names,
-)
+from mstar.checkpoint.weight_files import CheckpointError
+from mstar.layers import fp8
 from mstar.layers.cpu import prefers_column_major
-
-PLAIN_FLOATS = ("F64", "F32", "F16", "BF16")
+from mstar.layers.lora import Lora
+from mstar.layers.stored import StoredTensors, sliced_shape
 
 
 class Slice(NamedTuple):
@@ -34,13 +23,18 @@ class Slice(NamedTuple):
     key: str
     shape: tuple[int, ...]
     parts: tuple[range, ...] = ()  # a range for each leading dimension to slice
+    form: Literal["values", "fp8", "scales", "input_scale"] = "values"  # the last three make an FP8 matrix
 
     @property
     def sliced_shape(self) -> tuple[int, ...]:
-        sliced = (
-            range(size)[part.start : part.stop] for size, part in zip(self.shape, self.parts, strict=False)
-        )
-        return (*map(len, sliced), *self.shape[len(self.parts) :])
+        shape = sliced_shape(self.shape, self.parts)
+        return {"scales": (shape[0], 1), "input_scale": (1, 1)}.get(self.form, shape) if shape else shape
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    scales: Tensor | None = None  # of the rows of an FP8 `weight`
+    input_scale: Tensor | None = None
 
 
 class Weights:
@@ -50,7 +44,12 @@ class Weights:
     In a server they come from the host's kept weights, and from the files only the first time.
     """
 
-    _source: WeightSource | None = None
+    offloads = False
+    """Whether `Blocks` stay in the host's memory."""
+    quantises = False
+    """Whether the matrices of `Blocks` become FP8. Those that are stored so stay so anyway."""
+    adapters: Sequence[Lora] = ()
+    _is_for_blocks = False
 
     def __init__(
         self,
@@ -62,13 +61,23 @@ class Weights:
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self._folder = folder
         self._on_read = on_read
-        self._files = self._find_files(stem)
-        refuse_adapter_tensors(folder, self._files)
+        self.stored = self._find_files(folder, stem)
+        refuse_adapter_tensors(folder, self.stored.files)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._files
+        return key in self.stored.files
+
+    @contextlib.contextmanager
+    def for_blocks(self) -> Iterator[None]:
+        """What is loaded within it belongs to `Blocks`."""
+        device, self._is_for_blocks = self.device, True
+        if self.offloads and torch.device(device).type != "meta":
+            self.device = torch.device("cpu")
+        try:
+            yield
+        finally:
+            self.device, self._is_for_blocks = device, False
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
@@ -98,11 +107,26 @@ class Weights:
         ):
             return kept.to(self.device)  # to an accelerator in one contiguous copy; the mapping is dropped
         out = self.empty_matrix(*shape) if matrix and dtype == self.dtype else self.empty(*shape, dtype=dtype)
-        if len(slices) == 1:
-            return self.read_into(out, slices[0].key, slices[0].shape, *slices[0].parts)
         for each, rows in zip(slices, _rows_of(out, slices), strict=True):
-            self.read_into(rows, each.key, each.shape, *each.parts)
+            if each.form == "values":
+                self.read_into(rows, each.key, each.shape, *each.parts)
+            elif not out.is_meta:
+                self._read(rows, each)
         return out
+
+    def load_matrix(self, slices: Sequence[Slice]) -> Matrix:
+        """Load the weight of a linear layer, whose `slices` are joined by rows."""
+        if not (
+            self._is_for_blocks and (self.quantises or all(f"{each.key}_scale" in self for each in slices))
+        ):
+            return Matrix(self.load_slices(slices, matrix=True))
+
+        def load(form: Literal["fp8", "scales", "input_scale"], dtype: torch.dtype) -> Tensor:
+            return self.load_slices([each._replace(form=form) for each in slices], dtype=dtype)
+
+        is_calibrated = all(_input_scale_of(each.key) in self for each in slices) and not self.adapters
+        input_scale = load("input_scale", torch.float32).amax(0, keepdim=True) if is_calibrated else None
+        return Matrix(load("fp8", fp8.FP8), load("scales", torch.float32), input_scale)
 
     def read_into(self, out: Tensor, key: str, shape: Sequence[int], *parts: range) -> Tensor:
         """Copy a slice of the tensor `key` into `out`, and return `out`.
@@ -127,7 +151,7 @@ class Weights:
         self, slices: Sequence[Slice], dtype: torch.dtype, transposed: bool, is_copied: bool
     ) -> Tensor | None:
         """A CPU tensor on a copy-on-write mapping of the store, or None where it is not kept."""
-        if not (self._source and self._source.store) or torch.device(self.device).type == "meta":
+        if not ((source := self.stored.source) and source.store) or torch.device(self.device).type == "meta":
             return None
         shape = _joined_shape(slices)
         count = math.prod(shape)
@@ -145,12 +169,13 @@ class Weights:
             if not count:  # never empty, so that a rank with no share of a tensor needs the file only once
                 yield memoryview(bytes(dtype.itemsize))
 
-        files = [self._files.get(each.key) for each in slices]
-        if not all(names := [file and self._source.claim(file) for file in files]):
+        files = [self.stored.files.get(each.key) for each in slices]
+        if not all(names := [file and source.claim(file) for file in files]):
             return None
-        key = f"{list(slices)} of {names} as {dtype}{', transposed' * transposed}"
+        key = f"{list(slices)} of {names} as {dtype}" + ", transposed" * transposed
+        key += ", adapted" * bool(self.adapters)
         size = max(1, count) * dtype.itemsize
-        if (pages := self._source.keep(key, size, read, is_copied=is_copied)) is None:
+        if (pages := source.keep(key, size, read, is_copied=is_copied)) is None:
             return None
         for _ in slices:
             self._on_read()
@@ -164,64 +189,49 @@ class Weights:
 
     @contextlib.contextmanager
     def _opened(self, wanted: Slice) -> Iterator[Tensor]:
-        """The slice as it is stored. It may be a view of the file."""
-        key, shape, parts = wanted
-        if key not in self._files:
-            raise CheckpointError(f"{self._folder} has no tensor {key}")
-        try:
-            # Reopened for each tensor: while a file is mapped, every page read counts towards the RSS.
-            with self._unchanged(self._files[key]), safe_open(self._files[key], "pt") as file:
-                stored = file.get_slice(key)
-                if stored.get_dtype() not in PLAIN_FLOATS:
-                    raise CheckpointError(
-                        f"{key} is stored as {stored.get_dtype()}: FP8 and other quantised checkpoints "
-                        "are not served, so use the bfloat16 one"
-                    )
-                if stored.get_shape() != list(shape):
-                    raise CheckpointError(
-                        f"{key} has shape {stored.get_shape()}, but the config says {list(shape)}"
-                    )
-                index = tuple(slice(part.start, part.stop) for part in parts) or slice(None)
-                is_empty = not math.prod(wanted.sliced_shape)
-                yield torch.empty(wanted.sliced_shape, device="cpu") if is_empty else stored[index]
-        except (OSError, SafetensorError) as error:
-            cause = file_fault(self._files[key]) or error
-            raise CheckpointError(f"cannot read {key} from {self._files[key]}: {cause}") from error
+        """Give the slice in its form. It may be a view of the file."""
+        key, shape, parts, form = wanted
+        is_as_stored = not any(key in each for each in self.adapters)
+        is_fp8 = f"{key}_scale" in self
+        if form == "input_scale":
+            yield self.stored.in_float32(_input_scale_of(key)).view(1, 1)
+        elif is_as_stored and form == ("fp8" if is_fp8 else "values"):
+            with self.stored.opened(key, shape, parts) as stored:
+                yield stored
+        elif form == "values":
+            yield self._computed(key, shape, parts)
+        elif is_as_stored and is_fp8:
+            yield self._stored_scales(key, shape, parts)
+        else:  # a scale is of a whole row, so that every mesh gets the same values
+            rows = self._computed(key, shape, parts[:1])
+            scales, columns = fp8.scales_of(rows), parts[1] if parts[1:] else range(shape[1])
+            own = rows[:, columns.start : columns.stop]
+            yield scales if form == "scales" else (own / scales).to(fp8.FP8)
 
-    def _find_files(self, stem: str) -> dict[str, Path]:
-        source = WeightSource.current
-        # A server goes by the files that it started with, whichever have come or gone since.
-        known = source.first_names_in(self._folder) if source else []
-        names = known if entries_among(known, stem) else names_in(self._folder)
-        entry = choose_entry(self._folder, names, stem)
-        if source and source.claim(file := self._folder / entry.name):
-            self._source = source
-            kept = source.read_small(file, lambda: json.dumps(self._list(entry)).encode(), "listing")
-            listing = json.loads(kept)
-            for name in set(listing.values()):
-                source.claim(self._folder / name)
-        else:
-            listing = self._list(entry)
-        paths = {name: self._folder / name for name in set(listing.values())}
-        return {key: paths[name] for key, name in listing.items()}
+    def _computed(self, key: str, shape: tuple[int, ...], parts: tuple[range, ...]) -> Tensor:
+        """Widen the slice and add the adapters in float32, so that it is rounded only once."""
+        with self.stored.opened(key, shape, parts) as stored:
+            values = stored.to(torch.float32, copy=True)
+        if f"{key}_scale" in self:
+            values *= self._stored_scales(key, shape, parts).view(-1, *[1] * (len(shape) - 1))
+        for each in self.adapters:
+            each.add_to(values, key, shape, parts)
+        return values
 
-    def _list(self, entry: Entry) -> dict[str, str]:
-        """The file of each tensor. As in transformers, the index names the shards, and they their tensors."""
-        if not entry.is_index:
-            return dict.fromkeys(read_tensor_names(self._folder / entry.name), entry.name)
-        index = read_index(self._folder / entry.name)
-        listing: dict[str, str] = {}
-        for shard in sorted(set(index.values())):
-            with self._unchanged(self._folder / shard):
-                try:
-                    keys = read_tensor_names(self._folder / shard)
-                except CheckpointError:  # it is told when one of its tensors is needed
-                    keys = [key for key, name in index.items() if name == shard]
-            listing |= dict.fromkeys(keys, shard)
-        return listing
+    def _stored_scales(self, key: str, shape: tuple[int, ...], parts: tuple[range, ...]) -> Tensor:
+        scales, rows = self.stored.in_float32(f"{key}_scale"), parts[0] if parts else range(shape[0])
+        if scales.numel() not in (1, shape[0]):
+            raise CheckpointError(
+                f"{key} is scaled by blocks, and only a scale for all or for each row is served"
+            )
+        return scales.view(-1, 1).expand(shape[0], 1)[rows.start : rows.stop]
 
-    def _unchanged(self, file: Path) -> contextlib.AbstractContextManager[None]:
-        return self._source.reading(file) if self._source else contextlib.nullcontext()
+    def _find_files(self, folder: Path, stem: str) -> StoredTensors:
+        return StoredTensors.find(folder, stem)
+
+
+def _input_scale_of(key: str) -> str:
+    return f"{key.removesuffix('.weight')}.input_scale"
 
 
 def _joined_shape(slices: Sequence[Slice]) -> tuple[int, ...]:
@@ -251,5 +261,5 @@ class MetaWeights(Weights):
     def read_into(self, out: Tensor, key: str, shape: Sequence[int], *parts: range) -> Tensor:
         return out
 
-    def _find_files(self, stem: str) -> dict[str, Path]:
-        return {}
+    def _find_files(self, folder: Path, stem: str) -> StoredTensors:
+        return StoredTensors(folder, {})

@@ -1,6 +1,6 @@
 """Decoding just the frames that are needed of a client's clip, as a player shows them, in 8-bit RGB.
 
-Run as a program, it prints what `upload_check` reads of the clip on its standard input: its rate, or with
+Run as a program, it prints what `upload_check` reads of the clip on its standard input: its length, or with
 the arguments of `read_frames` its size.
 """
 
@@ -32,21 +32,29 @@ class BadClip(Exception):
     pass
 
 
-def read_rate(data: bytes, max_pixels: int) -> float:
-    """Return a clip's usual frames a second, or raise `BadClip`."""
+def read_length(data: bytes, fps: float | None, max_pixels: int) -> dict[str, float]:
+    """Return `fps` or else a clip's usual rate, and its frames at that rate, or raise `BadClip`."""
     with _open(data, max_pixels) as (stream, packets):
-        return float(Timeline(_times(packets), stream.time_base, stream.guessed_rate).rate)
+        timeline = Timeline(_times(packets), stream.time_base, stream.guessed_rate)
+        return {"fps": (fps := fps or float(timeline.rate)), "frames": timeline.frames_at(fps)}
 
 
 def read_frames(
-    data: bytes, count: int, *, fps: float | None, from_end: bool, max_pixels: int, max_frames: int
+    data: bytes,
+    count: int,
+    *,
+    fps: float | None,
+    from_end: bool,
+    max_pixels: int,
+    max_frames: int,
+    skip: int = 0,
 ) -> Iterator[Image.Image]:
-    """Yield a clip's first or last `count` frames at `fps`, or raise `BadClip`.
+    """Yield a clip's first or last `count` frames at `fps`, less the first `skip`, or raise `BadClip`.
 
     With no `fps` they come as they are stored, whatever their times and the shape of their pixels.
     """
     with _open(data, max_pixels) as (stream, packets):
-        wanted = _wanted(stream, packets, count, fps, from_end)
+        wanted = _wanted(stream, packets, count, fps, from_end)[skip:]
         pixel_shape, converter = (stream.sample_aspect_ratio or 1) if fps else 1, Converter()
         for frame, alpha, repeats in _decode(stream, packets, wanted, max_pixels, max_frames):
             size = max(1, round(frame.width * pixel_shape)), frame.height
@@ -215,6 +223,6 @@ if __name__ == "__main__":
             sizes = [frame.size for frame in read_frames(clip, **arguments)]
             print(json.dumps({"size": sizes[0]}))
         else:
-            print(json.dumps({"fps": read_rate(clip, **arguments)}))
+            print(json.dumps(read_length(clip, **arguments)))
     except BadClip as fault:
         print(json.dumps({"fault": str(fault)}))

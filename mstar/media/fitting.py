@@ -17,8 +17,10 @@ def cover(image: Image.Image, width: int, height: int) -> Tensor:
     return pixels.round().clamp_(0, 255) / 127.5 - 1
 
 
-def stretch(image: Image.Image, width: int, height: int) -> Tensor:
-    return levels(image.resize((width, height), Image.Resampling.BILINEAR)) / 255 * 2 - 1
+def stretch(
+    image: Image.Image, width: int, height: int, resampling: Image.Resampling = Image.Resampling.BILINEAR
+) -> Tensor:
+    return levels(image.resize((width, height), resampling)) / 255 * 2 - 1
 
 
 def contain(image: Image.Image, width: int, height: int) -> Tensor:

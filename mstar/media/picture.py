@@ -1,10 +1,20 @@
 """The sizes to which a client's picture is fitted."""
 
+import base64
+import io
 import math
 
 from mstar.refusal import Refused
 
 CELL = 16  # pixels to a side of one latent
+
+
+def grey_picture() -> str:
+    """Return a data URI, for a trial of a model that needs a picture."""
+    from PIL import Image
+
+    Image.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def check_can_cover(source: tuple[int, int], width: int, height: int, max_pixels: int) -> None:

@@ -1,5 +1,6 @@
 """Trying a client's clip or picture before the queue, in a process that may crash or be killed."""
 
+import hashlib
 import json
 import signal
 import subprocess
@@ -7,14 +8,18 @@ import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from mstar.config import Limits
+from mstar.media.raw_pictures import RawPictures
 from mstar.refusal import Refused
 
 AT_ONCE = threading.BoundedSemaphore(4)  # a 4K decoder takes hundreds of MB
 # Those with more than a quarter of the pixels that are allowed take turns, and hold up no others.
 USUAL_PICTURES, LARGE_PICTURES = threading.BoundedSemaphore(4), threading.BoundedSemaphore(1)
+# What was found of clips that have passed, since a data set sends one control video with many prompts.
+SOUND_CLIPS: dict[tuple[str, bytes], dict[str, Any]] = {}
+MOST_REMEMBERED = 4096
 PICTURE_DECODER = Path(__file__).with_name("picture_decoder.py")  # by its path, to skip our packages' imports
 
 
@@ -26,38 +31,47 @@ class Reading(TypedDict):
     from_end: bool
     max_pixels: int
     max_frames: int
+    skip: NotRequired[int]
 
 
-def rate_of_clip(data: bytes, limits: Limits) -> float:
-    """Return a clip's usual frames a second."""
-    return float(_try_clip(data, {"max_pixels": limits.max_input_pixels}, limits.max_decode_s)["fps"])
+def length_of_clip(data: bytes, fps: float | None, limits: Limits, field: str) -> tuple[float, int]:
+    """Return `fps` or else the clip's own rate, and the frames that it makes at that rate."""
+    found = _try_clip(data, {"max_pixels": limits.max_input_pixels, "fps": fps}, limits.max_decode_s, field)
+    return found["fps"], found["frames"]
 
 
-def check_clip(data: bytes, reading: Reading, timeout_s: float) -> tuple[int, int]:
+def check_clip(data: bytes, reading: Reading, timeout_s: float, field: str = "video") -> tuple[int, int]:
     """Return a clip's upright size. Its frames are dropped, since a full queue of them would take GBs."""
-    width, height = _try_clip(data, reading, timeout_s)["size"]
+    width, height = _try_clip(data, reading, timeout_s, field)["size"]
     return width, height
 
 
-def check_picture(data: bytes, limits: Limits) -> tuple[int, int]:
+def check_picture(data: bytes, limits: Limits, field: str = "image") -> tuple[int, int]:
     """Decode a picture, and return its upright width and height."""
+    if isinstance(data, RawPictures):
+        return data.size
     most = limits.max_input_pixels
     for pixels, turns in (most // 4, USUAL_PICTURES), (most, LARGE_PICTURES):
         command = [sys.executable, "-P", "-W", "ignore", str(PICTURE_DECODER), str(pixels)]
-        if "is_too_large" not in (found := _run(command, data, "image", turns, limits.max_decode_s)):
+        if "is_too_large" not in (found := _run(command, data, field, turns, limits.max_decode_s)):
             break
     else:
-        raise Refused(f"image: it has more pixels than the {most} of limits.max_input_pixels", "image")
+        raise Refused(f"{field}: it has more pixels than the {most} of limits.max_input_pixels", field)
     if "is_no_picture" in found:
         why = "it cannot be read as a PNG, JPEG, WebP or HEIC file, nor as an mp4, mov or webm"
-        raise Refused(f"image: {why}; it is broken, or of another format whatever its name says", "image")
-    width, height = _unless_faulty(found, "image")["size"]
+        raise Refused(f"{field}: {why}; it is broken, or of another format whatever its name says", field)
+    width, height = _unless_faulty(found, field)["size"]
     return width, height
 
 
-def _try_clip(data: bytes, arguments: Mapping[str, object], timeout_s: float) -> dict[str, Any]:
+def _try_clip(data: bytes, arguments: Mapping[str, object], timeout_s: float, field: str) -> dict[str, Any]:
     command = [sys.executable, "-P", "-m", "mstar.media.clip", json.dumps(arguments)]
-    return _unless_faulty(_run(command, data, "video", AT_ONCE, timeout_s), "video")
+    key = f"{command[-1]} in {timeout_s} s", hashlib.sha256(data).digest()
+    found = SOUND_CLIPS.get(key) or _unless_faulty(_run(command, data, field, AT_ONCE, timeout_s), field)
+    if len(SOUND_CLIPS) >= MOST_REMEMBERED:
+        SOUND_CLIPS.clear()
+    SOUND_CLIPS[key] = found
+    return found
 
 
 def _run(

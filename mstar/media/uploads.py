@@ -1,4 +1,4 @@
-"""Finding the picture or the clip that a request brings, as an upload or a data URI."""
+"""Finding the pictures or the clip that a request brings, as an upload or a data URI."""
 
 import base64
 import contextlib
@@ -11,6 +11,8 @@ from mstar.refusal import Refused
 
 CLIP_FIELDS = ("video", "video_reference")
 FIELDS = ("image", "image_reference", "input_reference", "input_reference[image_url]", *CLIP_FIELDS)
+LAST_IMAGE = "last_image"
+CONTROL_PREFIX = "control_"  # of the fields that hold a clip for the video to follow
 BASE64_CHUNK = 2**16
 MATROSKA = b"\x1aE\xdf\xa3"
 # An mp4 begins with ftyp, and an older QuickTime file with any of its boxes.
@@ -29,17 +31,23 @@ class Upload(NamedTuple):
         return "video" if self.is_clip else "image"
 
 
-def take_upload(fields: dict[str, Any], files: Sequence[bytes]) -> Upload | None:
-    """The request's one picture or clip, which is removed from `fields`. Its bytes say which it is."""
+class Uploads(NamedTuple):
+    first: Upload | None  # what the video starts from
+    last: bytes | None  # the picture that it ends with
+
+
+def take_uploads(fields: dict[str, Any], files: Sequence[bytes]) -> Uploads:
+    """Remove a request's uploads from `fields`. The first's bytes say whether it is a picture or a clip."""
     uploads = [Upload(data, bool(container_of(data))) for data in files]
     given = {name: fields.pop(name) for name in FIELDS if name in fields}
     uploads += [
-        _from_data_uri(name, value) for name, value in given.items() if value or name not in CLIP_FIELDS
+        from_data_uri(name, value) for name, value in given.items() if value or name not in CLIP_FIELDS
     ]
     if len(uploads) > 1:
         field = uploads[-1].field
         raise Refused(f"{field}: send one image or one video to start from, not {len(uploads)}", field)
-    return uploads[0] if uploads else None
+    last = from_data_uri(LAST_IMAGE, value) if (value := fields.pop(LAST_IMAGE, None)) else None
+    return Uploads(uploads[0] if uploads else None, last.data if last else None)
 
 
 def container_of(data: bytes) -> str | None:
@@ -49,14 +57,14 @@ def container_of(data: bytes) -> str | None:
     return "mov" if data[4:8] in FIRST_BOXES and data[8:12] not in STILL_BRANDS else None
 
 
-def _from_data_uri(name: str, value: object) -> Upload:
+def from_data_uri(name: str, value: object) -> Upload:
     if isinstance(value, str) and value.startswith("{"):  # as a form sends an object
         with contextlib.suppress(ValueError):
             value = bounded_json.loads(value)
     if isinstance(value, dict):  # OpenAI's reference object
         value = value.get("image_url") or value.get("video_url")
     if not (isinstance(value, str) and (header := re.match(r"data:([^,]{0,200});base64,", value))):
-        example = "video/mp4" if name in CLIP_FIELDS else "image/png"
+        example = "video/mp4" if name in CLIP_FIELDS or name.startswith(CONTROL_PREFIX) else "image/png"
         raise Refused(
             f"{name}: send a data URI (data:{example};base64,...) or upload a file; "
             "this server reads no path and fetches no URL",

@@ -1,6 +1,6 @@
 """What to tell an operator whose deployment does not fit. Each change is tried on the plan first."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from mstar.config import ConfigError
 from mstar.memory.plan import MemoryPlan, Planner, RankPlan
@@ -32,6 +32,22 @@ def check_weights_fit(planner: Planner, plan: MemoryPlan) -> None:
             )
 
 
+def check_offload_fits(planner: Planner, plan: MemoryPlan, ranks: Iterable[int], available: int) -> None:
+    """Raises `ConfigError` unless the host of `ranks` has room for the blocks that they offload."""
+    shares: dict[Hashable, int] = {}
+    for rank, each in ((rank, plan.ranks[rank]) for rank in ranks):
+        # Ranks with the same TP shard of the node with the most blocks map one kept copy.
+        shard = max((place.tp_size, place.position % place.tp_size) for _, place in each.places)
+        holder = rank if planner.model.config.keep_weights is False else shard
+        shares[holder] = max(each.offloaded, shares.get(holder, 0))
+    if sum(shares.values()) > available:
+        needed, free = name_both(sum(shares.values()), available)
+        raise ConfigError(
+            f"offload: the blocks need {needed} of this host's memory, but {free} is available. Use more or "
+            "larger devices, more memory, or quantization: fp8"
+        )
+
+
 def advise(planner: Planner, plan: MemoryPlan, rank: int, shape: Hashable) -> list[str]:
     """Changes, each of which is enough for `shape` to fit on `rank`."""
     each = plan.ranks[rank]
@@ -60,6 +76,11 @@ def _mesh_changes(planner: Planner, rank: RankPlan, is_enough: Callable[[RankPla
         rest = {other: place for other, place in places.items() if other != node}
         if helps(rest) and helps({node: Place(1, 1, 0)}):
             yield f"move {node} to a rank of its own"
+    options = planner.model.weight_options
+    if "offload" in options and not rank.offloaded and helps(places, planner.with_config(offload=True)):
+        yield "set offload: true"
+    if "quantization" in options and helps(places, planner.with_config(quantization="fp8")):
+        yield "set quantization: fp8, which changes the result a little"
     if planner.model.bytes_per_weight > 2 and helps(places, planner.with_config(dtype="bfloat16")):
         yield "set dtype: bfloat16"
 

@@ -1,15 +1,18 @@
 """The memory plan: each rank's weights, a request's peak beside them, and whether its device holds that."""
 
 import bisect
+import contextlib
 import copy
+import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mstar.mesh import Layout, Ranks
-from mstar.models.memory import MemoryModel, Place, Usage
+from mstar.config import ConfigError
+from mstar.mesh import Instance, Layout, Ranks
+from mstar.models.memory import MemoryModel, Place, ShapeFlags, Usage
 from mstar.models.model import Model
 from mstar.sizes import name_both
 
@@ -22,8 +25,16 @@ class Margin(NamedTuple):
         return self.fixed + round(self.share * request_bytes)
 
 
-# Fixed on an accelerator are the driver's context and the buffers of NCCL and cuBLAS. On CPU it is the
-# process, with torch imported.
+class Settled(NamedTuple):
+    """What became of a rank's memory when it started."""
+
+    instances: tuple[Instance, ...]  # those that it then ran
+    offloads: bool
+    free_bytes: int | None  # after its warm-up, where it has an accelerator to itself
+
+
+# Fixed on an accelerator are the driver's context and the buffers of NCCL and cuBLAS, until a rank has
+# started and can say what is free. On CPU it is the process, with torch imported.
 ACCELERATOR_MARGIN = Margin(1_200_000_000, 0.1)
 CPU_MARGIN = Margin(410_000_000, 0.1)
 
@@ -38,9 +49,11 @@ class RankPlan:
 
     requests: MemoryModel[Any, Any] | None
     places: tuple[tuple[str, Place], ...]
-    weights: int
+    weights: int  # on its device, with the room for blocks in use
     margin: Margin
     limit: int | None
+    offloaded: int = 0  # the weights that stay on its host
+    in_use: int = 0  # of `weights`, what is there only during a step
 
     @property
     def at_rest(self) -> int:
@@ -57,6 +70,11 @@ class RankPlan:
     def peak(self, shape: Hashable) -> int:
         request = self.usage(shape).peak
         return self.weights + request + self.margin.of(request)
+
+    def with_free(self, free_bytes: int) -> "RankPlan":
+        """Let what the device has reported take the place of the fixed margin."""
+        fixed = (self.limit or 0) - free_bytes - (self.weights - self.in_use)
+        return dataclasses.replace(self, margin=Margin(fixed, self.margin.share))
 
     def fits(self, shape: Hashable) -> bool:
         return self.limit is None or self.peak(shape) <= self.limit
@@ -86,13 +104,16 @@ class Planner:
         self.requests = self.model.memory_model()
         self._margin = margin_on(device_type)
         self._weight_bytes = functools.cache(self.model.weight_bytes)
+        self._block_bytes = functools.cache(self.model.block_bytes)
 
     def with_config(self, **changes: object) -> "Planner":
         model = copy.copy(self.model)
         model.config = model.config.model_copy(update=changes)
         return Planner(model, model.config.device)
 
-    def plan(self, layout: Layout, limit_of: Callable[[int], int | None]) -> "MemoryPlan | None":
+    def plan(
+        self, layout: Layout, limit_of: Callable[[int], int | None], settled: Mapping[int, Settled] = {}
+    ) -> "MemoryPlan | None":
         """None where the weights are not known."""
         places: dict[int, dict[str, Place]] = defaultdict(dict)
         for node in self.model.nodes:
@@ -103,17 +124,45 @@ class Planner:
                     )
         ranks = {}
         for rank in sorted({rank for instance in layout.instances for rank in instance.ranks}):
-            if not (each := self.plan_rank(places[rank], limit_of(rank))):
+            found = settled.get(rank)
+            found = found if found and found.instances == layout.instances_on(rank) else None
+            if not (each := self.plan_rank(places[rank], limit_of(rank), found.offloads if found else None)):
                 return None
-            ranks[rank] = each
+            ranks[rank] = each.with_free(found.free_bytes) if found and found.free_bytes is not None else each
         return MemoryPlan(self.requests, layout, ranks)
 
-    def plan_rank(self, places: dict[str, Place], limit: int | None) -> RankPlan | None:
+    def plan_rank(
+        self, places: dict[str, Place], limit: int | None, offloads: bool | None = None
+    ) -> RankPlan | None:
+        """`offloads` is what the rank has done under `offload: auto`, if it has started."""
         sizes = [self._weight_bytes(node, each.tp_size, each.position) for node, each in places.items()]
         if None in sizes:
             return None
         weights = sum(filter(None, sizes)) + (self.requests.standing_bytes(places) if self.requests else 0)
-        return RankPlan(self.requests, tuple(places.items()), weights, self._margin, limit)
+        blocks = [self._block_bytes(node, each.tp_size, each.position) for node, each in places.items()]
+        widened = max((each.widened for each in blocks), default=0)
+        on_host = sum(each.total for each in blocks)
+        whole = RankPlan(
+            self.requests, tuple(places.items()), weights + widened, self._margin, limit, 0, widened
+        )
+        if not (on_host and self.model.can_offload) or (setting := self.model.config.offload) is False:
+            return whole
+        in_use = widened + 2 * max(each.largest for each in blocks)
+        streamed = dataclasses.replace(
+            whole, weights=weights - on_host + in_use, offloaded=on_host, in_use=in_use
+        )
+        if offloads is None:  # on a CPU, the host's memory is the device's
+            offloads = self.model.config.device != "cpu" and self._gains(whole, streamed)
+        return streamed if offloads or setting is True else whole
+
+    def _gains(self, whole: RankPlan, streamed: RankPlan) -> bool:
+        """Whether the weights do not fit, or the default request fits only if they are offloaded."""
+        if whole.limit is None or whole.at_rest > whole.limit:
+            return whole.limit is not None
+        with contextlib.suppress(ConfigError):  # the mesh or the default is refused elsewhere
+            default = self.requests.planned_shape(ShapeFlags()) if self.requests else None
+            return not whole.fits(default) and streamed.fits(default)
+        return False
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Candidate:
     weights_fit: bool
     shortage: str | None
     splits_tp_group: bool  # between hosts
+    offloaded: int  # bytes on the host
     flops: int | None = None
     sent: int | None = None
     seconds: float | None = None
@@ -51,7 +52,10 @@ class Chooser:
         self._alone = workload.step(self.shape, Place(1, 1, 0))
 
     def compare(self, devices: int, per_host: int) -> list[Candidate]:
-        """The best first. Every device is used, as a replica where one mesh cannot or need not use it."""
+        """The best first, and those that offload after all that need not.
+
+        Every device is used, as a replica where one mesh cannot or need not use it.
+        """
         sizes = [size for size in range(1, devices + 1) if devices % size == 0]
         found: list[Candidate] = []
         for size in reversed(sizes) if self._alone else sizes:
@@ -59,7 +63,9 @@ class Chooser:
                 found += self._faster_than(best, size, devices // size, per_host)
             else:
                 found += self._of_size(size, devices // size, per_host)
-            found.sort(key=lambda each: (not each.is_eligible, each.seconds or 0, each.peak))
+            found.sort(
+                key=lambda each: (not each.is_eligible, bool(each.offloaded), each.seconds or 0, each.peak)
+            )
         return found
 
     def faster_on_fewer(self, best: Candidate, per_host: int) -> Candidate | None:
@@ -73,7 +79,8 @@ class Chooser:
         if not (self._alone and best.seconds) or self._alone.flops / ranks / FLOPS >= best.seconds:
             return []  # not even if it sent nothing
         found = self._of_size(ranks, replicas, per_host)
-        return [each for each in found if each.is_eligible and (each.seconds or 0) < best.seconds]
+        found = (each for each in found if each.is_eligible and bool(each.offloaded) <= bool(best.offloaded))
+        return [each for each in found if (each.seconds or 0) < best.seconds]
 
     def _of_size(self, ranks: int, replicas: int, per_host: int) -> Iterator[Candidate]:
         for mesh in self._workload.meshes(ranks, self.shape):
@@ -99,6 +106,7 @@ class Chooser:
             plan.ranks[rank].at_rest < self._memory,
             None if plan.ranks[rank].fits(self.shape) else plan.describe_shortage(rank, self.shape),
             any(_spans_hosts(group, per_host) for each in instances for group in each.tp_groups),
+            max(each.offloaded for each in plan.ranks.values()),
             *map(max, zip(*work, strict=True)),
         )
 

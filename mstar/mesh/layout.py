@@ -104,6 +104,9 @@ class Layout:
     def nodes(self) -> list[str]:
         return sorted({node for instance in self.instances for node in instance.nodes})
 
+    def instances_on(self, rank: int) -> tuple["Instance", ...]:
+        return tuple(each for each in self.instances if rank in each.ranks)
+
     def replicas(self, node: str) -> list[Instance]:
         """The distinct instances that run a node."""
         distinct = {each.mesh: each for each in self.instances if node in each.nodes}

@@ -40,6 +40,12 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def pipeline_class(folder: Path) -> str:
+    """Name the class of a checkpoint in diffusers' layout. For any other checkpoint the name is empty."""
+    indexes = (folder / name for name in ("model_index.json", "modular_model_index.json"))
+    return next((str(read_json(file).get("_class_name")) for file in indexes if file.exists()), "")
+
+
 def _where_else(file: Path) -> str:
     folder = file.parent
     if (folder / "adapter_config.json").exists():

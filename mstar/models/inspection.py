@@ -10,8 +10,8 @@ from typing import Any
 
 from mstar.checkpoint import hub
 from mstar.checkpoint.adapters import refuse_adapter_files
+from mstar.checkpoint.hashing import matches
 from mstar.checkpoint.locate import Checkpoint
-from mstar.checkpoint.manifest import matches
 from mstar.checkpoint.weight_files import (
     CheckpointError,
     Entry,
@@ -46,7 +46,13 @@ def inspect_checkpoint(
     inspection.check_small_files()
     needed = {each for node in nodes for each in sets.get(node, ())}
     files = {each: inspection.check(each) for each in sorted(needed)}
-    inspection.check_for_adapters(files)
+    try:
+        inspection.check_for_adapters(files)
+    except CheckpointError as error:
+        if not model.config.adapters:  # an operator who names some knows of them
+            if not model.ignores_adapter_files:
+                raise
+            log.warning("the base model is served, as from_pretrained would load it: %s", error)
     return {
         node: [glob.escape(name) for each in own for name in files.get(each) or inspection.guess(each)]
         for node, own in sets.items()

@@ -42,6 +42,14 @@ class Place(NamedTuple):
 Places = Mapping[str, Place]  # by node
 
 
+class BlockBytes(NamedTuple):
+    """Of a node's `Blocks` on one rank."""
+
+    total: int = 0  # which `offload` leaves on the host
+    largest: int = 0
+    widened: int = 0  # what an FP8 matrix takes besides, while it is used
+
+
 class Bytes(NamedTuple):
     """What one phase of a request takes."""
 
@@ -80,6 +88,7 @@ class ShapeFlags:
     input_frames: int | None = None
     has_sound: bool = False
     actions: int | None = None
+    controls: int | None = None
 
 
 class MemoryModel(ABC, Generic[Job, Shape]):

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from mstar.checkpoint.locate import Checkpoint, locate
 from mstar.config import ConfigError, DeploymentConfig
-from mstar.models.memory import MemoryModel
+from mstar.models.memory import BlockBytes, MemoryModel
 from mstar.models.workload import Workload
 from mstar.protocol.values import ResultFile
 from mstar.refusal import Refused
@@ -27,6 +28,7 @@ class Request:
     files: tuple[bytes, ...] = ()
     seed: int = 0  # the conductor moves params["seed"] here, or picks one
     also: tuple[str, ...] = ()  # the modalities of further outputs
+    priority: int = 0  # moved here like the seed. The lower goes first
 
     @property
     def modalities(self) -> tuple[str, ...]:
@@ -93,16 +95,36 @@ class Model(ABC, Generic[Job]):
     """Each node's name and its class as "package.module:Name", so that the flow need not import it."""
     optional_nodes: ClassVar[frozenset[str]] = frozenset()
     """Nodes that a deployment may leave unplaced, and that the server goes on without if their ranks fail."""
-    modalities: ClassVar[frozenset[str]] = frozenset({"text"})
+    modalities: frozenset[str] = frozenset({"text"})
+    """What it gives. `open` may narrow it to what the checkpoint gives."""
+    takes_prompt = True
+    example_prompt = ""
+    """For the page, where any usual prompt would not do."""
+    introduction = ""
+    """What a newcomer must know of it, which the page shows."""
     joint_modalities: ClassVar[frozenset[str]] = frozenset()
     """Those of `modalities` that one request may ask for together."""
     default_checkpoint: ClassVar[str | None] = None
     small_files: ClassVar[tuple[str, ...]] = ("*.json", "*.jinja", "*.txt")
     """What `open` reads. From a hub, these come before the groups start and the weights after."""
 
+    weight_options: ClassVar[frozenset[str]] = frozenset()
+    """Of the deployment's `adapters`, `offload` and `quantization`, those that its nodes honour."""
+    ignores_adapter_files: ClassVar[bool] = False
+    """Whether an adapter's file beside the weights only gets a warning, where it would stop the start."""
+    findings: Mapping[str, Any] = MappingProxyType({})
+    """JSON values that `prepare` has found out with torch's help, and sets here for `open` to read."""
+
     def __init__(self, config: DeploymentConfig) -> None:
         """Check what can be checked without the checkpoint, and raise `ConfigError`. Keep it quick."""
         self.config = config
+        asked = {
+            "adapters": config.adapters,
+            "offload": config.offload is True,
+            "quantization": config.quantization != "none",
+        }
+        for key in (key for key, is_asked in asked.items() if is_asked and key not in self.weight_options):
+            raise ConfigError(f"{key}: the model {config.model} does not serve it; remove the key")
         try:
             read_seed(config.request_defaults.get("seed"))
         except ValueError as error:
@@ -112,6 +134,21 @@ class Model(ABC, Generic[Job]):
     def needed_nodes(cls) -> frozenset[str]:
         """The nodes without which no request can be served."""
         return frozenset(cls.nodes) - cls.optional_nodes
+
+    @classmethod
+    def usual_nodes(cls) -> list[str]:
+        """The nodes that a deployment gets where mstar writes it."""
+        return sorted(cls.needed_nodes())
+
+    @classmethod
+    def serves(cls, folder: Path) -> bool:
+        """For `mstar serve NAME`: whether a checkpoint is this family's, by the JSON files at its top."""
+        return False
+
+    @property
+    def job_modality(self) -> str | None:
+        """What a job of `/v1/videos` makes, if the model has jobs."""
+        return "video" if "video" in self.modalities else None
 
     def notices(self) -> list[str]:
         """What the operator should know, logged once."""
@@ -158,6 +195,13 @@ class Model(ABC, Generic[Job]):
         """
         return None
 
+    def block_bytes(self, node: str, tp_size: int, place: int) -> BlockBytes:
+        return BlockBytes()
+
+    @property
+    def can_offload(self) -> bool:
+        return "offload" in self.weight_options
+
     def memory_model(self) -> MemoryModel[Job, Any] | None:
         """What requests take of a device. With it, those that cannot fit are refused and others take turns.
 
@@ -167,7 +211,7 @@ class Model(ABC, Generic[Job]):
 
     def workload(self) -> Workload | None:
         """For `mstar suggest`, which also needs `weight_bytes` and `memory_model`."""
-        return Workload(sorted(self.needed_nodes())) if self.memory_model() else None
+        return Workload(self.usual_nodes()) if self.memory_model() else None
 
     @property
     def bytes_per_weight(self) -> int:
@@ -190,8 +234,20 @@ class Model(ABC, Generic[Job]):
         """Check a request before it is queued, on a thread. Raise `Refused` for a bad one."""
 
     def request_fields(self, modality: str) -> Mapping[str, Any]:
-        """Return the JSON Schema of each field that a request may have, for `/docs`."""
+        """Return the JSON Schema of each field that a request may have, for `/docs` and the page."""
         return {}
+
+    def field_defaults(self, modality: str) -> Mapping[str, Any]:
+        """Return the values that a request gets for the fields that it leaves out."""
+        return {}
+
+    def fields_to_repeat(self, job: Job) -> Mapping[str, Any] | None:
+        """Return the fields, other than uploads and the seed, that give its result under any defaults."""
+        return None
+
+    def request_of_robot(self, observation: Mapping[str, Any]) -> Request:
+        """Turn an observation in OpenPI's protocol, with its numpy arrays, into a request for actions."""
+        raise Refused(f"the model {self.config.model} is no robot's policy", code="unsupported_parameter")
 
     def cost(self, job: Job) -> float:
         """The work in a job, in any unit. Only a much cheaper job overtakes an older one."""

@@ -4,16 +4,15 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mstar.checkpoint.adapters import MERGE
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.errors import closest
 from mstar.config.schema import DTYPE
 
 # By the words that other servers and libraries have in such keys.
 CURES = {
-    r"loras?|adapters?|peft": MERGE,
+    r"loras?|adapters?|peft": "name LoRAs with the top-level adapters",
     r"quant[a-z]*|n?v?fp[48]|int[48]|[48]bit|awq|gptq|gguf|bnb|torchao": (
-        "quantization is not served, so remove the key to run the weights as they are"
+        "the only kind is FP8, with the top-level quantization: fp8"
     ),
     r"dtype|precision": "set the precision with the top-level dtype",
     r"checkpoint|ckpt|revision|variant|subfolder|model_(path|id|name)|^(model|weights)$": (

@@ -41,7 +41,8 @@ def batched_step(method: Method) -> Method:
 class RequestState(dict[str, Any]):
     """What a node keeps for one request between steps. It is dropped however the request ends."""
 
-    def __init__(self, rank: int, folder: Path) -> None:
+    def __init__(self, rank: int = 0, folder: Path = Path()) -> None:
+        """The defaults suit a warm-up, which writes no file."""
         super().__init__()
         self._rank = rank
         self._folder = folder
@@ -84,6 +85,8 @@ class NodeContext:
     """Gives `cfg`, `sp` and `tp` as a torch `DeviceMesh`, for DTensor. Its ranks are in torch's numbers."""
     advance: Callable[[], None]
     """Reports progress during a long load, which resets the `startup_timeout_s` timer."""
+    offloads: bool = False
+    """Whether this rank is to leave its `Blocks` in the host's memory."""
 
     @property
     def is_first(self) -> bool:

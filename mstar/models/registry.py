@@ -15,10 +15,13 @@ T = TypeVar("T")
 
 MODELS = {
     "cosmos3": "mstar.models.cosmos3.model:Cosmos3",
+    "cosmos3_demo": "mstar.models.cosmos3.demo:Cosmos3Demo",
     "cosmos3_droid": "mstar.models.cosmos3.model:Cosmos3Droid",
     "cosmos3_super": "mstar.models.cosmos3.model:Cosmos3Super",
     "cosmos3_tiny": "mstar.models.cosmos3.model:Cosmos3Tiny",
     "llama": "mstar.models.llama.model:Llama",
+    "wan": "mstar.models.wan.model:Wan",
+    "diffusers": "mstar.models.pipeline.model:StockPipeline",  # last, since it serves what the others do too
 }
 
 
@@ -42,6 +45,11 @@ def model_class(name: str) -> type[Model[Any]]:
         known = f"use one of {', '.join(MODELS)}, or package.module:Name for your own"
         raise ConfigError(f"model: there is no model {name!r}{did_you_mean(name, MODELS)}; {known}")
     return import_class(MODELS.get(name, name), Model)  # type: ignore[type-abstract]
+
+
+def family_of(folder: Path) -> str | None:
+    """Name the first built-in model that serves a checkpoint."""
+    return next((name for name in MODELS if model_class(name).serves(folder)), None)
 
 
 def load_model(config: DeploymentConfig) -> Model[Any]:

@@ -10,6 +10,8 @@ class Device(Struct, frozen=True):
     free_bytes: int | None = None
     attention: str | None = None  # the kernel that the deployment's dtype gets
     error: str | None = None
+    video_attention: str | None = None  # the kernel that a full-size video gets
+    advice: str | None = None  # where that is a slow one
 
 
 class Hardware(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """Commands to a host, and events from it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -93,6 +93,8 @@ class Prepared(Message):
     hardware: Hardware | None = None
     weight_files: dict[str, list[str]] | None = None  # what each node loads, where the model says
     checkpoint_digest: str = ""  # of one that may run jobs
+    findings: dict[str, Any] | None = None  # the model's
+    adapter_files: tuple[str, ...] = ()  # of the config's adapters, in their order
 
 
 class HostFailed(Message):

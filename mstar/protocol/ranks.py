@@ -29,7 +29,11 @@ class Rendezvous(Message):
 
 
 class Load(Message):
-    pass
+    offloading_ranks: tuple[int, ...] = ()  # by the memory plan, under `offload: auto`
+
+
+class FindRoom(Message):
+    """After the warm-up, on accelerators. `FoundRoom` answers."""
 
 
 class Measure(Message):
@@ -56,7 +60,7 @@ class TryDevice(Message):
     """For a rank that has been idle for a while. It makes no collective."""
 
 
-Order = Rendezvous | Load | Measure | RunStep | Release | Reconfigure | TryDevice
+Order = Rendezvous | Load | FindRoom | Measure | RunStep | Release | Reconfigure | TryDevice
 
 
 class Value(Message):
@@ -99,6 +103,10 @@ class GroupsReady(Message):
 
 class Loaded(Message):
     batched: list[tuple[str, str]]  # node and method
+
+
+class FoundRoom(Message):
+    free_bytes: int
 
 
 class Measurement(Struct, frozen=True):
@@ -198,6 +206,7 @@ Report = (
     | Progress
     | GroupsReady
     | Loaded
+    | FoundRoom
     | Measured
     | Heartbeat
     | TryingDevice

@@ -4,18 +4,21 @@ import dataclasses
 import hashlib
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import json
+from msgspec import Meta, ValidationError, convert, json
 
+from mstar.media.raw_pictures import RawPictures
 from mstar.models import Model, Refused, Request
 from mstar.models.model import read_seed
 from mstar.scheduler.ticket import Accepted
 
+Priority = Annotated[int, Meta(gt=-(2**31), lt=2**31)]
+
 
 def accept_request(model: Model[Any], request: Request) -> Accepted:
     """Raises `Refused`. It may be slow, so call it on a thread."""
-    seeded = _with_seed(request, model.config.request_defaults.get("seed"))
+    seeded = _with_priority(_with_seed(request, model.config.request_defaults.get("seed")))
     job = model.accept(seeded)
     return Accepted(model, seeded, job, model.cost(job), fingerprint_of(request))
 
@@ -40,9 +43,20 @@ def _with_seed(request: Request, default: object) -> Request:
     )
 
 
+def _with_priority(request: Request) -> Request:
+    params = dict(request.params)
+    try:
+        priority = convert(params.pop("priority", 0), Priority, strict=False)
+    except ValidationError:
+        raise Refused("priority must be a whole number, and the lower goes first", "priority") from None
+    return dataclasses.replace(request, params=params, priority=priority)
+
+
 def fingerprint_of(request: Request) -> str:
-    digest = hashlib.sha256(json.encode([request.modality, request.prompt, request.params], order="sorted"))
+    params = {name: value for name, value in request.params.items() if name != "priority"}
+    digest = hashlib.sha256(json.encode([request.modality, request.prompt, params], order="sorted"))
     digest.update(" ".join(request.also).encode())
     for file in request.files:
-        digest.update(file)
+        # A sample tells a robot's pictures apart, in a millisecond less.
+        digest.update(file[::61] if isinstance(file, RawPictures) else file)
     return digest.hexdigest()

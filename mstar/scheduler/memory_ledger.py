@@ -5,9 +5,9 @@ between their steps, and an image can run between the steps of a video that fill
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
-from mstar.memory.plan import MemoryPlan, Planner, RankPlan
+from mstar.memory.plan import MemoryPlan, Planner, RankPlan, Settled
 from mstar.mesh import Domain, Layout
 from mstar.models.memory import Usage
 from mstar.scheduler.routing import Binding, Replica
@@ -16,9 +16,9 @@ from mstar.supervisor.states import State
 
 
 class MemoryLedger:
-    def __init__(self, limit_of: Callable[[int], int | None]) -> None:
+    def __init__(self, limit_of: Callable[[int], int | None], settled: Mapping[int, Settled] = {}) -> None:
         self.waiting: set[Ticket] = set()
-        self._limit_of = limit_of
+        self._limit_of, self._settled = limit_of, settled
         self._planner: Planner | None = None  # None while nothing is limited
         self._layouts: dict[int, Layout] = {}  # by domain
         self._plans: dict[int, MemoryPlan | None] = {}
@@ -87,7 +87,9 @@ class MemoryLedger:
         if not self._planner or replica.node not in self.nodes_of(ticket):
             return {}
         if replica.domain not in self._plans:
-            self._plans[replica.domain] = self._planner.plan(self._layouts[replica.domain], self._limit_of)
+            self._plans[replica.domain] = self._planner.plan(
+                self._layouts[replica.domain], self._limit_of, self._settled
+            )
         plan = self._plans[replica.domain]
         return {rank: plan.ranks[rank] for rank in replica.ranks} if plan else {}
 

@@ -1,4 +1,4 @@
-"""The queue of unfinished requests: oldest first, unless one overtakes."""
+"""The queue of unfinished requests: by priority and then oldest first, unless one overtakes."""
 
 from collections.abc import Iterator
 
@@ -64,7 +64,9 @@ class RequestQueue:
         ticket = self._tickets.pop(position)
         while position and _may_overtake(ticket, self._tickets[position - 1]):
             position -= 1
-            if _is_much_cheaper(ticket, ahead := self._tickets[position]):
+            if (ahead := self._tickets[position]).priority != ticket.priority:
+                continue
+            if _is_much_cheaper(ticket, ahead):
                 ahead.overtaken_by += ticket.accepted.cost
             else:
                 ahead.yielded += ticket.accepted.cost
@@ -76,7 +78,9 @@ class RequestQueue:
 
 
 def _may_overtake(ticket: Ticket, ahead: Ticket) -> bool:
-    """Nobody starves: each lets others by up to its own cost, and a stored job also by what it has done."""
+    """Among equals nobody starves: each lets others by up to its cost, a stored job also by its progress."""
+    if ticket.priority != ahead.priority:
+        return ticket.priority < ahead.priority
     is_cheap = _is_much_cheaper(ticket, ahead)
     if ticket.is_stored != ahead.is_stored:  # in two accounts, so that videos cannot use up the images' share
         let_by = ahead.overtaken_by if is_cheap else ahead.yielded

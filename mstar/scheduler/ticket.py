@@ -22,6 +22,12 @@ class Accepted:
     cost: float
     fingerprint: str  # of its content, so that a copy is known
 
+    def settings(self, seed: int | None = None) -> dict[str, Any] | None:
+        """Return the request that gives its output of that seed again, if the model can say."""
+        if (fields := self.model.fields_to_repeat(self.job)) is None:
+            return None
+        return {"prompt": self.request.prompt, "seed": self.request.seed if seed is None else seed, **fields}
+
 
 @dataclass(frozen=True)
 class Work:
@@ -83,6 +89,10 @@ class Ticket:
     @property
     def request(self) -> Request:
         return self.accepted.request
+
+    @property
+    def priority(self) -> int:
+        return self.accepted.request.priority
 
     @property
     def has_unsaved_outputs(self) -> bool:

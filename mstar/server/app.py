@@ -13,7 +13,7 @@ from mstar.conductor.conductor import Conductor
 from mstar.config import Limits
 from mstar.jobs.service import JobService
 from mstar.refusal import Refused
-from mstar.server import docs, generate, health, jobs, media, status, text
+from mstar.server import docs, generate, health, jobs, media, robot, status, text
 from mstar.server.budget import BodyBudget
 from mstar.server.errors import handle_errors
 from mstar.server.lanes import CHECKED_AT_ONCE, PARSED_AT_ONCE, Lanes
@@ -41,11 +41,11 @@ def leader_app(
     is_crowded: Callable[[], bool],
 ) -> Recorder:
     app = _app_with_probes(conductor, settings, is_crowded)
-    app.state.conductor, app.state.jobs = conductor, job_service
+    app.state.conductor, app.state.jobs, app.state.robots = conductor, job_service, set()
     app.state.parsing, app.state.checking = Lanes("parsed", PARSED_AT_ONCE), Lanes("checked", CHECKED_AT_ONCE)
     app.state.model_names = ModelNames(conductor.config.model, settings.model_names)
     conductor.registry.register(PresentState(conductor))
-    routers = [each.router for each in (status, media, jobs, text, generate, docs)]
+    routers = [each.router for each in (status, media, jobs, text, generate, robot, docs)]
     for router in routers:
         app.include_router(router)
     return Recorder(app, [health.router, *routers], conductor.registry, conductor.tracer)

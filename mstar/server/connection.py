@@ -85,6 +85,13 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._unparsed.clear()
         del self.app  # a cycle, which would keep the buffers until the next collection
 
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        """From here on uvicorn's pings hold its deadline, and the robots' route limits their number."""
+        self.flow.resume_reading()
+        self._table.remove(self)
+        self._unparsed.clear()
+        super().handle_websocket_upgrade(event)
+
     def get_buffer(self, sizehint: int) -> memoryview:
         return _READ_BUFFER[: max(1, READ_BYTES - len(self._unparsed))]
 

@@ -19,7 +19,6 @@ ERRORS: dict[int | str, dict[str, Any]] = {
         "description": "An error. `Retry-After` and `x-should-retry` tell when and whether to try again.",
     }
 }
-STARTS = {name: {"type": "string", "description": "A data URI to start from."} for name in ("image", "video")}
 FORM_ROUTES = ("/v1/videos", "/v1/videos/sync")
 FORM = {
     "type": "object",
@@ -45,6 +44,19 @@ async def get_schema(http: fastapi.Request) -> fastapi.responses.JSONResponse:
     return fastapi.responses.JSONResponse(_schema_of(http.app))
 
 
+@router.get("/v1/schema")
+async def get_fields(http: fastapi.Request) -> dict[str, Any]:
+    """For each modality, the fields of a request and the defaults that are in force."""
+    model = http.app.state.conductor.model
+    return {
+        modality: {
+            "fields": {name: _plain(each) for name, each in model.request_fields(modality).items()},
+            "defaults": model.field_defaults(modality),
+        }
+        for modality in sorted(model.modalities)
+    }
+
+
 @router.get("/docs")
 async def get_docs(http: fastapi.Request) -> HTMLResponse:
     """The page holds the schema, since a browser could not send the key that /openapi.json needs."""
@@ -67,9 +79,12 @@ async def get_swagger_ui(http: fastapi.Request) -> FileResponse:
 
 
 def _schema_of(app: fastapi.FastAPI) -> dict[str, Any]:
-    if app.openapi_schema:
-        return app.openapi_schema
+    app.openapi_schema = None  # a model may learn its fields from its checkpoint, after the first call
     schema, model = app.openapi(), app.state.conductor.model
+    example = schema["paths"]["/generate"]["post"]["requestBody"]["content"]["multipart/form-data"]
+    usual = next(each for each in ("text", "image", *sorted(model.modalities)) if each in model.modalities)
+    example["example"]["output_modalities"] = usual
+    example["schema"]["properties"]["output_modalities"]["examples"] = [usual]
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in schema["paths"].items():
         for operation in operations.values():
@@ -78,7 +93,6 @@ def _schema_of(app: fastapi.FastAPI) -> dict[str, Any]:
                 content = operation["requestBody"]["content"]
                 fields = content["application/json"]["schema"]["properties"]
                 fields |= {name: _plain(each) for name, each in model.request_fields(modality).items()}
-                fields |= STARTS if modality == "video" else {}
                 if path in FORM_ROUTES:
                     content["multipart/form-data"] = {"schema": FORM}
     return schema

@@ -11,7 +11,7 @@ from mstar.scheduler.ticket import Ticket
 from mstar.server.docs import documented_body
 from mstar.server.intake import TheIntake
 from mstar.server.recorder import SAFE_ID
-from mstar.server.responses import TicketResponse, json_pieces, wait_for_outputs
+from mstar.server.responses import TicketResponse, describe_output, json_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 
@@ -54,10 +54,10 @@ async def generate(http: fastapi.Request, intake: TheIntake) -> fastapi.Response
         _to_request(fields, files), stream=is_streamed, chosen_by="output_modalities"
     )
     if is_streamed:
-        return TicketResponse(ticket, _lines(ticket), "application/x-ndjson")
+        return TicketResponse(ticket, _lines(http, ticket), "application/x-ndjson")
     outputs = defaultdict(list)
     for output in await wait_for_outputs(http, ticket):
-        outputs[output.modality].append(_described(output, ticket))
+        outputs[output.modality].append(_described(http, ticket, output))
     body = {"request_id": request_id or intake.request_log.request_id, "outputs": outputs}
     return TicketResponse(ticket, json_pieces(body), "application/json")
 
@@ -91,11 +91,11 @@ def _names(fields: dict[str, Any], field: str) -> list[str]:
     return list(dict.fromkeys(filter(None, (name[:80].strip().lower() for name in names)))) or ["text"]
 
 
-def _described(output: Output, ticket: Ticket) -> dict[str, Any]:
-    return {"metadata": {"seed": ticket.request.seed, **output.metadata}, "data": output}
+def _described(http: fastapi.Request, ticket: Ticket, output: Output) -> dict[str, Any]:
+    return {"metadata": describe_output(http, ticket, output), "data": output}
 
 
-async def _lines(ticket: Ticket) -> AsyncGenerator[bytes, None]:
+async def _lines(http: fastapi.Request, ticket: Ticket) -> AsyncGenerator[bytes, None]:
     async def with_failure() -> AsyncGenerator[Output, None]:
         try:
             async for output in ticket.stream():
@@ -104,5 +104,7 @@ async def _lines(ticket: Ticket) -> AsyncGenerator[bytes, None]:
             yield Output("error", error.message.encode(), {"status": error.status, "code": error.code})
 
     async for output in with_failure():
-        async for piece in json_pieces({"modality": output.modality, **_described(output, ticket)}, b"\n"):
+        async for piece in json_pieces(
+            {"modality": output.modality, **_described(http, ticket, output)}, b"\n"
+        ):
             yield piece

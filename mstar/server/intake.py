@@ -28,6 +28,7 @@ class Intake:
         self._parsing: Lanes = http.app.state.parsing
         self._checking: Lanes = http.app.state.checking
         self._has_upload = False
+        self.takes_prompt = self._conductor.model.takes_prompt
         self._model_names: ModelNames = http.app.state.model_names
         self.request_log: RequestLog = http.scope["request_log"]
 

@@ -12,13 +12,13 @@ from msgspec import DecodeError, Meta, convert, json, structs
 from mstar.conductor.conductor import Conductor
 from mstar.jobs.records import JOB_ID, IdempotencyKey, JobRecord, JobStatus
 from mstar.jobs.service import JobService
-from mstar.models import Refused, Request
+from mstar.models import Model, Refused, Request
 from mstar.scheduler.intake import fingerprint_of
 from mstar.server.docs import documented_body
 from mstar.server.download import Download
 from mstar.server.intake import Intake, TheConductor
-from mstar.server.media import A_FILE, VIDEO_FIELDS, media_type_of, read_one_video
-from mstar.server.replies import DeletedJob, VideoJob, VideoJobs
+from mstar.server.media import A_FILE, IMAGE_FORMATS, VIDEO_FIELDS, media_type_of, read_one_video
+from mstar.server.replies import CheckedJob, DeletedJob, VideoJob, VideoJobs
 
 router = fastapi.APIRouter(prefix="/v1/videos", tags=["video jobs"])
 
@@ -46,6 +46,7 @@ TheJobs = Annotated[JobService, fastapi.Depends(_jobs)]
 async def create_video(
     http: fastapi.Request,
     jobs: TheJobs,
+    conductor: TheConductor,
     idempotency_key: Annotated[str | None, fastapi.Header(min_length=1, max_length=255)] = None,
 ) -> dict[str, Any]:
     """JSON or a form. `seconds` may stand for `num_frames`, and `input_reference` is what it starts from.
@@ -56,7 +57,7 @@ async def create_video(
     # A repeat needs no room and no ready server, and no limit that has changed since applies to it.
     job = await jobs.get_by_key(key_digest) if key_digest else None
     intake = Intake(http, (lambda: None) if job else jobs.check_room)
-    request, key = await read_one_video(intake), None
+    request, key = await _read_job(intake, conductor.model), None
     if key_digest:
         key = IdempotencyKey(key_digest, await asyncio.to_thread(fingerprint_of, request))
     if not job:
@@ -67,6 +68,15 @@ async def create_video(
         raise Refused(message, "Idempotency-Key", status=422, code="idempotency_key_reused")
     intake.request_log.job_id = job.id
     return _describe(job, http)
+
+
+@router.post("/check", response_model=CheckedJob, openapi_extra=documented_body("video", **VIDEO_FIELDS))
+async def check_video(http: fastapi.Request, jobs: TheJobs, conductor: TheConductor) -> dict[str, Any]:
+    """Refuses what `POST /v1/videos` would refuse, and otherwise gives its settings. It makes no job."""
+    intake = Intake(http, lambda: None)
+    request, _ = _take_metadata(await _read_job(intake, conductor.model))
+    accepted = await intake.accept(request)
+    return {"object": "video.check", "settings": accepted.settings(), **accepted.model.describe(accepted.job)}
 
 
 @router.get("", response_model=VideoJobs)
@@ -120,6 +130,13 @@ async def delete_video(video_id: str, jobs: TheJobs) -> dict[str, Any]:
     return {"id": video_id, "object": "video.deleted", "deleted": True}
 
 
+async def _read_job(intake: Intake, model: Model[Any]) -> Request:
+    """A job makes an image where its `output_format` is one."""
+    request = await read_one_video(intake, model.job_modality or "video")
+    is_image = request.params.get("output_format") in IMAGE_FORMATS and "image" in model.modalities
+    return dataclasses.replace(request, modality="image") if is_image else request
+
+
 def _take_metadata(request: Request) -> tuple[Request, dict[str, str]]:
     """In a form it is JSON, or a field `metadata[NAME]` for each entry, as OpenAI's clients send it."""
     params = dict(request.params)
@@ -149,7 +166,9 @@ def _describe(job: JobRecord, http: fastapi.Request) -> dict[str, Any]:
         "completed_at": job.finished_at and int(job.finished_at),
         "expires_at": expires_at and int(expires_at),
         "error": job.failure and structs.asdict(job.failure),
-        "checkpoint": None,  # a job of format 1 has neither
+        "priority": job.priority,
+        "checkpoint": None,  # a job of an older format lacks these
+        "settings": None,
         "metadata": {},
         **job.details,
         **({"notice": notice} if notice else {}),

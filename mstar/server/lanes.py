@@ -1,6 +1,6 @@
 """Lanes for the work on requests before the queue: few at once, and light ones never behind heavy ones.
 
-The memory bound of docs/api.md counts on it, since a body takes many times its size while it is parsed.
+The memory bound in README.md counts on it, since a body takes many times its size while it is parsed.
 """
 
 import asyncio

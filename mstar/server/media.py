@@ -8,16 +8,18 @@ import fastapi
 
 from mstar.models import Refused, Request
 from mstar.server.docs import documented_body
-from mstar.server.intake import Intake, TheIntake
+from mstar.server.intake import Intake, TheConductor, TheIntake
 from mstar.server.parsing import to_request
 from mstar.server.replies import Pictures
-from mstar.server.responses import TicketResponse, json_pieces, read_pieces, wait_for_outputs
+from mstar.server.responses import TicketResponse, describe_output, json_pieces, read_pieces, wait_for_outputs
 
 router = fastapi.APIRouter(tags=["generation"])
 
 UPLOADS = ("input_reference", "image_reference", "video_reference", "image", "video")
 IMAGE_FIELDS = {"prompt": "a red fox in the snow", "size": "256x256", "n": 1, "seed": 0}
 VIDEO_FIELDS = IMAGE_FIELDS | {"num_frames": 25, "fps": 24.0, "output_format": "mp4"}
+IMAGE_FORMATS = ("png", "jpeg", "webp")
+MEDIA_TYPES = {"mp4": "video/mp4", "png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp"}
 A_FILE: dict[int | str, dict[str, Any]] = {
     200: {"content": {"video/mp4": {}, "application/octet-stream": {}}}
 }
@@ -66,18 +68,26 @@ async def generate_video_file(http: fastapi.Request, intake: TheIntake) -> fasta
     return reply
 
 
-async def read_one_video(intake: Intake) -> Request:
+async def read_one_video(intake: Intake, modality: str = "video") -> Request:
     fields, files = await intake.read_form_or_json(*UPLOADS)
     if (count := fields.get("n", 1)) is True or count not in (1, "1"):
         raise Refused("this route makes one video, so n must be 1", "n")
-    return to_request("video", fields, files)
+    return to_request(modality, fields, files, needs_prompt=intake.takes_prompt)
 
 
 def media_type_of(output_format: str) -> str:
-    return "video/mp4" if output_format == "mp4" else "application/octet-stream"
+    return MEDIA_TYPES.get(output_format, "application/octet-stream")
 
 
 @router.post("/v1/images/edits", include_in_schema=False)
+async def edit_image(http: fastapi.Request, intake: TheIntake, conductor: TheConductor) -> fastapi.Response:
+    """As `/v1/images/generations`, from a form, for a model that makes an image from a picture."""
+    if conductor.model.job_modality != "image":
+        await refuse_editing()
+    fields, files = await intake.read_form_or_json("image", "image[]")
+    return await _answer(to_request("image", fields, files, needs_prompt=intake.takes_prompt), http, intake)
+
+
 @router.post("/v1/images/variations", include_in_schema=False)
 @router.post("/v1/videos/edits", include_in_schema=False)
 @router.post("/v1/videos/extensions", include_in_schema=False)
@@ -87,9 +97,14 @@ async def refuse_editing() -> None:
 
 
 async def _generate(modality: str, http: fastapi.Request, intake: Intake) -> fastapi.Response:
-    ticket = await intake.submit(to_request(modality, await intake.read_json()))
+    fields = await intake.read_json()
+    return await _answer(to_request(modality, fields, needs_prompt=intake.takes_prompt), http, intake)
+
+
+async def _answer(request: Request, http: fastapi.Request, intake: Intake) -> fastapi.Response:
+    ticket = await intake.submit(request)
     outputs = await wait_for_outputs(http, ticket)
-    data = [{"seed": ticket.request.seed, **output.metadata, "b64_json": output} for output in outputs]
+    data = [describe_output(http, ticket, output) | {"b64_json": output} for output in outputs]
     return TicketResponse(
         ticket, json_pieces({"created": int(time.time()), "data": data}), "application/json"
     )

@@ -42,8 +42,6 @@ class RequestGuard:
         self._limits, self._budget, self._is_crowded = limits, budget, is_crowded
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         prefix = scope["root_path"] = (
             self._settings.root_path
         )  # in the path too, for redirects through a proxy
@@ -72,9 +70,10 @@ class RequestGuard:
             return Refused(
                 "pages of other origins may call this server only with --allowed-origins", status=403
             )
-        if route not in MONITORED_ROUTES and (foreign := refuse_foreign(scope, self._settings)):
+        is_http = scope["type"] == "http"  # a websocket at / is no page, and needs the key
+        if not (is_http and route in MONITORED_ROUTES) and (foreign := refuse_foreign(scope, self._settings)):
             return foreign
-        if route not in OPEN_ROUTES and not self._is_allowed(headers.get("authorization", "")):
+        if not (is_http and route in OPEN_ROUTES) and not self._is_allowed(headers.get("authorization", "")):
             return Refused(
                 "send the API key as Authorization: Bearer KEY", status=401, code="invalid_api_key"
             )
@@ -91,4 +90,4 @@ class RequestGuard:
         is_right = hmac.compare_digest(
             hashlib.sha256(key.strip().encode("latin-1")).digest(), self._key_digest
         )
-        return is_right and scheme.lower() == "bearer"
+        return is_right and scheme.lower() in ("bearer", "api-key")  # the latter is OpenPI's

@@ -13,7 +13,7 @@ POLICY = (
     "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 
-SCRIPTS = ("dom.js", "api.js", "mesh.js", "outputs.js", "jobs.js", "prompt.js", "page.js")
+SCRIPTS = ("dom.js", "api.js", "mesh.js", "fields.js", "outputs.js", "jobs.js", "prompt.js", "page.js")
 
 
 def render_page() -> HTMLResponse:

@@ -1,5 +1,6 @@
 """From a body's bytes to the `Request` that a model checks."""
 
+import base64
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import DecodeError, json
 
 from mstar import bounded_json
+from mstar.media.uploads import CONTROL_PREFIX, LAST_IMAGE
 from mstar.models import Refused, Request
 from mstar.server.forms import Part, parse_multipart, parse_url_encoded
 
@@ -76,13 +78,16 @@ def _sort_parts(parts: list[Part], file_fields: tuple[str, ...]) -> tuple[dict[s
     fields: dict[str, Any] = {}
     files = []
     for name, value in parts:
+        # These become fields, since `Request.files` have no names.
+        if isinstance(value, bytes) and (name == LAST_IMAGE or name.startswith(CONTROL_PREFIX)):
+            value = f"data:;base64,{base64.b64encode(value).decode()}"
         if isinstance(value, bytes):
             if name not in file_fields:
                 raise Refused(f"{name} cannot be a file: upload it as {file_fields[0]}", name)
             files.append(value)
         elif name in fields:
             raise Refused(f"{name} is given twice", name)
-        elif value or name == "negative_prompt":  # an empty one clears the default, as it does in JSON
+        elif value or name in ("prompt", "negative_prompt"):  # an empty one counts, as it does in JSON
             fields[name] = value
     return fields, tuple(files)
 

@@ -47,6 +47,9 @@ class Recorder:
                 self._replies.labels(route.path_format, status)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # each of its messages is a request, and gets a log
+            scope["request_log"] = RequestLog()
+            return await self.app(scope, receive, send)
         request_log = self._request_log_of(scope)
         status: int | None = None
 

@@ -1,12 +1,17 @@
 """The JSON that the routes answer with. FastAPI makes `/openapi.json` from these."""
 
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from mstar.jobs.records import JobStatus
 
 T = TypeVar("T")
+
+Settings = Annotated[
+    dict[str, Any] | None, Field(description="Post these with the same uploads for the same result.")
+]
+Checkpoint = Annotated[dict[str, str | None] | None, Field(description="The weights' name and digest.")]
 
 
 class Reply(BaseModel):
@@ -38,6 +43,8 @@ class ServedModel(Reply):
 
 class Picture(Reply):
     seed: int
+    settings: Settings
+    checkpoint: Checkpoint
     b64_json: str
 
 
@@ -57,10 +64,15 @@ class VideoJob(Reply):
     completed_at: int | None
     expires_at: int | None
     error: dict[str, str | None] | None
-    checkpoint: dict[str, str | None] | None = Field(
-        description="The name and digest of the weights that it runs on."
-    )
+    priority: int
+    settings: Settings
+    checkpoint: Checkpoint
     metadata: dict[str, str]
+
+
+class CheckedJob(Reply):
+    object: Literal["video.check"]
+    settings: Settings
 
 
 class VideoJobs(Listing[VideoJob]):

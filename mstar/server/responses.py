@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
 
 import fastapi
 from fastapi.responses import StreamingResponse
@@ -39,6 +40,15 @@ async def wait_for_outputs(http: fastapi.Request, ticket: Ticket) -> list[Output
     """The ticket stays open on success, since its files are still to be sent."""
     with closing_on_hang_up(http.receive, ticket):
         return await ticket.result()
+
+
+def describe_output(http: fastapi.Request, ticket: Ticket, output: Output) -> dict[str, Any]:
+    """Return its metadata, with what it takes to make it again. A piece of text goes without that."""
+    metadata = {"seed": ticket.request.seed, **output.metadata}
+    if output.modality in ("text", "error"):
+        return metadata
+    settings, checkpoint = ticket.accepted.settings(metadata["seed"]), http.app.state.conductor.checkpoint
+    return metadata | {"settings": settings, "checkpoint": checkpoint}
 
 
 class TicketResponse(StreamingResponse):

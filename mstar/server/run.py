@@ -56,7 +56,9 @@ class _Server(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 lifespan="off",
-                ws="none",
+                ws="websockets-sansio",
+                ws_max_size=recorder.app.state.process.config.limits.max_body_bytes,
+                ws_per_message_deflate=False,
             )
         )
 

@@ -11,6 +11,7 @@ from mstar.cluster.channel import BEAT_S
 from mstar.cluster.clock import REMINDER_S
 from mstar.cluster.cluster import Cluster
 from mstar.cluster.leader_link import HostLost
+from mstar.memory.plan import Settled
 from mstar.mesh import Domain, Ranks, name_ranks, resolve_strategy
 from mstar.mesh.steps import member_steps
 from mstar.protocol import ranks as messages
@@ -111,10 +112,19 @@ class Generation:
         checkpoint = self.hosts[0].checkpoint
         # Noted here, since a rank's exit can overtake its last report.
         self._enter_all("downloading" if checkpoint and checkpoint[1] else "loading")
-        self.deliver(self.domain.ranks, messages.Load())
+        offloading = tuple(self._cluster.offloading_ranks(self.domain.layout))
+        self.deliver(self.domain.ranks, messages.Load(offloading))
         await self.all_ranks(lambda state: state.is_loaded)
         self._enter_all("warming")
         await self._warm_up(nodes)
+        if any(self._cluster.owns_device(rank) for rank in self.ranks):
+            self.deliver(self.domain.ranks, messages.FindRoom())
+            await self.all_ranks(lambda state: state.free_bytes is not None)
+        for rank, state in self.ranks.items():
+            room = state.free_bytes if self._cluster.owns_device(rank) else None
+            self._cluster.settled[rank] = Settled(
+                self.domain.layout.instances_on(rank), rank in offloading, room
+            )
         self._enter_all("ready")
         self.is_ready = True
 

@@ -19,6 +19,7 @@ class RankState:
     creation_steps_done: int = 0
     groups: list[messages.GroupFacts] | None = None  # once they are verified
     is_loaded: bool = False
+    free_bytes: int | None = None  # of its accelerator, after the warm-up
     measurements: list[messages.Measurement] | None = None
     heartbeat: messages.Heartbeat = field(default_factory=messages.Heartbeat)
     paused_at: float | None = None
@@ -82,6 +83,8 @@ class RankState:
                 self.groups, self.progressed_at = report.groups, now
             case messages.Loaded():
                 self.is_loaded, self.progressed_at = True, now
+            case messages.FoundRoom():
+                self.free_bytes = report.free_bytes
             case messages.Measured():
                 self.measurements = report.groups
             case messages.Paused():

@@ -1,4 +1,4 @@
-"""The state machine of a failure domain. docs/architecture.md draws it."""
+"""The state machine of a failure domain. mstar/README.md draws it."""
 
 from enum import StrEnum, auto
 

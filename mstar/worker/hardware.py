@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from mstar.cluster.memory import available_memory
 from mstar.layers.attention_kernel import attention_kernel, avoid_cudnn_attention
 from mstar.layers.convolution import FIRST_SOUND_CUDNN, lacks_conv3d
+from mstar.layers.video_attention import advice_for, video_kernel
 from mstar.protocol.hardware import Device, Hardware
 from mstar.worker import driver
 
@@ -70,8 +71,10 @@ def _tried(described: Device, device: torch.device, dtype: torch.dtype) -> Devic
         free, _ = getattr(torch, device.type).mem_get_info(device)
     except Exception as error:
         return structs.replace(described, error=one_line(error))
+    usual, for_video = (each(device, dtype, USUAL_HEAD_DIM) for each in (attention_kernel, video_kernel))
+    advice = advice_for(for_video, device)
     return structs.replace(
-        described, free_bytes=free, attention=attention_kernel(device, dtype, USUAL_HEAD_DIM)
+        described, free_bytes=free, attention=usual, video_attention=for_video, advice=advice
     )
 
 

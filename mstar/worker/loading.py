@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+from mstar.checkpoint.hashing import WEIGHT_SUFFIXES, matches
 from mstar.checkpoint.kept.file_record import FileRecord
 from mstar.checkpoint.kept.open_watch import watch_opens
 from mstar.checkpoint.kept.weight_source import WeightSource
 from mstar.checkpoint.kept.weight_store import WeightStore
-from mstar.checkpoint.manifest import INDEX_SUFFIXES, WEIGHT_SUFFIXES, matches
+from mstar.checkpoint.manifest import INDEX_SUFFIXES
 from mstar.config import DeploymentConfig
 from mstar.models import Node, NodeContext
 from mstar.protocol.template import RankSetup

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from mstar import __version__
+from mstar.checkpoint.adapters import digest_with, resolve_adapters
 from mstar.checkpoint.manifest import take_manifest
 from mstar.cluster.memory import available_memory
 from mstar.cluster.weight_budget import choose_budget, estimate_bytes
@@ -57,15 +58,17 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
             if device_type != "cpu" or config.device_memory:
                 model.measure()
             capacity = kept_capacity(setup, model, device_type, manifest)
-        # Folders may differ from host to host, so the checkpoint is compared by its content.
-        has_jobs = model and "video" in model.modalities
-        digest = checkpoint.digest(model.small_files) if checkpoint and model and has_jobs else ""
-        fields = config.model_dump(mode="json", exclude={"checkpoint", "results"})
+        is_compared = model and (setup.hosts > 1 or model.job_modality)  # by hosts, or by jobs
+        digest = checkpoint.digest(model.small_files) if checkpoint and model and is_compared else ""
+        adapters = resolve_adapters(config.adapters) if model else []
+        digest = digest_with(digest, adapters)
+        fields = config.model_dump(mode="json", exclude={"checkpoint", "results", "adapters"})
         facts = {field: json.dumps(value, sort_keys=True) for field, value in fields.items()} | {
             "command": "serve" if setup.with_model else "check",
             "--nnodes": str(setup.hosts),
             "the number of ranks": str(config.world_size),
-            "checkpoint": checkpoint.fingerprint() if checkpoint and setup.hosts > 1 else "",
+            "checkpoint": checkpoint.name if checkpoint and checkpoint.repo else digest,
+            "adapters": digest_with("", adapters),
             "device": device_type,
             "torch version": str(torch.__version__),
             "mstar version": __version__,
@@ -90,6 +93,8 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         hardware=hardware,
         weight_files=weight_files,
         checkpoint_digest=digest,
+        adapter_files=tuple(each.path for each in adapters),
+        findings=dict(model.findings) if model else {},
     )
 
 

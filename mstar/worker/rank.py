@@ -17,7 +17,7 @@ from msgspec import json
 from mstar.checkpoint.locate import download
 from mstar.config import DeploymentConfig
 from mstar.config.live import LIVE_FIELDS, with_live_fields
-from mstar.distributed import CollectiveError, GlobalParallelConfig, GroupStartupError
+from mstar.distributed import CollectiveError, CommGroup, GlobalParallelConfig, GroupStartupError
 from mstar.distributed.startup.rendezvous import connect_store, host_store
 from mstar.layers.attention_kernel import avoid_cudnn_attention
 from mstar.logs import configure_logging
@@ -37,6 +37,7 @@ from mstar.worker.link import Link
 from mstar.worker.loading import load_nodes, open_source
 from mstar.worker.measure import measure_groups
 from mstar.worker.processes import name_process, pass_on_exec
+from mstar.worker.room import free_bytes, use_groups
 from mstar.worker.steps import StepRunner
 
 # A rank that has raised waits this long for its host to end it.
@@ -56,6 +57,8 @@ class Rank:
         self.launch = launch = setup.fork.launch
         own, leaders = map(DeploymentConfig.model_validate_json, (setup.host.config, launch.config))
         self.config = config = with_live_fields(own, leaders)
+        for adapter, file in zip(config.adapters, setup.fork.prepared.adapter_files, strict=False):
+            adapter.path = file
         self.paths = RunPaths(setup.host.folder)
         self.device = _device_of(setup)
         # The domain is this process's torch world. Whatever leaves the view is put in the config's numbers.
@@ -124,7 +127,13 @@ class Rank:
             case messages.Rendezvous():
                 self.join_mesh(order.store)
             case messages.Load():
-                self.load()
+                self.load(self.config.offload is True or self.setup.rank in order.offloading_ranks)
+            case messages.FindRoom():
+                shared = sorted(self.view.transports.items())
+                use_groups(
+                    (CommGroup(ranks, self.view.global_rank, each) for ranks, each in shared), self.device
+                )
+                self.link.report(messages.FoundRoom(free_bytes(self.device)))
             case messages.Measure():
                 self.link.report(messages.Measured(measure_groups(self.view, self.domain, self.device)))
         if self.runner:
@@ -147,7 +156,7 @@ class Rank:
         ]
         self.link.report(messages.GroupsReady(groups))
 
-    def load(self) -> None:
+    def load(self, offloads: bool) -> None:
         classes = node_classes(self.config.model, self.launch.instances, [self.setup.rank])
         located = self.setup.fork.prepared.checkpoint
         checkpoint = Checkpoint(*located) if located else None
@@ -171,6 +180,7 @@ class Rank:
                 self.view.node_to_cfg_group[name].renumbered(self.domain.ranks),
                 lambda: self.view.device_mesh(name),
                 self.advance,
+                offloads,
             )
 
         # A rank that only tries its device must not count as a load that needs no weights.

@@ -1,4 +1,4 @@
-"""Naming, with its cure, what would make a host slow or fail late. docs/accelerators.md has the list."""
+"""Naming, with its cure, what would make a host slow or fail late. docs/operate.md has the list."""
 
 import logging
 import os

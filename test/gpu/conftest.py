@@ -36,3 +36,9 @@ def nano_shaped(device, tmp_path_factory):
 def wait_until_alone(device):
     """A function after which this stage has the GPU to itself. On the CPU no figure is worth an idle core."""
     return (lambda: None) if device == "cpu" else turn.wait_until_alone
+
+
+@pytest.fixture
+def record_property(record_property):
+    """numpy's numbers cannot pass between the suite's workers."""
+    return lambda name, value: record_property(name, value.item() if hasattr(value, "item") else value)

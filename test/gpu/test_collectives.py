@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from mstar.distributed import CommGroup
+from mstar.worker.room import use_groups
 from test.modular.distributed import test_collectives as cases
 from test.support.device_ranks import run_on_mesh
 from test.support.meshes import overlapping
@@ -74,6 +76,11 @@ def run_cases(view, note, seeds, folder):
         cases.large_cases(on_device)
         note(f"the barrier of {group}")
         cases.mark_then_barrier(group, folder)
+    note("a use of every group, as before a rank measures its room")
+    use_groups(
+        (CommGroup(ranks, view.global_rank, each) for ranks, each in sorted(view.transports.items())),
+        view.device,
+    )
     backends = {torch.distributed.get_backend_config(each.device_group) for each in view.transports.values()}
     return wrong, seen, count, backends
 

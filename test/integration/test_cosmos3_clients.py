@@ -31,7 +31,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     flags = "--set", "model_kwargs.guardrail_checker=test.support.cosmos3:Checker"
     env = {"MSTAR_CACHE_DIR": str(folder / "cache")}
-    with Server("cosmos3_tiny_tp2", folder, *flags, env=env, api_key=KEY) as server:
+    with Server("cosmos3_tiny_tp2", folder, *flags, env=env, api_key=KEY, command=MSTAR) as server:
         yield server
 
 

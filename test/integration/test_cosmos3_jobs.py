@@ -65,13 +65,13 @@ def test_a_server_with_a_full_temporary_folder_hands_its_job_back_and_says_so(tm
         assert video.steps < 1.8 * STEPS  # it went on from a snapshot
 
 
-def test_a_change_of_any_one_tensor_gives_a_checkpoint_another_fingerprint(tmp_path):
+def test_a_change_of_any_one_tensor_gives_a_checkpoint_another_digest(tmp_path):
     folder = shutil.copytree(cosmos3.checkpoint(), tmp_path / "copy")
-    original = Checkpoint(str(cosmos3.checkpoint())).fingerprint()
-    assert Checkpoint(str(folder)).fingerprint() == original
+    original = Checkpoint(str(cosmos3.checkpoint())).digest(["*.json"])
+    assert Checkpoint(str(folder)).digest(["*.json"]) == original
     (file,) = folder.glob("transformer/*.safetensors")
     tensors, seen = {name: each.clone() for name, each in load_file(file).items()}, set()
     for name in tensors:
         save_file(tensors | {name: tensors[name] + 1}, file)
-        seen.add(Checkpoint(str(folder)).fingerprint())
+        seen.add(Checkpoint(str(folder)).digest(["*.json"]))
     assert len(seen) == len(tensors)

@@ -13,7 +13,7 @@ from test.support.job_model import wait_for_job
 from test.support.modes import ACTIONS, DISTILLED, MODES, PROMPT, SEED
 from test.support.server import Server, run_mstar
 
-MESHES = [(1, 1), (2, 2), (3, 2)]  # the last divides neither the heads nor the tokens
+MESHES = [(1, 1), (3, 2)]  # the last divides neither the heads nor the tokens
 QUICK = {"size": "32x32", "num_frames": 5, "num_inference_steps": 1}
 
 

@@ -42,7 +42,7 @@ def test_health_follows_start_up_and_sigkill_leaves_nothing(tmp_path, temp):
     config = deployment(model_kwargs={"on_load": loading})
     # Kubernetes injects MSTAR_PORT for a Service named mstar.
     env = {"TMPDIR": str(temp), "MSTAR_PORT": "tcp://10.0.0.1:8000"}
-    with Server(config, tmp_path, env=env, healthy=False) as server:
+    with Server(config, tmp_path, env=env, healthy=False, command=MSTAR) as server:
         assert codes(server) == [200, 503, 503]
         assert server.health()["status"] == "starting"
         refused = ask(server)

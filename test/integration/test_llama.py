@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from test.support import llama
-from test.support.server import Server
+from test.support.server import MSTAR, Server
 from test.support.transports import assert_server_transport
 
 # The openai package marks its completions call as deprecated.
@@ -22,7 +22,9 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def server(tmp_path_factory):
     """Through torch.distributed, as on GPUs."""
     llama.smollm2_folder()
-    with Server("smollm2_tp2", tmp_path_factory.mktemp("smollm2"), "--set", "shared_memory=false") as server:
+    with Server(
+        "smollm2_tp2", tmp_path_factory.mktemp("smollm2"), "--set", "shared_memory=false", command=MSTAR
+    ) as server:
         assert_server_transport(server, "torch")
         yield server
 

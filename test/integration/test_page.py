@@ -10,6 +10,8 @@ import jsonschema
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from test.support import clips, job_model, pipelines
+from test.support.cosmos3 import encoded, photo
 from test.support.probe import RANKS, ask, deployment, held
 from test.support.programs import nginx
 from test.support.server import Server
@@ -80,6 +82,8 @@ def test_the_page_follows_a_server_behind_a_key_and_a_prefix_from_its_start_to_i
         page.fill("#key", "clé")
         page.click("text=Unlock")
         expect(page.locator(".rank.loading")).to_have_count(4)
+        page.reload()  # which asks for no key
+        expect(page.locator(".rank.loading")).to_have_count(4)
 
         loaded.touch()
         expect(page.locator(".rank.ready")).to_have_count(4)
@@ -132,7 +136,7 @@ def test_the_page_follows_a_server_behind_a_key_and_a_prefix_from_its_start_to_i
     assert all(url.startswith(home) for url in fetched)
 
 
-def test_the_default_server_shows_every_image_with_its_seed_and_plays_videos(page, cosmos):
+def test_it_shows_every_image_with_its_seed_and_plays_videos(page, cosmos):
     os.kill(cosmos.pids()[2], signal.SIGKILL)
     cosmos.wait_healthy(1)
     page.goto(cosmos.url)
@@ -146,7 +150,7 @@ def test_the_default_server_shows_every_image_with_its_seed_and_plays_videos(pag
     expect(page.locator("#answer img")).to_have_count(2)
     expect(page.locator("#answer figcaption")).to_have_text(seeds)
     expect(page.locator("#answer img").last).to_have_js_property("naturalWidth", 64)
-    page.locator(".job button").first.click()
+    page.get_by_role("button", name="Play").first.click()
     expect(page.locator("#played video")).to_have_js_property("videoWidth", 64)
 
     generate(page, "image", size="65x48")
@@ -155,7 +159,7 @@ def test_the_default_server_shows_every_image_with_its_seed_and_plays_videos(pag
     expect(page.locator("#answer")).to_be_empty()
 
 
-def test_a_lost_poll_takes_nothing_away_and_another_run_leaves_nothing_behind(page, cosmos):
+def test_a_lost_poll_takes_nothing_away_and_a_result_outlasts_its_server(page, cosmos):
     status = cosmos.status()
     reply = {"json": status}
     answer_status(page, reply)
@@ -173,34 +177,90 @@ def test_a_lost_poll_takes_nothing_away_and_another_run_leaves_nothing_behind(pa
     expect(page.locator(".rank-details")).to_contain_text(f"pid{status['ranks'][2]['pid']}")
     expect(page.locator("#answer img")).to_be_visible()
 
-    reply["json"] = status | {
-        "started_at": status["started_at"] + 9,
-        "model": "other",
-        "modalities": ["text"],
-    }
+    counting = status["domains"][0] | {"reason": "its next try is in 9 s"}
+    reply["json"] = status | {"domains": [counting]}
+    expect(page.get_by_text("next try")).to_be_visible()
+    reply["status"] = 502
+    expect(page.get_by_text("next try")).to_be_hidden()
+
+    page.route("**/v1/schema", lambda route: route.fulfill(json={"text": {"fields": {}, "defaults": {}}}))
+    later = {"started_at": status["started_at"] + 9, "model": "other", "job_modality": None}
+    reply.update(status=200, json=status | later)
     expect(page.locator("#modality option")).to_have_text(["text"])
-    expect(page.locator("#answer")).to_be_empty()
+    expect(page.locator("#answer img")).to_be_visible()
     expect(page.locator("#jobs-card")).to_be_hidden()
     reply["status"] = 401
     expect(page.locator("#lock")).to_be_visible()
     assert not re.search("other|generation", page.inner_text("body"))
 
 
-def test_a_default_of_the_page_that_a_model_does_not_know_is_dropped(page, cosmos):
-    answer_status(page, {"json": cosmos.status() | {"modalities": ["text"]}})
-    sent = []
-
-    def refuse(route):
-        sent.append(route.request.post_data_json["model_kwargs"])
-        error = {"message": "no such field", "param": next(iter(sent[-1]))}
-        route.fulfill(status=400, json={"error": error}, headers={"X-Request-Id": "req-7"})
-
-    page.route("**/generate", refuse)
+def test_fields_show_their_defaults_and_a_result_can_be_made_again(page, cosmos):
     page.goto(cosmos.url)
-    generate(page, "text", max_tokens=5)
-    expect(page.get_by_role("alert")).to_have_text(re.compile("no such field.*request req-7"))
-    assert sent[0] == {"temperature": 0.2, "top_p": 0.9, "max_tokens": 5}
-    assert sent[-1] == {"max_tokens": 5}
+    expect(page.locator("[name=size]")).to_have_attribute("placeholder", "128x96")
+    expect(page.locator("[name=guidance_scale]")).to_have_attribute("placeholder", "6")
+    prompt = "a long story, " * 90 + "and its end"
+    generate(page, "image", prompt, size="48 x 32", num_inference_steps=40, guidance_scale=2.5)
+    expect(page.locator("#progress-text")).to_contain_text(re.compile(r"\d+%|queued"))
+    page.click("#answer summary")
+    expect(page.locator("#answer .whole")).to_have_text(prompt)
+    expect(page.locator("#answer .facts")).to_contain_text(re.compile("guidance scale2.5.*checkpoint"))
+    page.click("#clear")
+    page.fill("#prompt", "")
+    page.click("text=Use these settings")
+    page.click("#go")
+    expect(page.locator("#progress-text")).to_contain_text("Done")
+    again, first = cosmos.http.get("/v1/videos?limit=2").json()["data"]
+    assert again["settings"] == first["settings"] and again["settings"]["prompt"] == prompt
+    assert len({cosmos.http.get(f"/v1/videos/{job['id']}/content").content for job in (again, first)}) == 1
+
+    page.click("text=More fields")
+    generate(page, "image", extra='{"n": 0}')
+    expect(page.get_by_role("alert")).to_contain_text("Count must be a whole number from 1")
+
+
+def test_a_clip_goes_on_from_its_end_with_sound_and_a_photo_needs_no_prompt(page, cosmos):
+    page.goto(cosmos.url)
+    page.click("text=More fields")
+    clip = {"name": "walk.mp4", "mimeType": "video/mp4", "buffer": clips.encode(clips.moving(9))}
+    page.set_input_files("[name=video]", clip)
+    page.get_by_label("Condition video keep").select_option("last")
+    page.get_by_label("Generate sound").select_option("true")
+    page.click("text=More fields")
+    expect(page.get_by_text("Video: walk.mp4")).to_be_visible()
+    generate(page, "video", size="32x32", num_inference_steps=1)
+    expect(page.locator("#answer figcaption")).to_contain_text("with sound")
+    expect(page.locator("#answer video")).to_have_js_property("muted", False)
+    assert cosmos.http.get("/v1/videos").json()["data"][0]["settings"]["condition_video_keep"] == "last"
+
+    page.click("text=Remove")
+    expect(page.locator("#uploads")).to_be_hidden()
+    page.click("#clear")
+    page.set_input_files(
+        "[name=image]", {"name": "a.png", "mimeType": "image/png", "buffer": encoded(photo())}
+    )
+    generate(page, "video", "", size="48x32", num_inference_steps=1)
+    expect(page.locator("#answer video")).to_have_js_property("videoWidth", 48)
+
+
+def test_a_reload_keeps_the_whole_count_and_stop_and_any_job_can_be_reached(page, tmp_path):
+    with Server(job_model.deployment(tmp_path), tmp_path) as server:
+        page.goto(server.url)
+        page.click("text=More fields")
+        generate(
+            page, "video", "mine", extra=json.dumps({"n": 3, "stop_at": 1, "until": str(tmp_path / "never")})
+        )
+        expect(page.locator("#progress-text")).to_contain_text("1 of 3")
+        for _ in range(8):
+            job_model.create(server)
+        page.reload()
+        expect(page.locator("#progress-text")).to_contain_text("1 of 3")
+        expect(page.locator(".job .prompt")).to_have_text(["mine"] * 3 + ["x"] * 6)
+        page.click("#stop")
+        expect(page.locator("#progress-text")).to_contain_text("Stopped")
+        page.click("text=Show older")
+        expect(page.locator(".job .prompt")).to_have_text(["x"] * 8)
+        for target in page.locator(".job button").first, page.get_by_role("link", name="API"):
+            assert target.bounding_box()["height"] >= 44
 
 
 @pytest.mark.parametrize(("tp", "cfg"), [(4, 2), (8, 1)])
@@ -282,4 +342,15 @@ def test_the_schema_has_the_models_own_fields_and_fits_the_real_replies(cosmos):
                 real = cosmos.http.request(method, path.format(name="cosmos3_tiny", video_id=job), json=body)
                 jsonschema.validate(real.json(), reply | {"components": schema["components"]})
                 compared += 1
-    assert compared == 8
+    assert compared == 9
+
+
+def test_a_stock_pipeline_with_no_prompt_makes_its_image_as_a_job(page, tmp_path):
+    with Server(pipelines.checkpoint("ddpm"), tmp_path) as server:
+        page.goto(server.url)
+        expect(page.locator("#modality option")).to_have_text(["image"])
+        expect(page.locator("#prompt")).to_be_hidden()
+        page.click("#go")
+        expect(page.locator("#answer img")).to_have_js_property("naturalWidth", 8)
+        expect(page.locator("#answer .notice")).to_contain_text("limits.max_steps")
+        expect(page.locator("#jobs .tag")).to_have_text("completed")

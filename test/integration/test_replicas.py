@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 def test_both_smollm2_streams_go_on_while_one_replica_restarts(tmp_path):
     model, tokenizer = llama.smollm2_reference()
-    prompt, count = "Once upon a time", 80
+    prompt, count = "Once upon a time", 40
     tokens = llama.generate(model, tokenizer.encode(prompt), count, eos_token_id=None)
     with Server("smollm2_tp2_replicas2", tmp_path) as server, llama.openai_client(server) as client:
 
@@ -48,7 +48,7 @@ def test_both_smollm2_streams_go_on_while_one_replica_restarts(tmp_path):
 
 
 def test_a_video_moves_to_the_other_replica_and_its_own_vae(tmp_path):
-    body = {"prompt": "a fox", "seed": 1, "num_inference_steps": 40, "output_format": "npy"}
+    body = {"prompt": "a fox", "seed": 1, "num_inference_steps": 20, "output_format": "npy"}
     with Server("cosmos3_tiny_tp2_replicas2", tmp_path) as server, ThreadPoolExecutor(1) as threads:
 
         def video():

@@ -77,8 +77,9 @@ def test_a_video_survives_many_faults_and_its_decoding_redoes_no_denoising(serve
     video = Video(server)
     for progress in (10, 20, 30, 40, 50, 60, 91):
         video.wait_for(progress)
-        steps = steps_done(server)
+        steps, generation = steps_done(server), server.health()["generation"]
         os.kill(server.pids()[0], signal.SIGKILL)
+        server.wait_healthy(generation + 1)
     assert np.array_equal(video.frames(), undisturbed)
     assert (video.job["restarts"], steps_done(server)) == (7, steps)
 

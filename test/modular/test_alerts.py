@@ -99,7 +99,7 @@ def test_each_alert_fires_for_its_cause_and_for_no_other(tmp_path):
     (group,) = YAML(typ="safe").load(FOLDER / "alerts.yaml")["groups"]
     alerts = {rule["alert"] for rule in group["rules"]}
     assert alerts == {each for _, firing in CASES.values() for each in firing}
-    assert all(each in (ROOT / "docs/monitoring.md").read_text() for each in alerts)
+    assert all(each in (ROOT / "docs/operate.md").read_text() for each in alerts)
 
 
 def test_the_dashboards_queries_parse(tmp_path):

@@ -1,4 +1,4 @@
-"""Finding, fingerprinting, building and downloading checkpoints."""
+"""Finding, nameing, building and downloading checkpoints."""
 
 import itertools
 import json
@@ -50,15 +50,15 @@ def test_what_cannot_be_a_revision_is_refused(revision):
         locate(f"owner/name@{revision}", [], offline=True)
 
 
-def test_the_fingerprint_follows_the_content_and_not_the_place(folder, tmp_path):
+def test_the_digest_follows_the_content_and_not_the_place(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     (copy / "README.md").write_text("notes")
-    original = Checkpoint(str(folder)).fingerprint()
-    assert Checkpoint(str(copy)).fingerprint() == original
+    original = Checkpoint(str(folder)).digest(["*.json"])
+    assert Checkpoint(str(copy)).digest(["*.json"]) == original
     with (copy / "part/weights.safetensors").open("r+b") as file:
         file.seek(-1, os.SEEK_END)
         file.write(b"!")
-    assert Checkpoint(str(copy)).fingerprint() != original
+    assert Checkpoint(str(copy)).digest(["*.json"]) != original
 
 
 def test_the_cache_folder_follows_the_environment(monkeypatch, tmp_path):
@@ -122,7 +122,7 @@ facts["reports"] = []
 for _ in range(2):
     download(checkpoint, ["part/*.safetensors"], lambda *report: facts["reports"].append(report))
 assert locate({REPO!r}, ["*.json"], offline=True) == checkpoint
-print(json.dumps(facts | dict(fingerprint=checkpoint.fingerprint())))
+print(json.dumps(facts | dict(name=checkpoint.name)))
 """
 
 
@@ -140,7 +140,7 @@ def test_a_hub_checkpoint_comes_small_files_first_and_once(folder, tmp_path):
     assert facts["first"] == ["config.json"]
     assert (hub.downloads["part/weights.safetensors"], hub.downloads["other.safetensors"]) == (1, 0)
     assert facts["reports"] == sorted(facts["reports"]) and facts["reports"][-1] == [512_000, 512_000]
-    assert facts["fingerprint"] == f"{REPO}@{COMMIT}"
+    assert facts["name"] == f"{REPO}@{COMMIT}"
 
 
 def test_a_folder_has_another_digest_only_if_a_file_that_is_read_has_changed(tmp_path):
@@ -171,20 +171,20 @@ import json, sys
 from mstar.config import ConfigError
 from mstar.checkpoint.locate import download, locate
 
-def fingerprint(source):
+def name(source):
     try:
         checkpoint = locate(source, ["*.json"])
     except ConfigError as error:
         return str(error)
     download(checkpoint, ["part/*.safetensors"], lambda *_: None)
     assert locate(source, ["*.json"], offline=True) == checkpoint
-    return checkpoint.fingerprint()
+    return checkpoint.name
 
-print(json.dumps(list(map(fingerprint, sys.argv[1:]))))
+print(json.dumps(list(map(name, sys.argv[1:]))))
 """
 
 
-def test_a_revision_pins_the_small_files_the_weights_and_the_fingerprint(folder, tmp_path):
+def test_a_revision_pins_the_small_files_the_weights_and_the_name(folder, tmp_path):
     known, unknown = ["v1.0", "refs/pr/1", OLD_COMMIT], ["v9", "f" * 40]
     with serving(folder) as hub:
         done = subprocess.run(

@@ -145,7 +145,7 @@ def test_configs_and_schema(mstar):
 @pytest.mark.parametrize(
     ("arguments", "model", "world_size"),
     [
-        ([], "cosmos3_tiny", 4),
+        ([], "cosmos3_demo", 4),
         (["cosmos3"], "cosmos3", 1),
         (["cosmos3_super"], "cosmos3_super", 2),
         (["cosmos3_super", "--config", "cosmos3_nano_tp4"], "cosmos3_super", 4),

@@ -270,8 +270,8 @@ def test_importing_the_config_stays_light():
 
 
 def test_the_docs_give_every_field_its_default():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    for prefix, section in {"": DeploymentConfig, "limits.": Limits, "results.": Results}.items():
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    for section in DeploymentConfig, Limits, Results:
         for name, field in section.model_fields.items():
-            default = f" {field.default} |" if type(field.default) is int else ""
-            assert f"| `{prefix}{name}` |{default}" in page or name in ("limits", "results")
+            default = f" `{field.default}` |" if type(field.default) is int else ""
+            assert f"| `{name}` |{default}" in page

@@ -15,7 +15,7 @@ from mstar.models.cosmos3 import published as shipped
 from mstar.models.cosmos3.architecture import Cosmos3Architecture
 from mstar.models.registry import load_model
 from mstar.scheduler.memory_ledger import fit_together
-from test.support import cosmos3, llama, modes
+from test.support import controls, cosmos3, llama, modes
 from test.support.cosmos3_ranks import open_model, video
 from test.support.meta import MetaRank
 from test.support.published import configs_of
@@ -71,7 +71,7 @@ def test_the_plan_of_a_long_prompt_for_a_small_image(tp, sp, tmp_path):
 
 @pytest.mark.parametrize(
     ("size", "frames", "limit", "strips"),
-    [("320x192", 13, None, 1), ("1280x720", 13, 22 * GB, 4), ("1024x1024", 1, None, 1)],
+    [("320x192", 13, None, 1), ("1280x720", 13, 22 * GB, 3), ("1024x1024", 1, None, 1)],
 )
 def test_the_vaes_plan(size, frames, limit, strips, tmp_path):
     model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 1)
@@ -116,6 +116,23 @@ def test_the_plan_of_a_clip_and_of_sound(tmp_path):
     assert usage.phases["sound"] == pytest.approx(peaks["vae_decoder.decode_sound"], rel=0.1)
     held = MetaRank(model, 0).run(request, until="dit.prepare").trace.held_bytes
     assert usage.between_steps == pytest.approx(held, rel=0.1)
+
+
+def test_the_plan_of_control_videos(tmp_path):
+    model = published("nvidia/Cosmos3-Nano", tmp_path, 2, 2)
+    fields = {
+        "size": "832x480",
+        "num_inference_steps": 3,
+        "control_guidance": 2,
+        "num_video_frames_per_chunk": 9,
+    }
+    request = video("a kite", control_videos=controls.uris(13, "edge", "depth"), **fields)
+    peaks, usage = (
+        MetaRank(model, 0).run(request, until="vae_decoder.start").trace.peak_bytes,
+        usage_of(model, request),
+    )
+    assert usage.lasting["kv"] + usage.phases["activations"] == pytest.approx(peaks["dit.denoise"], rel=0.15)
+    assert usage.phases["encoding"] == pytest.approx(peaks["vae_encoder.encode"], rel=0.1)
 
 
 def test_the_plan_of_actions(tmp_path):
@@ -201,7 +218,7 @@ class TestThePlanCommand:
         assert "past its limits" in mstar("plan", *NANO_720P, "--size", "4096x4096")[2] + caplog.text
 
     def test_each_piece_of_advice_is_enough(self, plan):
-        short = plan(*NANO_720P, "--device-memory", "20GB")
+        short = plan(*(held := (*NANO_720P, "--set", "offload=false")), "--device-memory", "20GB")
         assert short["fits"] is False and "which has 20.0 GB" in short["shortage"]
         advice = "\n".join(short["advice"])
         mesh = re.search(r"give dit tp_size: (\d+) and sp_size: (\d+), on (\d+)", advice)
@@ -210,11 +227,14 @@ class TestThePlanCommand:
         for change in (
             ("--set", f"node_groups={json.dumps(groups)}"),
             ("--size", size, "--frames", frames),
+            ("--set", re.search(r"set (offload: true)", advice)[1].replace(": ", "=")),
             ("--device-memory", re.search(r"devices of (.* GB)", advice)[1]),
         ):
-            assert plan(*NANO_720P, "--device-memory", "20GB", *change)["fits"], change
+            assert plan(*held, "--device-memory", "20GB", *change)["fits"], change
 
-    @pytest.mark.parametrize("name", [each for each in bundled_configs() if each.startswith("cosmos3")])
+    @pytest.mark.parametrize(
+        "name", [each for each in bundled_configs() if re.match("cosmos3_(?!demo)", each)]
+    )
     def test_every_bundled_cosmos3_file_is_planned_offline(self, plan, name, monkeypatch, tmp_path):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
         assert all(rank["peak_bytes"] > rank["weight_bytes"] > 0 for rank in plan(name)["ranks"])

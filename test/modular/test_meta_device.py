@@ -14,13 +14,14 @@ from mstar.models.diffusion.vae import decoding
 from mstar.models.llama import transformer as llama_transformer
 from mstar.models.node import STEP_MARK
 from mstar.models.registry import MODELS, model_class
-from test.support import cosmos3, llama, modes
+from test.support import controls, cosmos3, llama, modes, pipelines
 from test.support.cosmos3_ranks import open_model, video
 from test.support.meta import MetaRank, MisplacedTensor
 
 CLIP = {"size": "48x48", "num_frames": 5, "num_inference_steps": 4}
 PICTURE = (cosmos3.encoded(cosmos3.photo()),)
 TEXT = {"prompt_token_ids": [*range(11)], "max_tokens": 3, "ignore_eos": True}
+CHUNKS = {"size": "48x48", "num_inference_steps": 2, "num_video_frames_per_chunk": 5, "control_guidance": 2}
 UNDECODED = {"until": "vae_decoder.start"}  # decoding is slow here, and the same in every mode
 # The checkpoint, the request, and how it is run.
 MODES = {
@@ -42,7 +43,16 @@ MODES = {
         for name, each in (modes.MODES | modes.DISTILLED).items()
     },
     "resumed distilled": ("distilled", modes.DISTILLED["distilled"].request, {"resumed": True, **UNDECODED}),
+    "control videos": ("halves", video("a", control_videos=controls.uris(7, "seg"), **CHUNKS), {}),
     "a node for sound": ("apart", modes.MODES["sound"].request, UNDECODED),
+    "Wan": ("wan", video("a kite", **CLIP), {}),
+    "Wan with CLIP": ("wan_image", video("a kite", 0, PICTURE, **CLIP), UNDECODED),
+    "Wan's experts": (
+        "wan_experts_image",
+        video("a kite", 0, PICTURE, **CLIP),
+        {"resumed": True, **UNDECODED},
+    ),
+    "Wan's 5B": ("wan_5b", video("a kite", 0, PICTURE, **CLIP | {"size": "64x64"}), UNDECODED),
     "greedy text": ("llama", Request("text", "", TEXT | {"temperature": 0}), {}),
     "sampled text": ("qwen2", Request("text", "", TEXT | {"temperature": 1, "top_p": 0.9, "top_k": 5}), {}),
     "resumed text": ("qwen3", Request("text", "", TEXT | {"temperature": 0}), {"resumed": True}),
@@ -50,15 +60,21 @@ MODES = {
 # The most in one call, on any rank. Each makes the host wait for the device.
 READS = {
     "vae_encoder.read": 0,
-    "vae_encoder.encode": 1,  # its result
+    "vae_encoder.read_control": 0,
+    "vae_encoder.take_frames": 0,
+    "vae_encoder.encode": 2,  # the latents, and CLIP's tokens
+    "text_encoder.encode": 1,  # its result
     "dit.prepare": 0,
+    "dit.add_controls": 0,
     "dit.start": 0,
     "dit.denoise": 3,  # the snapshot, the check of UniPC's solve, and the step cache's change
     "dit.finish": 1,  # the latents
     "audio_decoder.decode_sound": 1,  # the samples
     "vae_decoder.decode_sound": 1,
     "vae_decoder.start": 0,
-    "vae_decoder.decode": 2,  # the frames, and in a clip's last call whether all were finite
+    "vae_decoder.decode": 3,  # the frames, and in a clip's last call whether all were finite, and any tail
+    "vae_decoder.keep_chunk": 0,
+    "vae_decoder.join_chunks": 0,
     "vae_decoder.check_prompt": 0,
     "vae_decoder.check_frames": 0,
     "vae_decoder.write": 0,
@@ -83,6 +99,8 @@ def ranks_of(tmp_path_factory):
             fields = cosmos3.deployment(cosmos3.checkpoint(), 1, 2, cfg=2)
             fields["node_groups"][1] |= {"ranks": "0-3", "sp_size": 4}
             return fields
+        if name in pipelines.WANS:
+            return pipelines.deployment(pipelines.checkpoint(name), "wan", 2, 2)
         if name in cosmos3.RECIPES:
             return cosmos3.deployment(cosmos3.checkpoint(name), 2, 2)
         llama.save_checkpoint(folder := tmp_path_factory.mktemp(name), name)
@@ -122,7 +140,7 @@ def test_only_a_clips_last_decode_reads_more_than_its_frames(ranks_of):
     assert ranks_of("plain")[0].run(MODES["video"][1]).trace.reads["vae_decoder.decode"] == {1, 2}
 
 
-@pytest.mark.parametrize("name", ["plain", "distilled", "apart", "halves", "llama"])
+@pytest.mark.parametrize("name", ["plain", "distilled", "apart", "halves", "llama", "wan_first_and_last"])
 def test_warming_up_keeps_to_the_device(ranks_of, name):
     for rank in ranks_of(name):
         assert rank.warm_up() > 0
@@ -131,7 +149,7 @@ def test_warming_up_keeps_to_the_device(ranks_of, name):
 def test_no_step_of_any_model_is_left_out():
     steps = {
         f"{node}.{method}"
-        for model in MODELS
+        for model in MODELS.keys() - {"diffusers"}  # whose code is not ours
         for node, path in model_class(model).nodes.items()
         for method, function in inspect.getmembers(pkgutil.resolve_name(path))
         if hasattr(function, STEP_MARK)
@@ -164,7 +182,7 @@ MISTAKES = {
     "conv": ("strips", decoding.StripDecoder, "__call__", before, on_cpu),
     "index": ("greedy text", Vocabulary, "forward", before, on_cpu),
     "gloo": ("video", samplers.UniPC, "history", after, on_cpu),
-    "size of its result": ("video", Cosmos, "forward", after, lambda x: x + x.nonzero().numel()),
+    "size of its result": ("video", Cosmos, "project", after, lambda x: x + x.nonzero().numel()),
     "got a CPU tensor": ("sampled text", Llama, "logits", before, on_cpu),
 }
 
@@ -183,5 +201,5 @@ def test_a_planted_mistake_is_caught(ranks_of, mistake, monkeypatch):
 def test_a_planted_read_is_counted(ranks_of, read, monkeypatch):
     ranks = ranks_of("plain")
     usual = run(ranks, MODES["video"][1])["dit.denoise"]
-    monkeypatch.setattr(Cosmos, "forward", after(Cosmos.forward, lambda x: [read(x), x][1]))
+    monkeypatch.setattr(Cosmos, "project", after(Cosmos.project, lambda x: [read(x), x][1]))
     assert run(ranks, MODES["video"][1])["dit.denoise"] == usual + 2  # guided and not

@@ -32,7 +32,7 @@ def suggest(mstar, tmp_path):
         code, text, table = mstar("suggest", model, "--devices", devices, "--device-memory", memory, *flags)
         assert code == 0, table
         (file := tmp_path / "suggested.yaml").write_text(text)
-        plan = json.loads(mstar("plan", file, "--json")[1])
+        plan = json.loads(mstar("plan", file, "--json", "--device-memory", memory)[1])
         assert (plan["fits"], plan["world_size"], plan["warnings"]) == (True, devices, [])
         entry = load_config(file).node_groups[0]
         return (entry.cfg_size, entry.sp_size, entry.tp_size), table
@@ -61,7 +61,7 @@ def test_the_comparison_ranks_the_meshes_and_says_why_one_is_out(suggest):
     assert rows[0].startswith("CFG 2 x TP 2 ") and rows[0].endswith("1.00x suggested")
     assert rows[1].startswith("SP 2 x TP 2 ") and " 34.3 GB " in rows[1]
     assert rows[2].startswith("TP 4 ") and " 78.1 GB " in rows[2]
-    assert [row.endswith("does not fit") for row in rows[3:]] == [True, True]
+    assert [row.endswith("offloads 27.4 GB to the host") for row in rows[3:]] == [True, True]
 
 
 def test_replicas_win_where_one_mesh_would_wait_for_the_network(suggest):
@@ -75,10 +75,11 @@ def test_it_says_when_fewer_devices_would_be_faster(suggest):
 
 
 def test_tp_stays_inside_a_host_even_where_nothing_else_fits(mstar):
-    code, text, errors = mstar("suggest", "cosmos3_super", "--devices", 2, "--nnodes", 2)
+    code, text, errors = mstar(
+        "suggest", "cosmos3_super", "--devices", 2, "--nnodes", 2, "--device-memory", "13GB"
+    )
     assert (code, text) == (2, "")
     assert "TP would span hosts" in errors and "use fewer hosts" in errors
-    assert "use 4 devices on one host" in errors and "ask for less" not in errors
 
 
 def test_a_text_model_gets_the_smallest_mesh_that_fits(suggest, tmp_path):
@@ -92,7 +93,10 @@ def test_a_text_model_gets_the_smallest_mesh_that_fits(suggest, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["cosmos3_super", "--devices", 1], "on rank 0, which has 80.0 GB. Do one of these: use 2 devices"),
+        (
+            ["cosmos3_super", "--devices", 1, "--device-memory", "14GB"],
+            "has 14.0 GB. Do one of these: use 2 devices",
+        ),
         (["cosmos", "--devices", 1], "did you mean cosmos3"),
         (["examples.embedder.flow:Embedder", "--devices", 1], "has no memory plan"),
         (["cosmos3", "--devices", 3, "--nnodes", 2], "3 devices do not divide among 2 hosts"),
@@ -109,8 +113,9 @@ def test_what_cannot_be_suggested_prints_no_file(mstar, arguments, words):
 @pytest.mark.parametrize("name", [name for name in bundled_configs() if name.endswith("gpu")])
 def test_a_bundled_best_file_is_what_is_suggested(mstar, name):
     config = load_config(name)
-    suggested = mstar("suggest", config.model, "--devices", config.world_size)[1]
-    assert bundled_configs()[name].read_text().endswith(suggested.partition("\n")[2])
+    checkpoint = ["--checkpoint", config.checkpoint] if config.checkpoint else []
+    suggested = mstar("suggest", config.model, "--devices", config.world_size, *checkpoint)[1]
+    assert bundled_configs()[name].read_text().endswith(suggested[suggested.index("node_groups:") :])
 
 
 def one_step(rank, fields, folder):

@@ -73,11 +73,13 @@ def test_serve_tries_one_of_each_kind_of_device_and_only_those_of_its_ranks(monk
 def test_check_shows_the_versions_and_each_device_even_beside_a_broken_one(prepare, monkeypatch):
     fake_gpus.install(monkeypatch, broken=[1])
     found = prepare(device="cuda").hardware
-    assert shown(found) == [
+    *lines, advice = shown(found)
+    assert advice.startswith("  slow") and "install FlashAttention-3" in advice
+    assert lines == [
         "  driver  580.65.06 (CUDA 13.0)",
         "  NCCL    2.28.9",
         "  cuDNN   9.28.1",
-        "  cuda:0  Card 80, 79.0 GB free of 80.0 GB, attention kernel: flash",
+        "  cuda:0  Card 80, 79.0 GB free of 80.0 GB, attention kernel: flash, for a full-size video: flash",
         "  cuda:1  Card 24, FAILED: RuntimeError: CUDA error: uncorrectable ECC error",
     ]
     assert found.warnings[0].startswith("cuda:1 (Card 24) cannot be used")

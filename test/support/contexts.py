@@ -5,4 +5,7 @@ from mstar.models import NodeContext
 
 
 def context_of(config, folder, device, dtype, tp, sp, cfg=None):
-    return NodeContext(config, folder, device, dtype, tp, sp, cfg or CommGroup([0], 0), None, lambda: None)
+    groups = tp, sp, cfg or CommGroup([0], 0)
+    return NodeContext(
+        config, folder, device, dtype, *groups, None, lambda: None, bool(config) and config.offload is True
+    )

@@ -20,7 +20,7 @@ from test.support.sessions import KeepsSnapshots
 from test.support.transports import expect_transport
 
 # Importing diffusers takes seconds, which each rank would otherwise spend again.
-preload("mstar.models.cosmos3.dit", "mstar.models.cosmos3.codecs")
+preload("mstar.models.cosmos3.dit", "mstar.models.cosmos3.codecs", "mstar.models.wan.codecs")
 
 
 def open_model(fields):

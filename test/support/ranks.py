@@ -15,7 +15,7 @@ _PRELOADED = []
 def preload(*modules):
     """Have these imported once, and not by every rank. Call it on import, before any rank has run."""
     _PRELOADED.extend(modules)
-    CONTEXT.set_forkserver_preload(_PRELOADED)
+    CONTEXT.set_forkserver_preload([*_PRELOADED, "test.support.frozen_heap"])
 
 
 preload("torch", "mstar.distributed", "psutil", "pytest")

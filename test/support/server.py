@@ -61,23 +61,29 @@ def run_mstar(*arguments, env=None, timeout_s=120):
 class Server:
     """`with Server(config, tmp_path) as server:` waits until it is healthy, unless `healthy=False`.
 
-    `config` is a dict, a path or a bundled name. `server.http` is an httpx client for it.
+    `config` is a dict, a path or a bundled name. `server.http` is an httpx client for it. Under pytest it is
+    forked from a warm process, unless it has a `command` or a variable that is read at import.
     """
 
-    def __init__(self, config, folder, *flags, env=None, healthy=True, api_key=None, command=MSTAR, cwd=None):
+    forked = None  # the module that does that, which benchmarks leave out
+
+    def __init__(self, config, folder, *flags, env=None, healthy=True, api_key=None, command=None, cwd=None):
         self.log_path = Path(folder) / f"server-{uuid.uuid4().hex[:8]}.log"
         arguments = ["serve", config_path(config, folder), "--port", "0", *map(str, flags)]
         state = {"XDG_STATE_HOME": str(Path(folder) / "state")}  # where its jobs are kept by default
         env = state | (env or {}) | ({"MSTAR_API_KEY": api_key} if api_key else {})
         with self.log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *arguments],
-                stdout=log,
-                stderr=log,
-                env=environment(env),
-                cwd=cwd,
-                start_new_session=True,
-            )
+            if self.forked and not command and not any(x.startswith(self.forked.READ_AT_IMPORT) for x in env):
+                self.process = self.forked.ForkedMstar(arguments, self.log_path, environment(env), cwd)
+            else:
+                self.process = subprocess.Popen(
+                    [*(command or MSTAR), *arguments],
+                    stdout=log,
+                    stderr=log,
+                    env=environment(env),
+                    cwd=cwd,
+                    start_new_session=True,
+                )
         self._wants_healthy = healthy
         self._headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
         self.http = None

@@ -214,6 +214,9 @@ class SimulatedHost:
                     )
                 case messages.TryDevice() if not rank.is_paused and not rank.is_stuck:
                     self._try_device(rank)
+                case messages.FindRoom():
+                    free = self.prepared.device_bytes[rank.number] - 2_500_000_000  # its weights, and more
+                    self._report(rank, messages.FoundRoom(free))
                 case messages.Release():
                     rank.releases.append(order.request)
                     self._read_releases(rank)

@@ -6,4 +6,4 @@ from mstar.models.cosmos3.model import Cosmos3
 
 
 class StuckCosmos3(Cosmos3):
-    nodes: ClassVar = {**Cosmos3.nodes, "dit": "test.support.stuck_dit:StuckDit"}
+    nodes: ClassVar = {**Cosmos3.nodes, "dit": "test.support.stuck_nodes:StuckDit"}

@@ -17,6 +17,8 @@ class Backend(ABC):
     from the abstract methods belongs here, as `deal` does; a backend overrides it only to be faster.
     """
 
+    gives_own_memory = False  # so that what it returns need not be copied before the next collective
+
     def __init__(self) -> None:
         # `CommGroup` adds one for each call. A call that is several collectives adds the others itself.
         self.collectives_entered = 0
@@ -87,6 +89,17 @@ class Backend(ABC):
 def is_lazy(x: Tensor) -> bool:
     """Whether `x` is conjugated or negated by a flag alone, so that its memory does not hold its values."""
     return x.is_conj() or x.is_neg()
+
+
+def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
+    """Return a flat view of all the pieces, if they already lie in one buffer in this order."""
+    first, end = pieces[0], pieces[0].storage_offset()
+    for piece in pieces:
+        is_next = piece.untyped_storage() is first.untyped_storage() and piece.storage_offset() == end
+        if not (is_next and piece.is_contiguous()) or is_lazy(piece):
+            return None
+        end += piece.numel()
+    return first.as_strided([end - first.storage_offset()], [1])
 
 
 def as_bytes(x: Tensor) -> Tensor:

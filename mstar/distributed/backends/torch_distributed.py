@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mstar.distributed.backends.base import Backend, as_bytes, is_lazy
+from mstar.distributed.backends.base import Backend, as_bytes, as_one, is_lazy
 from mstar.distributed.errors import CollectiveError
 from mstar.mesh import Ranks
 
@@ -18,6 +18,7 @@ class TorchBackend(Backend):
     `init_dist` sets the three as it makes the groups.
     """
 
+    gives_own_memory = True
     collectives: Any = dist  # a model is measured with others, which move nothing
 
     def __init__(self, ranks: Ranks) -> None:
@@ -55,9 +56,10 @@ class TorchBackend(Backend):
     def all_to_all(self, pieces: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
         incoming = pieces[0].new_empty(sum(counts))
         sent = [piece.numel() for piece in pieces]
-        outgoing = incoming.new_empty(sum(sent))
-        for part, piece in zip(outgoing.split_with_sizes(sent), pieces, strict=True):
-            part.view(piece.shape).copy_(piece)
+        if (outgoing := as_one(pieces)) is None:
+            outgoing = incoming.new_empty(sum(sent))
+            for part, piece in zip(outgoing.split_with_sizes(sent), pieces, strict=True):
+                part.view(piece.shape).copy_(piece)
         width = outgoing.element_size()
         self.collectives.all_to_all_single(
             as_bytes(incoming),

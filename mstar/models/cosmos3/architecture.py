@@ -118,6 +118,10 @@ class Cosmos3Architecture(Architecture):
         return HeadShare.whole(self.transformer.num_attention_heads, self.transformer.num_key_value_heads)
 
     @property
+    def inputs(self) -> list[str]:
+        return ["image", "video"]
+
+    @property
     def patch_size(self) -> int:
         return self.transformer.latent_patch_size
 

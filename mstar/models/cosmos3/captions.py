@@ -9,12 +9,28 @@ from mstar.models.cosmos3.actions import DROID_CAMERAS, FRAMINGS
 from mstar.models.cosmos3.request import Cosmos3Request
 
 ASPECT_RATIOS = ((1, 1), (4, 3), (3, 4), (16, 9), (9, 16))
+EMPHASIS = (
+    "Follow the {hints} control video precisely: shape, contour, silhouette, position, and motion of every "
+    "visible structure must align with the {hints} signal at every frame."
+)
 
 
 def caption(request: Cosmos3Request, *, negative: bool) -> str:
     prompt = request.negative_prompt if negative else request.prompt
     if request.canvas:
         return prompt if negative else _action_caption(prompt, request, request.canvas)
+    if not request.hints:
+        return _video_caption(prompt, request, negative=negative)
+    if request.recipe == "nvidia":  # diffusers adds no facts here
+        prompt = _video_caption(
+            prompt, request.chunk(0).replace(fps=round(request.fps) or 1), negative=negative
+        )
+    if negative or not request.emphasize_control_in_prompt:
+        return prompt
+    return f"{prompt.rstrip()} {EMPHASIS.format(hints=', '.join(request.hints))}"
+
+
+def _video_caption(prompt: str, request: Cosmos3Request, *, negative: bool) -> str:
     size, seconds = (request.width, request.height), request.num_frames / request.fps
     if request.recipe == "diffusers":
         facts = _sentences(request, size, seconds, "is not" if negative else "is")

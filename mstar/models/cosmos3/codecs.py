@@ -2,9 +2,12 @@
 
 import contextlib
 import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders.autoencoder_cosmos3_audio import Cosmos3AVAEAudioTokenizer
@@ -12,7 +15,9 @@ from PIL import Image
 from torch import Tensor
 
 from mstar.config import ConfigError
-from mstar.media.fitting import contain, levels, place
+from mstar.media.clip import read_frames
+from mstar.media.fitting import contain, levels, place, stretch
+from mstar.media.uploads import CONTROL_PREFIX
 from mstar.models.checkpoint import read_json
 from mstar.models.cosmos3.actions import DROID_PICTURE
 from mstar.models.cosmos3.guardrail.nvidia import NvidiaGuardrail
@@ -20,8 +25,9 @@ from mstar.models.cosmos3.model import WITHOUT_SOUND, Cosmos3
 from mstar.models.cosmos3.request import Cosmos3Request
 from mstar.models.diffusion import probes
 from mstar.models.diffusion.node import DiffusionNode
+from mstar.models.diffusion.vae.config import frames_in, latent_frames_in
 from mstar.models.diffusion.vae_decoder import VaeDecoder
-from mstar.models.diffusion.vae_encoder import VaeEncoder
+from mstar.models.diffusion.vae_encoder import UNLIMITED, VaeEncoder
 from mstar.models.loading import load_module, open_weights
 from mstar.models.measuring.rank import MetaRank, Reading
 from mstar.models.measuring.samples import Samples
@@ -37,15 +43,53 @@ class Encoder(VaeEncoder):
     reads_only_through_mstar = True
 
     def fit(self, image: Image.Image, request: Cosmos3Request) -> Tensor:
-        if request.robot_state:
-            return fit_for_droid(image, *request.encoded_size)
+        if request.hints:  # as the control videos are, so that it lines up with them
+            return stretch(image, *request.encoded_size)
         return contain(image, *request.canvas) if request.canvas else super().fit(image, request)
 
+    def frames_of(
+        self, images: Iterable[Image.Image], request: Cosmos3Request, state: RequestState
+    ) -> Iterable[Tensor]:
+        if request.robot_state:
+            return [fit_for_droid(list(images), *request.encoded_size)]
+        return super().frames_of(images, request, state)
 
-def fit_for_droid(image: Image.Image, width: int, height: int) -> Tensor:
-    """Resize it as NVIDIA's server does: with no antialiasing, and rounded down."""
-    resized = F.interpolate(levels(image)[None], DROID_PICTURE[::-1], mode="bilinear")[0].floor()
-    return place(resized / 127.5 - 1, width, height)
+    @step
+    def read_control(
+        self, state: RequestState, clip: bytes, hint: str, fields: Mapping[str, Any], start: int
+    ) -> Future[None] | None:
+        """Read the chunk of a control video that begins at frame `start`. A short one goes on backwards."""
+        request = self.request_of(fields)
+
+        def read() -> list[Tensor]:
+            reading = request.reading(UNLIMITED, UNLIMITED)
+            reading |= {"count": min(start + request.chunk_frames, request.num_frames), "skip": start}
+            frames = [self.fit(each, request).to(self.context.dtype) for each in read_frames(clip, **reading)]
+            while len(frames) < request.chunk_frames:
+                frames += frames[:0:-1] or frames
+            return frames[: request.chunk_frames]
+
+        return self.begin_reading(state, CONTROL_PREFIX + hint, read)
+
+    @step
+    def take_frames(self, state: RequestState, frames: Tensor) -> None:
+        """Begin on what `Decoder.keep_chunk` has returned."""
+        self.begin(state, list(frames.movedim(-1, 1).to(self.context.dtype)))
+
+
+def fit_for_droid(cameras: Sequence[Image.Image], width: int, height: int) -> Tensor:
+    """Put any outside cameras below the wrist's, at half its size, and fit the whole to the canvas."""
+
+    def resized(pixels: Tensor, size: Sequence[int]) -> Tensor:
+        """NVIDIA's server has no antialiasing, and rounds down."""
+        is_there = pixels.shape[1:] == tuple(size)
+        return pixels if is_there else F.interpolate(pixels[None], tuple(size), mode="bilinear")[0].floor_()
+
+    whole, *outside = map(levels, cameras)
+    if outside:
+        halves = [resized(each, [side // 2 for side in whole.shape[1:]]) for each in outside]
+        whole = torch.cat([whole, torch.cat(halves, 2)], 1)
+    return place(resized(whole, DROID_PICTURE[::-1]).div_(127.5).sub_(1), width, height)
 
 
 class AudioDecoder(DiffusionNode):
@@ -63,7 +107,7 @@ class AudioDecoder(DiffusionNode):
 
     def warm_up(self) -> None:
         if self.module:
-            self.decode_sound(RequestState(0, Path()), torch.zeros(self.module.config.vocoder_input_dim, 1))
+            self.decode_sound(RequestState(), torch.zeros(self.module.config.vocoder_input_dim, 1))
 
     @step
     def decode_sound(self, state: RequestState, latents: Tensor) -> Pcm | None:
@@ -111,6 +155,25 @@ class Decoder(VaeDecoder):
         assert self.audio_decoder
         return self.audio_decoder.decode_sound(state, latents)
 
+    @step
+    def keep_chunk(self, state: RequestState, start: int, skip: int, total: int) -> Tensor | None:
+        """Put the decoded frames at `start` of a video of `total`, less the first `skip`.
+
+        Returns those of the tail that the next chunk starts from.
+        """
+        if (frames := state.pop("frames", None)) is None:
+            return None
+        if "video" not in state:
+            state["video"] = np.empty((total, *frames.shape[1:]), np.uint8)
+        state["video"][start + skip : start + len(frames)] = frames[skip : total - start]
+        tail: Tensor | None = state.pop("tail", None)
+        return None if tail is None else tail[: frames_in(latent_frames_in(len(tail)))]
+
+    @step
+    def join_chunks(self, state: RequestState) -> None:
+        if "video" in state:
+            state["frames"] = state.pop("video")
+
 
 def probe(model: Cosmos3, folder: Path, samples: Samples) -> None:
     """Measure what any diffusion family has, and the sound decoder."""
@@ -119,5 +182,5 @@ def probe(model: Cosmos3, folder: Path, samples: Samples) -> None:
         rank, tokens, readings = MetaRank(model, folder, Place(1, 1, 0)), 25, list[Reading]()
         node = rank.node("audio_decoder")
         with rank.measuring(readings):
-            node.decode_sound(RequestState(0, Path()), torch.zeros(sound.vocoder_input_dim, tokens))
+            node.decode_sound(RequestState(), torch.zeros(sound.vocoder_input_dim, tokens))
         samples.add("sound", ["tokens"], {"tokens": tokens}, readings[0].peak)

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from mstar.checkpoint.cache import cache_folder
 from mstar.distributed import CommGroup
 from mstar.layers.attention import Heads
+from mstar.layers.attention_kernel import KeysAndValues
 from mstar.layers.compiler import SHORTEST, CompiledBlock
 from mstar.layers.module import Layer
 from mstar.layers.rotary import Rotation
-from mstar.models.cosmos3.transformer import KeysAndValues, Transformer
+from mstar.models.cosmos3.transformer import Transformer
 
 
 class CompiledLayer(Layer):
@@ -22,11 +23,16 @@ class CompiledLayer(Layer):
         self.layer, self._block = layer, block
 
     def forward(
-        self, x: Tensor, heads: Heads, text: KeysAndValues, rotation: Rotation, tokens: Sequence[int]
+        self,
+        x: Tensor,
+        heads: Heads,
+        texts: Sequence[KeysAndValues],
+        rotation: Rotation,
+        tokens: Sequence[int],
     ) -> Tensor:
         # Each rank's token count travels as the length of an empty tensor, so that it is no constant.
         counts = (x.new_empty(count, 0) for count in tokens)
-        return self._block(self.layer, x, *text, rotation.cos, rotation.signed_sin, *counts)
+        return self._block(self.layer, x, *texts[0], rotation.cos, rotation.signed_sin, *counts)
 
 
 def compile_layers(transformer: Transformer, sp: CommGroup) -> None:
@@ -35,7 +41,7 @@ def compile_layers(transformer: Transformer, sp: CommGroup) -> None:
     def run(layer: nn.Module, *tensors: Tensor) -> Tensor:
         x, k, v, cos, signed_sin, *counts = tensors
         rotation, tokens = Rotation.of_tables(cos, signed_sin), [each.size(0) for each in counts]
-        result: Tensor = layer(x, heads, (k, v), rotation, tokens)
+        result: Tensor = layer(x, heads, [(k, v)], rotation, tokens)
         return result
 
     text, table = (len(heads.own.kv), heads.head_dim), (1, heads.head_dim)

@@ -1,5 +1,6 @@
 """The node `dit`: Cosmos3's transformer, streams and schedules, in the framework's denoising loop."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,8 @@ from mstar.models.cosmos3.segments import Actions, Sound, Vision, angles
 from mstar.models.cosmos3.transformer import Conditioning, Transformer
 from mstar.models.diffusion.denoiser import Denoiser, Denoising
 from mstar.models.diffusion.sequence import Segment, SequenceShard
-from mstar.models.loading import open_weights
-from mstar.models.node import NodeContext
+from mstar.models.loading import open_transformer
+from mstar.models.node import NodeContext, RequestState, step
 
 
 class Dit(Denoiser[Cosmos3Request]):
@@ -25,8 +26,9 @@ class Dit(Denoiser[Cosmos3Request]):
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
-        weights, config = open_weights(context, "transformer"), self.model.architecture.transformer
+        weights, config = open_transformer(context, "transformer"), self.model.architecture.transformer
         self.transformer = Transformer(weights, config, context.tp, context.sp)
+        self.head_dim = config.head_dim
         if self.model.options.compile:
             compile_layers(self.transformer, context.sp)
 
@@ -41,6 +43,15 @@ class Dit(Denoiser[Cosmos3Request]):
         own_angles = angles(self.transformer.config, sequence.positions(), len(prompt))
         return self.transformer.encode_prompt(prompt, own_angles)
 
+    @step
+    def add_controls(self, state: RequestState, controls: Sequence[Tensor]) -> None:
+        """After `prepare`: give the control videos' latents to all passes but the one that goes without."""
+        request, sequence, prompts = state["prepared"]
+        (video,), context = sequence.segments, self.context
+        own = [video.to_tokens(each)[sequence.own].to(context.device, context.dtype) for each in controls]
+        for which in range(1 + request.is_guided):
+            prompts[which] = prompts[which] and dataclasses.replace(prompts[which], controls=own)
+
     def embed_timesteps(self, timesteps: Tensor) -> Tensor:
         return self.transformer.embed_timesteps(timesteps)
 
@@ -49,7 +60,15 @@ class Dit(Denoiser[Cosmos3Request]):
         return self.transformer.embed(denoising.sequence, sampler.sample, denoising.times[sampler.done])
 
     def predict(self, denoising: Denoising[Cosmos3Request], x: Tensor, prompt: Conditioning) -> Tensor:
-        return self.transformer(x, prompt, denoising.sequence)
+        return self.predict_together(denoising, x, [prompt])[0]
+
+    def predict_together(
+        self, denoising: Denoising[Cosmos3Request], x: Tensor, prompts: Sequence[Conditioning]
+    ) -> list[Tensor]:
+        # A compiled graph is for one pass, and passes with control videos differ in length.
+        if len(prompts) > 1 and (self.model.options.compile or denoising.request.hints):
+            return super().predict_together(denoising, x, prompts)
+        return self.transformer.forward(x, prompts, denoising.sequence)
 
     def bypass(self, denoising: Denoising[Cosmos3Request], x: Tensor) -> Tensor:
         return self.transformer.project(x, denoising.sequence)
@@ -66,9 +85,8 @@ class Dit(Denoiser[Cosmos3Request]):
         scheduler: Any = UniPCMultistepScheduler.from_config(config)
         steps, sigmas = request.num_inference_steps, None
         # NVIDIA spaces the sigmas evenly before their shift, whatever the checkpoint says.
-        if (
-            request.recipe == "nvidia" and not request.use_karras_sigmas
-        ) or pipeline.use_native_flow_schedule:
+        is_native = pipeline.use_native_flow_schedule and not request.hints  # as in diffusers
+        if is_native or (request.recipe == "nvidia" and not request.use_karras_sigmas):
             sigmas = np.linspace(1 - 1 / scheduler.config.num_train_timesteps, 0, steps, endpoint=False)
         scheduler.set_timesteps(steps, sigmas=sigmas)
         return scheduler

@@ -10,7 +10,7 @@ from mstar.models.cosmos3.actions import CANVASES
 from mstar.models.cosmos3.architecture import Cosmos3Architecture
 from mstar.models.cosmos3.guardrail import footprint as guardrail
 from mstar.models.cosmos3.guardrail.files import NVIDIA_CHECKER
-from mstar.models.cosmos3.request import Cosmos3Request
+from mstar.models.cosmos3.request import HINTS, NVIDIA_BY_HINT, Cosmos3Request
 from mstar.models.diffusion.architecture import Architecture
 from mstar.models.diffusion.flow import DiffusionJob
 from mstar.models.diffusion.memory import DiffusionMemory, Shape, is_first
@@ -21,14 +21,20 @@ from mstar.models.memory import Bytes, Places, ShapeFlags
 class Cosmos3Shape(Shape):
     sound_tokens: int = 0
     actions: int = 0
+    controls: int = 0
+    all_frames: int = 0  # of a video that is made in chunks, each of `frames`
 
     def __str__(self) -> str:
         if self.actions and not self.is_decoded:
             return f"a chunk of {self.actions} actions at {self.width}x{self.height}"
+        if self.controls:
+            return (
+                f"{super().__str__()} a chunk, with {self.controls} control video{'s' * (self.controls > 1)}"
+            )
         return super().__str__() + " with sound" * bool(self.sound_tokens)
 
     def tokens(self, architecture: Architecture) -> int:
-        return super().tokens(architecture) + self.sound_tokens + self.actions
+        return super().tokens(architecture) * (1 + self.controls) + self.sound_tokens + self.actions
 
     def lengthened(self, frames: int) -> Self:
         sound, actions = math.ceil(self.sound_tokens * frames / self.frames), self.actions and frames - 1
@@ -43,7 +49,15 @@ class Cosmos3Memory(DiffusionMemory):
     sound_node: str
 
     def shape_of(self, job: DiffusionJob[Any]) -> Cosmos3Shape:
-        return self._with_streams(super().shape_of(job), job.request)
+        shape = super().shape_of(job)
+        return (
+            self._with_controls(shape, job.request)
+            if job.request.hints
+            else self._with_streams(shape, job.request)
+        )
+
+    def frames_bytes(self, shape: Any) -> int:
+        return int(super().frames_bytes(shape) * (1 + shape.all_frames / shape.frames))
 
     def planned_shape(self, flags: ShapeFlags) -> Cosmos3Shape:
         if flags.has_sound and (why := self.architecture.why_no_sound):
@@ -51,6 +65,9 @@ class Cosmos3Memory(DiffusionMemory):
         if flags.actions and (why := self.architecture.why_no_actions):
             raise ConfigError(f"--actions: {why}")
         request, shape = self.planned_video(flags)
+        if flags.controls:
+            hinted = NVIDIA_BY_HINT["depth"].replace(further_inputs=tuple(HINTS)[: flags.controls])
+            return self._with_controls(shape, hinted.replace(num_frames=shape.frames))
         if flags.actions:
             width, height = request.size or CANVASES[self.default_actions.resolution_tier][-1]
             request = self.default_actions.replace(width=width, height=height, num_frames=flags.actions + 1)
@@ -81,6 +98,14 @@ class Cosmos3Memory(DiffusionMemory):
     def _runs_guardrail(self, places: Places) -> bool:
         """What a user's own checker takes is not known."""
         return self.checker == NVIDIA_CHECKER and is_first(places, "vae_decoder")
+
+    def _with_controls(self, shape: Shape, request: Cosmos3Request) -> Cosmos3Shape:
+        frames, prompts = (
+            request.chunk_frames,
+            shape.prompts + shape.prompts[:1] * (request.control_guidance != 1),
+        )
+        chunk = dataclasses.replace(shape, frames=frames, encoded_frames=frames, prompts=prompts)
+        return Cosmos3Shape(**vars(chunk), controls=len(request.hints), all_frames=request.num_frames)
 
     def _with_streams(self, shape: Shape, request: Cosmos3Request) -> Cosmos3Shape:
         sound = self.architecture.sound if request.generate_sound else None

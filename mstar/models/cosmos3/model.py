@@ -12,7 +12,9 @@ from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.layers.compile_cache import prepare_cache
 from mstar.layers.toolchain import check_toolchain
-from mstar.models.cosmos3 import modes, published
+from mstar.media.uploads import CONTROL_PREFIX
+from mstar.models.checkpoint import pipeline_class
+from mstar.models.cosmos3 import control, modes, published, robot
 from mstar.models.cosmos3.architecture import (
     SMALL_FILES,
     Cosmos3Architecture,
@@ -28,7 +30,17 @@ from mstar.models.cosmos3.guardrail.files import (
 )
 from mstar.models.cosmos3.memory import Cosmos3Memory
 from mstar.models.cosmos3.options import MSTAR_DEFAULTS, Cosmos3Options, with_mstar_defaults
-from mstar.models.cosmos3.request import DROID, EDGE_DROID, RECIPES, Cosmos3Request
+from mstar.models.cosmos3.request import (
+    ACTION_FIELDS,
+    CLIP_FIELDS,
+    CONTROL_FIELDS,
+    DROID,
+    EDGE_DROID,
+    HINTS,
+    NVIDIA_BY_HINT,
+    RECIPES,
+    Cosmos3Request,
+)
 from mstar.models.diffusion.flow import DiffusionJob
 from mstar.models.diffusion.model import DiffusionModel
 from mstar.models.measuring.profile import Profile
@@ -56,8 +68,8 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
     small_files = SMALL_FILES
     probes = "mstar.models.cosmos3.codecs:probe"
     request_type = Cosmos3Request
+    weight_options = frozenset({"adapters", "offload", "quantization"})
     options_type = Cosmos3Options
-    inputs = ("image", "video")
     checkpoint_fields = (  # M* lays model_kwargs over the checkpoint's configs
         *TransformerConfig.model_fields,
         *PipelineConfig.model_fields,
@@ -71,6 +83,7 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
     )
 
     options: Cosmos3Options
+    architecture = published.ARCHITECTURES["nvidia/Cosmos3-Nano"]  # for `/docs`, until the configs are read
 
     def __init__(self, config: DeploymentConfig) -> None:
         self._policy = _droid_policy(self.default_checkpoint, config.checkpoint)
@@ -90,6 +103,14 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         return (NVIDIA_CHECKER if own in (None, NVIDIA_CHECKER_IN_FULL) else own) if is_on else None
 
     # Starting.
+
+    @property
+    def can_offload(self) -> bool:
+        return not self.options.compile
+
+    @classmethod
+    def serves(cls, folder: Path) -> bool:
+        return pipeline_class(folder).startswith("Cosmos3")
 
     def read_architecture(self, folder: Path) -> Cosmos3Architecture:
         return Cosmos3Architecture.read(folder)
@@ -120,6 +141,10 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         return sets
 
     def prepare_nodes(self, folder: Path | None, nodes: Collection[str]) -> None:
+        if self.options.compile and self.config.offload is True:
+            raise ConfigError(
+                "offload: a compiled graph needs its weights on the device; drop one of the two"
+            )
         if self.options.compile and "dit" in nodes:
             check_toolchain(self.config.device)
             prepare_cache(cache_folder())
@@ -165,8 +190,11 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
 
     def recipe(self, asked: Cosmos3Request, section: Cosmos3Request, top: Cosmos3Request) -> Cosmos3Request:
         own = asked.asked("recipe") or section.asked("recipe")
+        name = own or top.asked("recipe") or "nvidia"
+        if name == "nvidia" and asked.kind == "control" and len(asked.hints) == 1:
+            return NVIDIA_BY_HINT[asked.hints[0]]
         if not (self._policy and asked.kind == "action"):
-            return RECIPES[own or top.asked("recipe") or "nvidia"][asked.kind]
+            return RECIPES[name][asked.kind]
         if own == "diffusers":
             refuse("recipe", "diffusers cannot run the DROID policy; leave it out")
         return self._policy
@@ -187,13 +215,42 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         elif request.robot_state and not self._policy:
             why = "only the DROID policy takes it, and this model gives poses"
             refuse_unserved("robot_state", f"{why}; serve it with `model: cosmos3_droid`")
+        request = control.with_controls(request, self.architecture)
         request = modes.with_actions(modes.with_schedule(request, self.architecture), self.architecture)
         request = super().complete(modes.with_sound(request, self.why_silent, self.config.limits))
         modes.check_upload(request)
-        return modes.with_rate_notice(request.replace(plays_clip=request.starts_from == "video"))
+        return modes.with_rate_notice(
+            request.replace(plays_clip=request.starts_from == "video" or bool(request.hints))
+        )
 
     def follows_upload(self, request: Cosmos3Request) -> bool:
-        return bool(request.action_mode) or super().follows_upload(request)
+        return not request.hints and (bool(request.action_mode) or super().follows_upload(request))
+
+    def take_further_inputs(self, fields: dict[str, Any]) -> dict[str, bytes]:
+        return control.take_controls(fields)
+
+    def fit_to_further_inputs(self, request: Cosmos3Request, inputs: Mapping[str, bytes]) -> Cosmos3Request:
+        if "vae_encoder" not in self.placed_nodes:
+            refuse("control_videos", "they need the node vae_encoder, which is on no rank")
+        return control.fit_to_controls(request, inputs, self.defaults, self.config.limits)
+
+    def request_of_robot(self, observation: Mapping[str, Any]) -> Request:
+        if not self._policy:
+            raise Refused("only the DROID policy gives joint targets; serve it with `model: cosmos3_droid`")
+        return robot.request_of(observation, self.config.limits)
+
+    def request_fields(self, modality: str) -> Mapping[str, Any]:
+        """Leave out what this checkpoint would refuse."""
+        fields, unfit = dict(super().request_fields(modality)), set[str]()
+        if modality == "video":
+            fields |= self.request_type.field_schemas([CONTROL_PREFIX + hint for hint in HINTS])
+        else:
+            unfit |= {*CONTROL_FIELDS, *CLIP_FIELDS}
+        if modality in ("image", "audio") or self.architecture.why_no_actions:
+            unfit |= {"action_mode", *ACTION_FIELDS, "domain_id", "format_prompt_as_json"}
+        if self.why_silent:
+            unfit |= {"generate_sound", "sound_duration"}
+        return {name: each for name, each in fields.items() if name not in unfit}
 
     def follows_clip_rate(self, asked: Cosmos3Request) -> bool:
         return not asked.robot_state and super().follows_clip_rate(asked)
@@ -226,7 +283,11 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         return ["action"] if "action" in job.request.streams else []
 
     def cost(self, job: Job) -> float:
-        return super().cost(job) / (URGENCY if job.request.modalities == ("action",) else 1)
+        return (
+            super().cost(job)
+            * (1 + len(job.request.hints))
+            / (URGENCY if job.request.modalities == ("action",) else 1)
+        )
 
     def canary(self) -> Request:
         request, steps = super().canary(), len(self.architecture.pipeline.distilled_sigmas or [1])
@@ -234,7 +295,9 @@ class Cosmos3(DiffusionModel[Cosmos3Request, Cosmos3Architecture]):
         return Request("image", request.prompt, {**request.params, **shortest, "num_inference_steps": steps})
 
     async def run(self, session: Session, job: Job) -> None:
-        flow = Cosmos3Flow(session, job, self.decoders, bool(self.checker))
+        flow = (control.ControlFlow if job.request.hints else Cosmos3Flow)(
+            session, job, self.decoders, bool(self.checker)
+        )
         flow.sound_node = self.sound_node
         await flow.run()
 

@@ -17,6 +17,10 @@ from mstar.models.cosmos3.request import Cosmos3Request
 
 # "give" is as the model saw it in training.
 SYSTEM_PROMPT = "You are a helpful assistant who will generate {medium}s from a give prompt."
+CONTROL_SYSTEM_PROMPT = (
+    "You are a helpful assistant that generates images or videos following the user's instructions and "
+    "control signals (edge maps, blur, depth, or segmentation)."
+)
 START_OF_GENERATION = "<|vision_start|>"
 
 
@@ -62,7 +66,8 @@ class PromptEncoder:
         messages = [{"role": "user", "content": text}]
         use_system_prompt = request.use_system_prompt
         if self._default_use_system_prompt if use_system_prompt is None else use_system_prompt:
-            messages.insert(0, {"role": "system", "content": SYSTEM_PROMPT.format(medium=request.medium)})
+            system = CONTROL_SYSTEM_PROMPT if request.hints else SYSTEM_PROMPT.format(medium=request.medium)
+            messages.insert(0, {"role": "system", "content": system})
         chat = self._template.render(
             messages=messages, add_generation_prompt=True, add_vision_id=False, **self._named
         )

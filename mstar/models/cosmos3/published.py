@@ -13,21 +13,12 @@ from mstar.models.cosmos3.architecture import (
     SoundConfig,
     TransformerConfig,
 )
-from mstar.models.diffusion.vae.config import VaeConfig
+from mstar.models.diffusion.vae.config import WAN_22_VAE
 from mstar.models.measuring.profile import Profile
 
 PROFILES = Path(__file__).with_name("profiles.json")
 TINY = "cosmos3_tiny"
 
-WAN_VAE = VaeConfig(
-    base_dim=160,
-    decoder_base_dim=256,
-    z_dim=48,
-    is_residual=True,
-    in_channels=12,
-    patch_size=2,
-    scale_factor_spatial=16,
-)
 NANO = TransformerConfig(sound_gen=True, sound_dim=64, action_gen=True, action_dim=64)
 SUPER = NANO.model_copy(
     update={
@@ -39,10 +30,10 @@ SUPER = NANO.model_copy(
 )
 
 ARCHITECTURES = {
-    "nvidia/Cosmos3-Nano": Cosmos3Architecture(WAN_VAE, PipelineConfig(), NANO, SoundConfig()),
-    "nvidia/Cosmos3-Super": Cosmos3Architecture(WAN_VAE, PipelineConfig(), SUPER, SoundConfig()),
+    "nvidia/Cosmos3-Nano": Cosmos3Architecture(WAN_22_VAE, PipelineConfig(), NANO, SoundConfig()),
+    "nvidia/Cosmos3-Super": Cosmos3Architecture(WAN_22_VAE, PipelineConfig(), SUPER, SoundConfig()),
     TINY: Cosmos3Architecture(
-        WAN_VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1}),
+        WAN_22_VAE.model_copy(update={"base_dim": 8, "decoder_base_dim": 8, "num_res_blocks": 1}),
         PipelineConfig(enable_safety_checker=False),
         TransformerConfig(
             num_hidden_layers=2,

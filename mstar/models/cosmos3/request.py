@@ -9,9 +9,12 @@ from pydantic import Field, field_validator
 
 from mstar import bounded_json
 from mstar.media.upload_check import Reading
+from mstar.media.uploads import CONTROL_PREFIX
 from mstar.models.cosmos3.actions import CANVASES, DOMAINS, DROID_WIDTH, Mode, ViewPoint
 from mstar.models.diffusion.foreign_fields import is_set
-from mstar.models.diffusion.request import Count, DiffusionRequest, Number
+from mstar.models.diffusion.media_request import Count, Number
+from mstar.models.diffusion.request import DiffusionRequest, Guidance, Interval, is_within
+from mstar.models.diffusion.vae.config import FRAMES_PER_LATENT, frames_in, latent_frames_in
 from mstar.refusal import refuse
 
 T = TypeVar("T")
@@ -28,6 +31,21 @@ ACTION_FIELDS = (
     "resolution_tier",
     "view_point",
 )
+CONTROL_FIELDS = (
+    "control_guidance",
+    "control_guidance_interval",
+    "num_video_frames_per_chunk",
+    "num_conditional_frames",
+    "emphasize_control_in_prompt",
+)
+# The kinds of control video, in the model's order, and what each shows.
+HINTS = {
+    "edge": "edges",
+    "blur": "blurred frames",
+    "depth": "depth",
+    "seg": "segments",
+    "wsm": "a driving scene's map and boxes",
+}
 LARGEST_FLOAT32 = 3.4e38
 GRIPPER_SLACK = 0.1  # by which a sensor may read outside 0 to 1
 
@@ -35,11 +53,12 @@ GRIPPER_SLACK = 0.1  # by which a sensor may read outside 0 to 1
 class Cosmos3Request(DiffusionRequest):
     """The defaults here are diffusers' pipeline's, which is what a stored job of format 1 means."""
 
-    server_fields: ClassVar = {*DiffusionRequest.server_fields, "plays_clip", "canvas"}
+    server_fields: ClassVar = {*DiffusionRequest.server_fields, "plays_clip", "canvas", "chunk_index"}
     kinds: ClassVar = {
         "image": {"num_frames", "seconds", "generate_sound", "sound_duration", *SOUND_ALIASES},
         "video": {"n"},
         "action": {"n", "generate_sound", *SOUND_ALIASES},
+        "control": {"n", "num_frames", "seconds", "generate_sound", "sound_duration", *SOUND_ALIASES},
     }
     unserved: ClassVar = {
         **DiffusionRequest.unserved,
@@ -48,8 +67,36 @@ class Cosmos3Request(DiffusionRequest):
         "the width is the checkpoint's, and the rate is `fps`": "action_dim action_fps",
         "this server reads no path, so send `action`, as rows of numbers": "action_path",
         "the noise of every stream comes from `seed`": "sound_latents action_latents",
-        "transfer with control videos is not served": "control_videos control_path control_guidance edge "
-        "blur depth seg wsm",
+        "send it in control_videos, as a data URI, or upload it as control_depth and so on": "control_path "
+        + " ".join(HINTS),
+    }
+    descriptions: ClassVar = {
+        **DiffusionRequest.descriptions,
+        "recipe": "Whose defaults and captions to take: NVIDIA's, or those of diffusers' pipeline.",
+        "use_karras_sigmas": "Take Karras sigmas, in place of flow_shift.",
+        "use_system_prompt": "Put the system prompt of the model's training before the prompt.",
+        "use_resolution_template": "Add the size to the prompt.",
+        "use_duration_template": "Add the length and the rate to the prompt.",
+        "condition_video_keep": "Which end of the clip to go on from.",
+        "condition_frame_indexes_vision": "The latent frames that the clip gives.",
+        "generate_sound": "Give the video sound.",
+        "sound_duration": "The sound's seconds, if not the video's.",
+        "action_mode": "policy gives actions, forward_dynamics takes them, inverse_dynamics finds them.",
+        "domain_name": "The robot or the camera, such as droid_lerobot.",
+        "domain_id": "The domain's number, for one that has no name here.",
+        "action_chunk_size": "How many actions. The video has one frame more.",
+        "raw_action_dim": "The width of an action, if not the domain's usual one.",
+        "action": "For forward_dynamics, the actions as rows of numbers.",
+        "robot_state": "For the DROID policy: 7 joints in radians, and the gripper from 0 (open) to 1.",
+        "format_prompt_as_json": "With actions, write the instruction into a JSON caption.",
+        "resolution_tier": "With actions, the size that the model sees: 256, 480, 704 or 720.",
+        "view_point": "With actions, where the camera is.",
+        **{CONTROL_PREFIX + hint: f"A control video of {shows}." for hint, shows in HINTS.items()},
+        "control_guidance": "How hard the control videos are followed. 1 turns this guidance off.",
+        "control_guidance_interval": "The timesteps that get control_guidance.",
+        "num_video_frames_per_chunk": "With control videos, the frames that are made at once.",
+        "num_conditional_frames": "The frames by which those chunks overlap.",
+        "emphasize_control_in_prompt": "Add NVIDIA's sentence on following the control videos to the prompt.",
     }
 
     recipe: Literal["nvidia", "diffusers"] = "diffusers"
@@ -73,6 +120,12 @@ class Cosmos3Request(DiffusionRequest):
     resolution_tier: Number[int] = 480
     view_point: ViewPoint = "ego_view"
     canvas: tuple[int, int] | None = None  # with actions, the size at which the upload is encoded
+    control_guidance: Guidance = 1.0
+    control_guidance_interval: Interval | None = None
+    num_video_frames_per_chunk: Count | None = None  # None for all at once
+    num_conditional_frames: Annotated[Number[int], Field(ge=0)] = 1
+    emphasize_control_in_prompt: bool = False
+    chunk_index: int = 0
 
     @field_validator("condition_frame_indexes_vision", "action", "robot_state", mode="before")
     @classmethod
@@ -126,7 +179,14 @@ class Cosmos3Request(DiffusionRequest):
         return tier
 
     @property
+    def hints(self) -> tuple[str, ...]:
+        """The kinds of its control videos."""
+        return self.further_inputs
+
+    @property
     def kind(self) -> str:
+        if (self.hints or "control" in self.modalities) and "image" not in self.modalities:
+            return "control"
         has_actions = self.action_mode or "action" in self.modalities
         return "action" if has_actions and "image" not in self.modalities else super().kind
 
@@ -144,7 +204,58 @@ class Cosmos3Request(DiffusionRequest):
         return "action_chunk_size" if self.action_mode else super().length_field
 
     @property
+    def output_frames(self) -> int:
+        return self.num_frames if self.hints else super().output_frames
+
+    @property
+    def caches_steps(self) -> bool:
+        return not self.hints and super().caches_steps
+
+    @property
+    def chunk_frames(self) -> int:
+        """With control videos, the frames that are denoised at once. A shorter video is padded to them."""
+        asked = (self.num_video_frames_per_chunk or self.num_frames) if self.num_frames > 1 else 1
+        return frames_in(latent_frames_in(asked + FRAMES_PER_LATENT - 1))
+
+    @property
+    def chunk_starts(self) -> range:
+        if self.num_frames <= self.chunk_frames:
+            return range(1)
+        overlap = self.num_conditional_frames
+        return range(0, self.num_frames - overlap, self.chunk_frames - overlap)
+
+    def chunk(self, index: int) -> Self:
+        """Return the request for one of a control video's chunks."""
+        return self.replace(num_frames=self.chunk_frames, chunk_index=index)
+
+    def control_guidance_at(self, timestep: float) -> float:
+        return self.control_guidance if is_within(timestep, self.control_guidance_interval) else 1
+
+    def passes_at(self, timestep: float) -> list[int]:
+        """A last pass has the prompt, and no control videos."""
+        is_needed = bool(self.hints) and self.control_guidance_at(timestep) != 1
+        return super().passes_at(timestep) + [1 + self.is_guided] * is_needed
+
+    def guide(self, velocities: Mapping[int, Any], timestep: float) -> Any:
+        rest = dict(velocities)
+        if (free := rest.pop(1 + self.is_guided, None)) is not None:
+            rest[0] = free + self.control_guidance_at(timestep) * (rest[0] - free)
+        return super().guide(rest, timestep)
+
+    def idle_fields(self) -> set[str]:
+        idle = super().idle_fields()
+        if self.action_mode or self.starts_from != "video":
+            idle |= {*CLIP_FIELDS}
+        if not self.action_mode:
+            idle |= {*ACTION_FIELDS, "domain_id", "format_prompt_as_json"}
+        if not self.generate_sound:
+            idle |= {"sound_duration"}
+        return idle if self.hints else idle | {*CONTROL_FIELDS}
+
+    @property
     def clean_frames(self) -> tuple[int, ...]:
+        if self.chunk_index:
+            return tuple(range(latent_frames_in(self.num_conditional_frames)))
         if self.action_mode == "inverse_dynamics":
             return tuple(range(self.latent_frames))
         if self.starts_from == "video" and not self.action_mode:
@@ -199,10 +310,10 @@ class Cosmos3Request(DiffusionRequest):
             refuse("image_size", "it needs action_mode; set the size of anything else with size")
         return super().parse(used, modalities)
 
-    def check_geometry(self, multiple: int) -> None:
+    def check_asked(self, multiple: int) -> None:
         """With actions the size is the upload's own and the frames are the chunk's, so any will do."""
         if self.kind != "action":
-            super().check_geometry(multiple)
+            super().check_asked(multiple)
 
     def check_as_default(self) -> None:
         for name in filter(self.asked, ("action", "robot_state")):
@@ -234,6 +345,7 @@ DIFFUSERS = {
     "image": Cosmos3Request(output_format="png"),
     "video": Cosmos3Request(num_frames=17),
     "action": Cosmos3Request(num_frames=17, action_mode="policy"),
+    "control": Cosmos3Request(num_frames=17, width=1280, height=720, use_system_prompt=True),
 }
 _NVIDIA = Cosmos3Request(recipe="nvidia", use_karras_sigmas=False, use_system_prompt=False, flow_shift=10)
 # From the `sample_args.json` files of NVIDIA's cosmos-framework.
@@ -242,6 +354,18 @@ NVIDIA = {
     "video": _NVIDIA.replace(num_frames=189, width=1280, height=720),
     "action": _NVIDIA.replace(
         num_frames=17, action_mode="policy", num_inference_steps=30, guidance_scale=1.0
+    ),
+}
+NVIDIA["control"] = NVIDIA["video"].replace(
+    use_system_prompt=True, num_video_frames_per_chunk=93, emphasize_control_in_prompt=True
+)
+# From its `args.py`, for a request with that hint alone.
+_HINTED = NVIDIA["control"].replace(guidance_scale=3.0, control_guidance=1.5)
+NVIDIA_BY_HINT = {
+    **dict.fromkeys(("edge", "blur", "depth"), _HINTED),
+    "seg": _HINTED.replace(control_guidance=2.0),
+    "wsm": _HINTED.replace(
+        guidance_scale=1.0, control_guidance=3.0, fps=10.0, num_video_frames_per_chunk=101
     ),
 }
 RECIPES = {"nvidia": NVIDIA, "diffusers": DIFFUSERS}

@@ -19,6 +19,13 @@ class Vision(Video):
         super().__init__(request, architecture.vae, architecture.patch_size, given)
         rate = request.fps / FRAMES_PER_LATENT
         self.times = _times(architecture.transformer, request.latent_frames, rate, FRAMES_PER_LATENT)
+        self._earlier_chunks = request.chunk_index
+
+    def noise(self, generator: torch.Generator) -> Tensor:
+        """The chunks of a long video draw from one generator in turn."""
+        for _ in range(self._earlier_chunks):
+            super().noise(generator)
+        return super().noise(generator)
 
 
 class Sound(Segment):

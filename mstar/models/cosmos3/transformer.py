@@ -17,18 +17,18 @@ from torch import Tensor, nn
 
 from mstar.distributed import CommGroup
 from mstar.layers.attention import Heads
+from mstar.layers.attention_kernel import KeysAndValues
+from mstar.layers.blocks import Blocks
 from mstar.layers.linear import Linear
 from mstar.layers.mlp import MLP
 from mstar.layers.module import Layer
 from mstar.layers.norm import RMSNorm
-from mstar.layers.rotary import Rotation
+from mstar.layers.rotary import Rotation, interleave
 from mstar.layers.vocabulary import Vocabulary
 from mstar.layers.weights import Weights
 from mstar.models.cosmos3.architecture import TIME_FEATURES, TransformerConfig
 from mstar.models.cosmos3.segments import Actions, text_angles
 from mstar.models.diffusion.sequence import Segment, SequenceShard, concatenate
-
-KeysAndValues = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Conditioning:
 
     text: list[KeysAndValues]  # the KV cache of each layer, for this rank's own heads
     rotation: Rotation  # RoPE for this rank's generated tokens
+    controls: Sequence[Tensor] = ()  # each control video's latents, at the places of this rank's tokens
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ class OutputAndMLP(Layer):
         self.mlp = MLP(weights, name, hidden, intermediate, loader.tp, activation=config.hidden_act)
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self.output(attended).add_(x)
-        return self.mlp(self.norm(x)).add_(x)
+        x = self.output.added_to(x, attended)
+        return self.mlp.added_to(x, self.norm(x))
 
 
 class TextLayer(nn.Module):
@@ -115,11 +116,18 @@ class GenerationLayer(nn.Module):
         self.output_and_mlp = OutputAndMLP(loader, layer, "to_add_out", "_moe_gen")
 
     def forward(
-        self, x: Tensor, heads: Heads, text: KeysAndValues, rotation: Rotation, tokens: Sequence[int]
+        self,
+        x: Tensor,
+        heads: Heads,
+        texts: Sequence[KeysAndValues],
+        rotation: Rotation,
+        tokens: Sequence[int],
     ) -> Tensor:
+        """`x` has a row for each token and each of `texts`, and may be overwritten."""
         q, k, v = heads.split(self.projection(self.norm(x)))
-        q, k, v = heads.to_own_heads(rotation(self.q_norm(q)), rotation(self.k_norm(k)), v, tokens)
-        attended = heads.attend(q, torch.cat([text[0], k]), torch.cat([text[1], v]), heads.own)
+        q, k = self.q_norm.rotated(q, rotation), self.k_norm.rotated(k, rotation)
+        q, k, v = heads.to_own_heads(q, k, v, tokens)
+        attended = heads.attend_in_passes(q, k, v, texts)
         return self.output_and_mlp(x, heads.to_own_tokens(attended, tokens))
 
 
@@ -189,10 +197,11 @@ class Transformer(Layer):
         loader = Loader(weights, config, self.heads, tp)
 
         self.vocabulary = Vocabulary(weights, "embed_tokens", config.vocab_size, hidden, tp)
-        self.text_layers = nn.ModuleList(
-            TextLayer(loader, f"layers.{at}", last=at == count - 1) for at in range(count)
+        names = [f"layers.{index}" for index in range(count)]
+        self.text_layers = Blocks(
+            weights, (TextLayer(loader, name, last=name == names[-1]) for name in names)
         )
-        self.layers = nn.ModuleList(GenerationLayer(loader, f"layers.{at}") for at in range(count))
+        self.layers: nn.ModuleList = Blocks(weights, (GenerationLayer(loader, name) for name in names))
         self.norm = loader.norm("norm_moe_gen")
         self.ports = nn.ModuleDict(load_ports(weights, config))
         # In float32 whatever the dtype: neighbouring timesteps are too close for bfloat16.
@@ -235,11 +244,22 @@ class Transformer(Layer):
         ]
         return concatenate(rows).addcmul_(sequence.is_noisy.to(self.dtype), time)
 
-    def forward(self, x: Tensor, prompt: Conditioning, sequence: SequenceShard) -> Tensor:
-        """Return the velocity of this rank's tokens."""
-        for layer, text in zip(self.layers, prompt.text, strict=True):
-            x = layer(x, self.heads, text, prompt.rotation, sequence.sizes)
-        return self.project(self.norm(x), sequence)
+    def forward(self, x: Tensor, prompts: Sequence[Conditioning], sequence: SequenceShard) -> list[Tensor]:
+        """Return the velocity of this rank's tokens with each prompt. One with controls must come alone.
+
+        A control's tokens have the positions of the video's, and attention heeds no order. So each lies
+        beside the video's token, on the same rank.
+        """
+        controls = [cast(Port, self.ports["vision"]).into(each) for each in prompts[0].controls]
+        rotations = [each.rotation for each in prompts] * (1 + len(controls))
+        count, rotation = len(rotations), Rotation.interleaved(rotations)
+        x = interleave([x] * len(prompts) + controls) if count > 1 else x.clone()
+        del controls
+        sizes = [count * size for size in sequence.sizes]
+        for index, layer in enumerate(self.layers):
+            x = layer(x, self.heads, [each.text[index] for each in prompts], rotation, sizes)
+        x = self.norm(x)
+        return [self.project(x[at::count], sequence) for at in range(len(prompts))]
 
     def project(self, x: Tensor, sequence: SequenceShard) -> Tensor:
         rows = [self._port(segment).project(segment, x[span]) for segment, span in sequence.spans()]

@@ -11,6 +11,7 @@ from mstar.config import ConfigError
 from mstar.mesh import HeadShare
 from mstar.models.checkpoint import read_json
 from mstar.models.diffusion.vae.config import VaeConfig
+from mstar.models.quantization import read_step_policy
 
 Part = TypeVar("Part", bound=BaseModel)
 
@@ -44,6 +45,16 @@ class Architecture(ABC):
         """What the sides of an output must be multiples of."""
         return self.vae.scale_factor_spatial * self.patch_size
 
+    @property
+    def inputs(self) -> list[str]:
+        """Of `image`, `video` and `last_image`, those that a request may bring."""
+        return ["image"]
+
+    @property
+    def needed_inputs(self) -> list[str]:
+        """Those of `inputs` that every request must bring."""
+        return []
+
 
 def read_vae(folder: Path) -> VaeConfig:
     return read_part(folder / "vae/config.json", "AutoencoderKLWan", VaeConfig)
@@ -54,11 +65,7 @@ def read_part(file: Path, class_name: str, schema: type[Part]) -> Part:
     content = read_json(file)
     if not (found := str(content.get("_class_name") or class_name)).startswith(class_name):
         raise ConfigError(f"checkpoint: {file} describes a {found}, but this model needs {class_name}")
-    if content.get("quantization_config"):
-        raise ConfigError(
-            f"checkpoint: {file} has a quantization_config, and FP8 and other quantised checkpoints are not "
-            "served; use the bfloat16 one"
-        )
+    read_step_policy(content, file)  # which refuses other kinds than FP8
     try:
         return schema.model_validate(content)
     except ValidationError as error:

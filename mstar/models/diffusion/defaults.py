@@ -5,7 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from mstar.config import ConfigError, Limits
 from mstar.models.diffusion.limits import check_limits
-from mstar.models.diffusion.request import FORMATS, DiffusionRequest
+from mstar.models.diffusion.media_request import FORMATS
+from mstar.models.diffusion.request import DiffusionRequest
 from mstar.refusal import Refused
 
 R = TypeVar("R", bound=DiffusionRequest)
@@ -61,10 +62,7 @@ class Defaults(Generic[R]):
         return any(layer.asked(field) for layer in self._layers[kind] for field in fields)
 
     def _parse(self, fields: Mapping[str, Any], kind: str) -> R:
-        for name in ("prompt", "seed", "image", "video", "model"):
-            if name in fields:
-                raise Refused(f"{name}: it belongs to each request and has no default; remove it")
-        layer = self._type.parse(self._type.rename(dict(fields)), [kind])
+        layer = self._type.parse_defaults(fields, kind)
         layer.check_as_default()
         layer.check_asked(self._multiple)
         # Only the operator's values must fit the limits. If a recipe's do not, requests ask for less.

@@ -4,25 +4,32 @@ Each SP rank denoises its own run of the tokens. With `cfg_size: 2`, each half r
 Both halves get both results, and take the same step.
 """
 
+import contextlib
+import itertools
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic
 
 import torch
-from diffusers.schedulers.scheduling_unipc_multistep import UniPCMultistepScheduler
 from torch import Tensor
 
 from mstar.config import ConfigError
+from mstar.layers import fp8, fused
+from mstar.layers.video_attention import advice_for, choose_video_kernel
 from mstar.models.checkpoint import read_json
 from mstar.models.diffusion.defaults import R
+from mstar.models.diffusion.memory import BATCHED_TOKENS
 from mstar.models.diffusion.node import DiffusionNode
-from mstar.models.diffusion.samplers import Sampler, sampler_for
+from mstar.models.diffusion.samplers import SCHEDULERS, Sampler, sampler_for
 from mstar.models.diffusion.sequence import Segment, SequenceShard, Video
 from mstar.models.diffusion.step_cache import Residuals, indicator, relative_change
 from mstar.models.diffusion.vae.config import frames_in
 from mstar.models.node import NodeContext, RequestState, step
+from mstar.models.quantization import StepPolicy
+
+log = logging.getLogger("mstar.kernels")
 
 
 @dataclass
@@ -34,6 +41,7 @@ class Denoising(Generic[R]):
     prompts: list[Any]  # what `condition` made of each. None where the other half runs that pass
     sampler: Sampler
     times: Tensor  # what `embed_timesteps` made of the schedule
+    policy: StepPolicy
     residuals: Residuals | None = None
     indicator: Tensor | None = None  # what the step cache saw of the latents before this step
 
@@ -41,13 +49,16 @@ class Denoising(Generic[R]):
 class Denoiser(DiffusionNode, ABC, Generic[R]):
     """A family loads its transformer in its constructor, and gives `condition` and `predict`."""
 
+    head_dim = 128
+    """Of its attention, for the trial of the kernels."""
+
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         self.scheduler_config = read_json(self.folder / "scheduler/scheduler_config.json")
         try:  # diffusers validates its config only on use, so use it once before the weights load
             scheduler, x = self.schedule(self.model.request_type(num_inference_steps=2)), torch.zeros(1, 1)
             scheduler.step(x, scheduler.timesteps[0], x)
-        except (ValueError, TypeError, NotImplementedError) as error:
+        except (LookupError, ValueError, TypeError, NotImplementedError) as error:
             raise ConfigError(f"checkpoint: scheduler_config.json cannot be served: {error}") from None
 
     # What a family says.
@@ -59,6 +70,10 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
     @abstractmethod
     def predict(self, denoising: Denoising[R], x: Tensor, prompt: Any) -> Tensor:
         """Run one pass from the result of `embed`, and return the velocity of this rank's tokens."""
+
+    def predict_together(self, denoising: Denoising[R], x: Tensor, prompts: Sequence[Any]) -> list[Tensor]:
+        """Run the passes of a small request, which would leave a GPU waiting for its host, as one batch."""
+        return [self.predict(denoising, x, prompt) for prompt in prompts]
 
     def embed(self, denoising: Denoising[R]) -> Tensor:
         """Do what the passes of one timestep have in common."""
@@ -72,15 +87,17 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
         """Prepare a whole schedule's timesteps on the device, so that no step waits for a copy."""
         return timesteps.to(self.context.device)
 
-    def segments(self, request: R, given: Tensor | None) -> list[Segment]:
-        """Lay out the sequence. It begins with a `Video`, and `given` is the latents of the upload."""
+    def segments(self, request: R, given: Any) -> list[Segment]:
+        """Lay out the sequence, which begins with a `Video`. `given` is from `vae_encoder`, or None."""
         architecture = self.model.architecture
         return [Video(request, architecture.vae, architecture.patch_size, given)]
 
     def schedule(self, request: R) -> Any:
-        """Return diffusers' scheduler, with its timesteps set."""
-        shift = {"flow_shift": request.flow_shift} if request.flow_shift else {}
-        scheduler: Any = UniPCMultistepScheduler.from_config(self.scheduler_config | shift)
+        """Return the checkpoint's scheduler, with its timesteps set."""
+        kind, shift = SCHEDULERS[self.scheduler_config["_class_name"]]
+        scheduler = kind.from_config(
+            self.scheduler_config | ({shift: request.flow_shift} if request.flow_shift else {})
+        )
         scheduler.set_timesteps(request.num_inference_steps)
         return scheduler
 
@@ -91,17 +108,27 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
     # The loop.
 
     def warm_up(self) -> None:
-        context, state, side = (
-            self.context,
-            RequestState(0, Path()),
-            max(32, self.model.architecture.size_multiple),
-        )
+        context = self.context
+        if context.device.type != "cuda":
+            return self._run_small()
+        kernel = choose_video_kernel(context.device, context.dtype, self.head_dim)
+        if context.is_first:
+            log.info("a full-size video's attention runs on %s", kernel)
+            if advice := advice_for(kernel, context.device):
+                log.warning("%s", advice)
+        with fused.on_trial() if self.model.options.fused_kernels is not False else contextlib.nullcontext():
+            return self._run_small()
+
+    def _run_small(self) -> None:
+        context, state = self.context, RequestState()
+        side = max(32, self.model.architecture.size_multiple)
         passes, frames = context.cfg.world_size, frames_in(context.sp.world_size)
         fields = {"width": side, "height": side, "num_frames": frames, "num_inference_steps": 2}
         self.prepare(state, fields | {"guidance_scale": passes}, [self.warm_up_prompt()] * passes)
         self.start(state, seed=0)
         # The second loads the kernels of the scheduler's corrector. A CPU would only read all weights again.
         for _ in state["denoising"].sampler.timesteps[: 1 if context.device.type == "cpu" else 2]:
+            state["denoising"].policy = StepPolicy(0, 0)  # so that FP8 products are tried too
             self.denoise(state)
         self.finish(state)
 
@@ -111,7 +138,7 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
         state: RequestState,
         fields: Mapping[str, Any],
         prompts: Sequence[Any],
-        given: Tensor | None = None,
+        given: Any = None,
     ) -> None:
         """Make what stays the same for all timesteps and all outputs of a request."""
         request, cfg, sp = self.request_of(fields), self.context.cfg, self.context.sp
@@ -128,7 +155,8 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
         request, sequence, prompts = state["prepared"]
         scheduler = self.schedule(request)
         sampler = sampler_for(scheduler, sequence, seed)
-        denoising = Denoising(request, sequence, prompts, sampler, self.embed_timesteps(scheduler.timesteps))
+        times = self.embed_timesteps(scheduler.timesteps)
+        denoising = Denoising(request, sequence, prompts, sampler, times, self.model.step_policy)
         state["denoising"] = denoising
         tensors = Residuals.TENSORS if request.caches_steps else 0
         cached = sampler.sample.new_zeros(len(sampler.sample), tensors, sequence.width)
@@ -154,27 +182,22 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
         """
         denoising: Denoising[R] = state["denoising"]
         sampler, residuals = denoising.sampler, denoising.residuals
-
-        def passes_at(index: int) -> int:
-            is_guided = denoising.request.guidance_at(sampler.timesteps[index]) != 1
-            return len(denoising.prompts) if is_guided else 1
-
-        x, passes = self.embed(denoising), passes_at(sampler.done)
+        request, timestep = denoising.request, sampler.timesteps[sampler.done]
+        x, passes = self.embed(denoising), request.passes_at(timestep)
         if residuals:
             bypass = self.bypass(denoising, x).float()
-            known = passes_at(sampler.done - age) if age else 0  # guidance may have begun since
-            if reuses and passes <= known:
-                velocities = [residuals.predict(which, bypass, age) for which in range(passes)]
+            # Guidance may have begun since.
+            known = request.passes_at(sampler.timesteps[sampler.done - age]) if age else []
+            if reuses and set(passes) <= set(known):
+                velocities = {which: residuals.predict(which, bypass, age) for which in passes}
             else:
                 velocities = self._run_passes(denoising, x, passes)
             if not reuses:
-                for which, velocity in enumerate(velocities):
-                    residuals.record(which, velocity - bypass, age if which < known else None)
+                for which, velocity in velocities.items():
+                    residuals.record(which, velocity - bypass, age if which in known else None)
         else:
             velocities = self._run_passes(denoising, x, passes)
-        velocity, *unguided = velocities
-        scale = denoising.request.guidance_at(sampler.timesteps[sampler.done])
-        sampler.step(unguided[0] + scale * (velocity - unguided[0]) if unguided else velocity)
+        sampler.step(request.guide(velocities, timestep))
         return self._report(denoising)
 
     @step
@@ -189,15 +212,21 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
             return None
         return {name: each for name, each in sequence.unpack(sample).items() if name in request.streams}
 
-    def _run_passes(self, denoising: Denoising[R], x: Tensor, passes: int) -> list[Tensor]:
-        """Return the velocity with the prompt and with any negative one, in float32. Each half runs one."""
-        cfg, prompts = self.context.cfg, denoising.prompts[:passes]
-        own = [self.predict(denoising, x, prompt) for prompt in prompts if prompt is not None]
+    def _run_passes(self, denoising: Denoising[R], x: Tensor, passes: list[int]) -> dict[int, Tensor]:
+        """Return each pass's velocity, in float32. One half runs the even passes, and the other the odd."""
+        cfg, sampler = self.context.cfg, denoising.sampler
+        halves = [[which for which in passes if which % cfg.world_size == at] for at in range(cfg.world_size)]
+        prompts = [denoising.prompts[which] for which in halves[cfg.rank]]
+        with fp8.products(allowed=denoising.policy.allows_products(sampler.done, len(sampler.timesteps))):
+            if len(prompts) > 1 and sum(denoising.sequence.sizes) <= BATCHED_TOKENS:
+                own = self.predict_together(denoising, x, prompts)
+            else:
+                own = [self.predict(denoising, x, prompt) for prompt in prompts]
         if cfg.world_size > 1:
             sample = denoising.sampler.sample
-            mine = own[0][None] if own else sample.new_empty(0, *sample.shape, dtype=self.context.dtype)
-            own = list(cfg.all_gather(mine.to(self.context.dtype), 0, [1, passes - 1]))
-        return [each.float() for each in own]
+            mine = torch.stack(own) if own else sample.new_empty(0, *sample.shape, dtype=self.context.dtype)
+            own = list(cfg.all_gather(mine.to(self.context.dtype), 0, list(map(len, halves))))
+        return {which: each.float() for which, each in zip(itertools.chain(*halves), own, strict=True)}
 
     def _report(self, denoising: Denoising[R]) -> tuple[Tensor | None, float | None]:
         """Only the first rank's result counts, so only its SP group gathers."""

@@ -18,7 +18,6 @@ NEUTRAL: dict[str, object] = {
     "num_images_per_prompt": 1,
     "num_outputs_per_prompt": 1,
     "num_videos_per_prompt": 1,
-    "priority": 0,
     "true_cfg_scale": 1,
     "vae_use_slicing": False,
     "vae_use_tiling": False,
@@ -68,7 +67,7 @@ def check_foreign(name: str, value: object, own_fields: Collection[str], unserve
         if name in SYNONYMS:
             hint = did_you_mean(name, [SYNONYMS[name]], cutoff=0)
         else:
-            hint = did_you_mean(name, [*own_fields, "prompt", "seed", "image", "video", "model"])
+            hint = did_you_mean(name, [*own_fields, "prompt", "seed", "priority", "image", "video", "model"])
         refuse(name, f"there is no such parameter{hint}", "unknown_parameter")
 
 

@@ -20,6 +20,7 @@ from mstar.models.memory import PLANNED_PROMPT_TOKENS, Bytes, MemoryModel, Place
 from mstar.models.workload import Mesh, StepWork, Workload
 from mstar.refusal import Refused
 
+BATCHED_TOKENS = 2048  # up to which a rank's passes run as one batch: most images, and actions
 LONGEST_SERIES = 2**14  # frames
 
 
@@ -109,8 +110,8 @@ class DiffusionMemory(MemoryModel[DiffusionJob[Any], Shape]):
         return Shape.of(job.request, [len(ids) for ids in job.prompt_ids])
 
     def planned_shape(self, flags: ShapeFlags) -> Shape:
-        if flags.has_sound or flags.actions:
-            raise ConfigError("--sound and --actions: this model makes neither")
+        if flags.has_sound or flags.actions or flags.controls:
+            raise ConfigError("--sound, --actions and --controls: this model has none of them")
         return self.planned_video(flags)[1]
 
     def planned_video(self, flags: ShapeFlags) -> tuple[Any, Shape]:
@@ -121,7 +122,7 @@ class DiffusionMemory(MemoryModel[DiffusionJob[Any], Shape]):
         except Refused as refusal:
             raise ConfigError(f"--{refusal.message.removeprefix('num_')}") from None
         shape = Shape.of(request, [flags.tokens or PLANNED_PROMPT_TOKENS] * (1 + request.is_guided))
-        encoded = min(flags.input_frames or int(flags.has_image), shape.frames)
+        encoded = min(flags.input_frames or shape.encoded_frames or int(flags.has_image), shape.frames)
         return request, dataclasses.replace(shape, encoded_frames=encoded)
 
     def series(self, like: Shape) -> Sequence[Sequence[Shape]]:
@@ -146,8 +147,10 @@ class DiffusionMemory(MemoryModel[DiffusionJob[Any], Shape]):
             check_heads("dit", place.tp_size, place.sp_size, len(self.architecture.heads.queries))
             factors = denoising_factors(shape, place, self.architecture)
             lasting["kv"] = estimate("conditioning", factors)
-            peak = max(estimate("preparing", factors), estimate("denoising", factors))
-            phases["activations"] = Bytes(peak, estimate("denoising held", factors))
+            held = estimate("denoising held", factors)
+            batch = factors["passes"] if factors["tokens"] <= BATCHED_TOKENS else 1
+            peak = held + round(batch * (estimate("denoising", factors) - held))
+            phases["activations"] = Bytes(max(estimate("preparing", factors), peak), held)
         for node in filter(places.__contains__, self._prompt_nodes()):
             phases[node] = Bytes(estimate(f"{node} prompts", {"prompt": max(shape.prompts)}), 0)
         if shape.encoded_frames and is_first(places, "vae_encoder"):

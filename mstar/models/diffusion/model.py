@@ -9,23 +9,27 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from mstar.checkpoint.weight_files import DIFFUSERS_STEM
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.errors import did_you_mean
-from mstar.media.picture import check_can_cover
-from mstar.media.upload_check import check_clip, check_picture, rate_of_clip
-from mstar.media.uploads import Upload, take_upload
+from mstar.media.picture import check_can_cover, grey_picture
+from mstar.media.upload_check import check_clip, check_picture, length_of_clip
+from mstar.media.uploads import LAST_IMAGE, Upload, take_uploads
 from mstar.mesh import Layout
 from mstar.models.budget import Budget
+from mstar.models.checkpoint import read_json
 from mstar.models.diffusion.architecture import Architecture
 from mstar.models.diffusion.defaults import Defaults, R
 from mstar.models.diffusion.flow import DiffusionJob, Flow, metadata_of
 from mstar.models.diffusion.foreign_fields import SYNONYMS
 from mstar.models.diffusion.limits import check_limits, size_like
+from mstar.models.diffusion.media_request import ENVELOPE, LEAST_FPS, MOST_FPS, envelope_of
 from mstar.models.diffusion.memory import DiffusionMemory, DiffusionWorkload
 from mstar.models.diffusion.options import GUARDRAIL_KEYS, Options, check_installed
-from mstar.models.diffusion.request import ENVELOPE, LEAST_FPS, LEAST_SIZE_MULTIPLE, MOST_FPS
+from mstar.models.diffusion.request import LEAST_SIZE_MULTIPLE
+from mstar.models.diffusion.vae.config import frames_in
 from mstar.models.measuring.model import MeasuredModel
 from mstar.models.model import Request, Session, WeightSet
 from mstar.models.model_kwargs import refuse_unread
-from mstar.refusal import Refused, refuse, refuse_unserved
+from mstar.models.quantization import StepPolicy, read_step_policy
+from mstar.refusal import Refused, refuse
 
 A = TypeVar("A", bound=Architecture)
 
@@ -51,8 +55,8 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
     request_type: type[R]
     options_type: ClassVar[type[Options]] = Options
     flow_type: ClassVar[type[Flow[Any]]] = Flow
-    inputs: ClassVar[Collection[str]] = ("image",)
-    """What a video can start from."""
+    least_followed_pixels: ClassVar[float] = 256 * 256
+    """An output that takes its size from a smaller upload is enlarged to this, or at most to the default."""
     checkpoint_fields: ClassVar[Collection[str]] = ()
     """Keys of the checkpoint's configs, which `model_kwargs` is not allowed to seem to override."""
 
@@ -80,8 +84,6 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
 
     def complete(self, request: R) -> R:
         """Hold a request, with its defaults filled in, to what the checkpoint can do, or raise `Refused`."""
-        if request.starts_from and request.starts_from not in self.inputs:
-            refuse_unserved(request.starts_from, f"this model cannot start from a {request.starts_from}")
         if request.starts_from and request.num_frames == 1:
             how = "becomes the first frame of" if request.starts_from == "image" else "is continued as"
             cure = "so ask for 5 frames or more; editing an image is not served"
@@ -92,10 +94,19 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         """Settle the output's size, now that the picture's or the clip's is known."""
         limits = self.config.limits
         if self.follows_upload(request):
-            width, height = size_like(size, request, limits, self.architecture.size_multiple)
+            multiple, least = self.architecture.size_multiple, self.least_followed_pixels
+            width, height = size_like(size, request, limits, multiple, least)
             request = request.replace(width=width, height=height)
         if request.starts_from == "image":
             check_can_cover(size, request.width, request.height, limits.max_input_pixels)
+        return request
+
+    def take_further_inputs(self, fields: dict[str, Any]) -> dict[str, bytes]:
+        """Remove the family's own uploads from a request's fields, and return them by name."""
+        return {}
+
+    def fit_to_further_inputs(self, request: R, inputs: Mapping[str, bytes]) -> R:
+        """Check those uploads, and settle what follows from them."""
         return request
 
     def follows_upload(self, request: R) -> bool:
@@ -124,6 +135,10 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
 
     # Starting.
 
+    @classmethod
+    def usual_nodes(cls) -> list[str]:
+        return [node for node in cls.nodes if node == "vae_encoder" or node not in cls.optional_nodes]
+
     def notices(self) -> list[str]:
         own = self.options_type.model_fields
         unused = [f"model_kwargs.{key}{did_you_mean(key, own, 0.8)}" for key in self.unread_keys()]
@@ -131,6 +146,11 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         if self.options.enable_guardrail is False:
             notices.append("The guardrail is off: prompts and frames are not checked.")
         return notices
+
+    def read_configs(self, folder: Path) -> None:
+        super().read_configs(folder)
+        stated = read_step_policy(read_json(file := folder / "transformer/config.json"), file)
+        self.step_policy, self.is_stored_in_fp8 = stated or StepPolicy(), stated is not None
 
     def weight_sets(self, folder: Path) -> dict[str, list[WeightSet]]:
         self.read_configs(folder)
@@ -141,6 +161,8 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         assert folder
         super().open(folder)
         self.open_tokenizer(folder)
+        if self.architecture.needed_inputs:  # a picture is a video's first frame
+            self.modalities -= {"image"}
         if self.checker:
             self.check_checker(self.checker)
         self.defaults = self._read_defaults(self.architecture.size_multiple)
@@ -162,6 +184,11 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
     def inherit(self, previous: Self) -> None:
         self.decoders = previous.decoders
 
+    def measure(self) -> None:
+        super().measure()
+        if self.profile:  # the architecture is known now, and the recipe may depend on it
+            self.defaults = self._read_defaults(self.architecture.size_multiple)
+
     def measured_kwargs(self) -> dict[str, Any]:
         return {**self.result_kwargs(), "enable_guardrail": False}
 
@@ -171,64 +198,91 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         return DiffusionMemory(self.profile, self.architecture, self.config, self.plan_request)
 
     def workload(self) -> DiffusionWorkload | None:
-        others = [node for node in self.nodes if node == "vae_encoder" or node not in self.optional_nodes]
-        return (self.profile and DiffusionWorkload(self.profile, self.architecture, others)) or None
+        return (
+            self.profile and DiffusionWorkload(self.profile, self.architecture, self.usual_nodes())
+        ) or None
 
     def plan_request(self, fields: Mapping[str, Any], modality: str) -> R:
-        """Return the request that these fields would make, with no prompt and no upload."""
+        """Return the request that these fields would make, with no prompt and only a needed picture."""
         asked = self.request_type.parse(fields, [modality])
         asked.check_asked(self.architecture.size_multiple)
-        return self.complete(self.defaults.fill(asked))
+        return self.complete(
+            self.defaults.fill(
+                asked.replace(starts_from="image" if self.architecture.needed_inputs else None)
+            )
+        )
 
     # Requests.
 
     def accept(self, request: Request) -> DiffusionJob[R]:
         """Check what is cheap first, and the upload last, but for a clip's rate."""
         fields, limits = self.request_type.merge_extras(request.params), self.config.limits
-        upload = take_upload(fields, request.files)
-        asked = self.request_type.parse(fields, request.modalities).replace(**_envelope_of(request, upload))
+        further = self.take_further_inputs(fields)
+        upload, last_image = uploads = take_uploads(fields, request.files)
+        envelope = envelope_of(request, uploads, further)
+        asked = self.request_type.parse(fields, request.modalities).replace(**envelope)
+        asked.check_inputs(self.architecture.inputs, self.architecture.needed_inputs)
         asked.check_asked(self.architecture.size_multiple)
         if upload and self.follows_clip_rate(asked):
-            fps = min(max(rate_of_clip(upload.data, limits), LEAST_FPS), MOST_FPS)
+            fps = min(max(length_of_clip(upload.data, None, limits, "video")[0], LEAST_FPS), MOST_FPS)
             asked = asked.model_copy(update={"fps": fps})  # which then counts as asked for
         whole = self._with_notices(self.complete(self.defaults.fill(asked)))
+        whole = self.fit_to_further_inputs(whole, further) if further else whole
         check_limits(whole, limits, of_size=not self.follows_upload(whole))
-        if not upload and not whole.prompt.strip():
+        if not (upload or further) and not whole.prompt.strip():
             refuse("prompt", "it is empty; describe what to generate")
         self.check_text(whole.prompt, "prompt")
         self.check_text(whole.negative_prompt, "negative_prompt")
         if upload:
             check_limits(whole := self.fit_to_upload(whole, self._try_upload(whole, upload)), limits)
+        if last_image:
+            check_picture(last_image, limits, LAST_IMAGE)
         prompts = [self.tokenize(whole, negative=negative) for negative in (False, True)]
         for name, ids in zip(("prompt", "negative_prompt"), prompts, strict=True):
             self._check_length(name, ids, whole)
         settled = self.request_type.model_validate(whole.model_dump())  # as the store and the ranks get it
-        return DiffusionJob(settled, prompts[: 1 + whole.is_guided], upload.data if upload else None)
+        return DiffusionJob(
+            settled, prompts[: 1 + whole.is_guided], upload.data if upload else None, last_image, further
+        )
 
     def request_fields(self, modality: str) -> Mapping[str, Any]:
-        schemas = self.request_type.model_json_schema()["properties"] | {"size": {"type": "string"}}
-        names = set(self.request_type.client_fields()) - self.request_type.kinds[modality]
-        return {name: schema for name, schema in schemas.items() if name in names}
+        fields = self.request_type.field_schemas(self.architecture.inputs if modality != "image" else ())
+        unfit = self.request_type.kinds[self._kind_of(modality)] - {"n"}
+        return {name: each for name, each in fields.items() if name not in unfit}
+
+    def field_defaults(self, modality: str) -> Mapping[str, Any]:
+        return self.defaults.of(self._kind_of(modality)).fields_to_repeat()
+
+    def fields_to_repeat(self, job: DiffusionJob[R]) -> Mapping[str, Any]:
+        return job.request.fields_to_repeat()
+
+    def _kind_of(self, modality: str) -> str:
+        return self.request_type(modalities=(modality,)).kind
 
     def settings_of(self, job: DiffusionJob[R]) -> Mapping[str, Any]:
         return job.request.model_dump(exclude=ENVELOPE)
 
     def restore(self, request: Request, settings: Mapping[str, Any]) -> DiffusionJob[R]:
         """The job has been accepted, so this server's limits and defaults do not apply."""
-        upload = take_upload(self.request_type.merge_extras(request.params), request.files)
-        whole = self.request_type.model_validate({**settings, **_envelope_of(request, upload)})
+        further = self.take_further_inputs(fields := self.request_type.merge_extras(request.params))
+        upload, last_image = uploads = take_uploads(fields, request.files)
+        whole = self.request_type.model_validate({**settings, **envelope_of(request, uploads, further)})
         prompts = [self.tokenize(whole, negative=each) for each in (False, True)[: 1 + whole.is_guided]]
-        return DiffusionJob(whole, prompts, upload.data if upload else None)
+        return DiffusionJob(whole, prompts, upload.data if upload else None, last_image, further)
 
     def optional_nodes_of(self, job: DiffusionJob[R]) -> list[str]:
-        return ["vae_encoder"] if job.upload else []
+        return ["vae_encoder"] if job.upload or job.further_inputs else []
 
     def result_options(self) -> Mapping[str, Any]:
         return {**self.result_kwargs(), "guardrail": self.checker}
 
     def result_kwargs(self) -> Mapping[str, Any]:
         """Return the `model_kwargs` that may change a result, other than those of the guardrail."""
-        return {key: value for key, value in super().result_options().items() if key not in GUARDRAIL_KEYS}
+        return {
+            key: value
+            for key, value in super().result_options().items()
+            if key not in (*GUARDRAIL_KEYS, "fused_kernels")
+        }
 
     def cost(self, job: DiffusionJob[R]) -> float:
         request = job.request
@@ -236,8 +290,9 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
         return passes * request.width * request.height * request.latent_frames
 
     def canary(self) -> Request:
-        """Ask for one unguided pass on a small image. Its prompt is short enough to fit any limit."""
-        pixels = min(self.config.limits.max_pixels, self.config.limits.max_video_pixels)
+        """Ask for one unguided pass on a small image or video. Its prompt fits any limit."""
+        frames = frames_in(2) if self.architecture.needed_inputs else 1
+        pixels = min(self.config.limits.max_pixels, self.config.limits.max_video_pixels // frames)
         side = next((side for side in (64, 32) if side**2 <= pixels), self.architecture.size_multiple)
         params = {
             "size": f"{side}x{side}",
@@ -245,11 +300,16 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
             "num_inference_steps": 1,
             "guidance_scale": 1,
             "step_cache": False,
-            "max_sequence_length": self.config.max_seq_len,
+            "max_sequence_length": self.request_type().max_sequence_length or self.config.max_seq_len,
             "negative_prompt": "",
             "output_format": "png",
         }
-        return Request("image", "a", params)
+        if not self.architecture.needed_inputs:
+            return Request("image", "a", params)
+        video = {"num_frames": frames, "output_format": "npy"}
+        return Request(
+            "video", "a", params | video | dict.fromkeys(self.architecture.needed_inputs, grey_picture())
+        )
 
     def describe(self, job: DiffusionJob[R]) -> Mapping[str, Any]:
         request = job.request
@@ -295,13 +355,3 @@ class DiffusionModel(MeasuredModel[DiffusionJob[R], A], Generic[R, A]):
             if most and len(ids) > most:
                 why = f"{len(ids)} tokens, with the templates, are more than the {most} of {limit}"
                 refuse(name, why, "context_length_exceeded")
-
-
-def _envelope_of(request: Request, upload: Upload | None) -> dict[str, Any]:
-    starts_from = upload.field if upload else None
-    return {
-        "prompt": request.prompt,
-        "seed": request.seed,
-        "modalities": request.modalities,
-        "starts_from": starts_from,
-    }

@@ -1,4 +1,4 @@
-"""`Options`: the deployment's `model_kwargs`, of which the framework reads those of the guardrail."""
+"""`Options`: the deployment's `model_kwargs`, of which the framework reads a few."""
 
 import importlib.util
 import re
@@ -21,6 +21,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True)
 
+    fused_kernels: Switch = None
     enable_guardrail: Switch = None
     guardrail_checker: str | None = Field(
         None, pattern=r"^\w+(\.\w+)*:\w+$", description="package.module:Name"

@@ -30,6 +30,8 @@ TERMS = {
         "passes own_tokens",
         "prompts",
         "prompts own_kv_heads",
+        "prompts kv_heads",  # cross-attention needs no exchange, so it runs on all heads of the TP shard
+        "passes kv_heads",
     ),
     "preparing": tuple(f"prompt {width}".strip() for width in WIDTHS),
     "denoising": (*OWN_TOKENS, *SAMPLER[1:], "tokens has_sp", "tokens own_heads", "prompt own_heads"),
@@ -60,7 +62,7 @@ class MetaSession:
     def __init__(self, rank: MetaRank) -> None:
         self.readings: dict[tuple[str, str], list[Reading]] = defaultdict(list)  # by node and step
         self._rank = rank
-        self._states: dict[str, RequestState] = defaultdict(lambda: RequestState(0, Path()))
+        self._states: dict[str, RequestState] = defaultdict(lambda: RequestState())
         rank.new_request()
 
     async def call(self, node: str, method: str, /, **args: object) -> Any:

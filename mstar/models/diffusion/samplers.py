@@ -5,9 +5,16 @@ from typing import Any
 
 import torch
 from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchEulerDiscreteScheduler
+from diffusers.schedulers.scheduling_unipc_multistep import UniPCMultistepScheduler
 from torch import Tensor
 
 from mstar.models.diffusion.sequence import SequenceShard
+
+# By the name in a checkpoint's config: the scheduler, and its word for a request's `flow_shift`.
+SCHEDULERS: dict[str, tuple[Any, str]] = {
+    "UniPCMultistepScheduler": (UniPCMultistepScheduler, "flow_shift"),
+    "FlowMatchEulerDiscreteScheduler": (FlowMatchEulerDiscreteScheduler, "shift"),
+}
 
 
 class Sampler(ABC):

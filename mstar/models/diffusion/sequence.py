@@ -39,6 +39,9 @@ class Segment(ABC):
         """Say which of its latents are denoised."""
         return torch.ones(self.shape, dtype=torch.bool)
 
+    def noise(self, generator: torch.Generator) -> Tensor:
+        return torch.randn(self.shape, generator=generator)
+
     def condition(self, noise: Tensor) -> Tensor:
         """Put what is given in place of the noise, wherever the mask is false."""
         return noise
@@ -120,7 +123,7 @@ class SequenceShard:
 
     def draw(self, generator: torch.Generator, *, conditioned: bool) -> Tensor:
         def noise(segment: Segment) -> Tensor:
-            drawn = torch.randn(segment.shape, generator=generator)
+            drawn = segment.noise(generator)
             return segment.condition(drawn) if conditioned else drawn
 
         return self.pack(noise)

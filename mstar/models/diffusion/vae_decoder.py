@@ -4,14 +4,15 @@ The ranks of the entry's first SP group each hold the decoder, and share out the
 collects the frames. Ranks of other SP groups do nothing.
 """
 
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from mstar.media.writing import Frames, Sound, write_media
+from mstar.media.writing import Frames, Mp4Writer, Sound, write_media
 from mstar.models.diffusion.flow import Verdict
 from mstar.models.diffusion.guardrail import Guardrail
 from mstar.models.diffusion.node import DiffusionNode
@@ -19,6 +20,35 @@ from mstar.models.diffusion.vae.decoding import ClipDecoder
 from mstar.models.diffusion.vae.half import HalfVae
 from mstar.models.node import NodeContext, RequestState, step
 from mstar.protocol.values import ResultFile
+
+
+class Encoding:
+    """An mp4 that a thread of its own encodes, while the rank decodes the next frames."""
+
+    def __init__(
+        self, path: Path, file: ResultFile, fps: float, sound: tuple[bytes, int, int] | None
+    ) -> None:
+        self._writer, self._file = Mp4Writer(path, fps, Sound(*sound) if sound else None), file
+        self._thread, self._added = ThreadPoolExecutor(1, "encode"), list[Future[None]]()
+
+    def add(self, frames: Frames) -> None:
+        self._added.append(self._thread.submit(self._writer.add, frames))
+
+    def finish(self) -> Future[ResultFile]:
+        def run() -> ResultFile:
+            for each in self._added:
+                each.result(0)  # which raises its error
+            self._writer.finish()
+            return self._file
+
+        done = self._thread.submit(run)
+        self._thread.shutdown(wait=False)
+        return done
+
+    def close(self) -> None:
+        """It waits for at most the four frames that are being encoded."""
+        self._thread.shutdown(cancel_futures=True)
+        self._writer.close()
 
 
 class VaeDecoder(DiffusionNode):
@@ -33,16 +63,32 @@ class VaeDecoder(DiffusionNode):
         self.writers = ThreadPoolExecutor(2, "write")  # two, so that a PNG need not wait for an mp4
 
     def warm_up(self) -> None:
-        state, rows = RequestState(0, Path()), max(2, self.context.sp.world_size)
+        state, rows = RequestState(), max(2, self.context.sp.world_size)
         self.start(state, torch.zeros(self.model.architecture.vae.z_dim, 2, rows, 2))
         for _ in range(2):
             self.decode(state)
 
     @step
-    def start(self, state: RequestState, latents: Tensor, strips: int = 1) -> None:
-        state.clear()  # of a try that ran out of memory
+    def start(
+        self,
+        state: RequestState,
+        latents: Tensor,
+        strips: int = 1,
+        mp4: Mapping[str, Any] | None = None,
+        tail: int = 0,
+    ) -> None:
+        """With `mp4`, which has the `fps` and the `sound`, that file is encoded as its frames come.
+
+        The last `tail` frames are also kept unrounded, for a video that goes on from them.
+        """
+        if "encoding" in state:  # of a try that ran out of memory
+            state.pop("encoding").close()
+        state.pop("decoder", None)
         if self.vae:
-            state["decoder"] = ClipDecoder(self.vae, latents, strips, self.context.sp)
+            state["decoder"] = ClipDecoder(self.vae, latents, strips, self.context.sp, tail)
+        if mp4 and self.context.is_first:
+            state["encoding"] = Encoding(*state.new_file(), **mp4)
+            state.cleanup.callback(state["encoding"].close)
 
     @step
     def decode(self, state: RequestState) -> bool | None:
@@ -50,11 +96,16 @@ class VaeDecoder(DiffusionNode):
         if not self.vae:
             return None
         decoder: ClipDecoder = state["decoder"]
+        before = decoder.frames_done
         decoder.decode_next()
+        if "encoding" in state and decoder.frames is not None and decoder.frames_done:
+            state["encoding"].add(decoder.frames[before : decoder.frames_done])
         if decoder.strips:
             return None
         if (frames := state.pop("decoder").frames) is not None:
             state["frames"] = frames
+        if len(decoder.tail):
+            state["tail"] = decoder.tail
         return decoder.is_finite()
 
     @step
@@ -80,6 +131,8 @@ class VaeDecoder(DiffusionNode):
         if not self.context.is_first:
             return None
         frames: Frames = state.pop("frames")
+        if "encoding" in state:
+            return cast(Encoding, state.pop("encoding")).finish()
         path, file = state.new_file()
 
         def run() -> ResultFile:

@@ -1,8 +1,7 @@
 """The node `vae_encoder`. In a TP x SP entry, the first rank loads and runs it and the others do nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from mstar.media.clip import BadClip, read_frames
 from mstar.media.colours import by_its_tags
 from mstar.media.fitting import cover, stretch
 from mstar.media.picture_decoder import open_picture
+from mstar.media.raw_pictures import split_raw
 from mstar.models.diffusion.node import DiffusionNode
 from mstar.models.diffusion.vae.config import FRAMES_PER_LATENT
 from mstar.models.diffusion.vae.half import HalfVae
@@ -36,8 +36,12 @@ class VaeEncoder(DiffusionNode):
         """Bring one frame to the request's `encoded_size`, as [3, height, width] in -1..1."""
         return (stretch if request.starts_from == "video" else cover)(image, *request.encoded_size)
 
+    def frames_of(self, images: Iterable[Image.Image], request: Any, state: RequestState) -> Iterable[Tensor]:
+        """Return the frames to encode, from a clip's or from the first and any last picture."""
+        return (self.fit(each, request) for each in images)
+
     def warm_up(self) -> None:
-        self.begin(state := RequestState(0, Path()), [torch.zeros(3, 32, 32, dtype=self.context.dtype)])
+        self.begin(state := RequestState(), [torch.zeros(3, 32, 32, dtype=self.context.dtype)])
         self.encode(state)
 
     def begin(self, state: RequestState, frames: list[Tensor]) -> None:
@@ -45,26 +49,35 @@ class VaeEncoder(DiffusionNode):
             state["encoder"] = ClipEncoder(self.vae, frames)
 
     @step
-    def read(self, state: RequestState, data: bytes, fields: Mapping[str, Any]) -> Future[None] | None:
-        """Decode the picture or the clip, while the rank serves other steps."""
-        request, frames = self.request_of(fields), list[Tensor]()
-        self.begin(state, frames)
+    def read(
+        self, state: RequestState, uploads: list[bytes], fields: Mapping[str, Any]
+    ) -> Future[None] | None:
+        """Decode the pictures or the clip, while the rank serves other steps."""
+        request = self.request_of(fields)
+
+        def images() -> Iterable[Image.Image]:
+            if request.starts_from == "video":
+                return read_frames(uploads[0], **request.reading(UNLIMITED, UNLIMITED))
+            raw = [Image.frombytes("RGB", *each) for each in split_raw(uploads[0])]
+            return raw or [by_its_tags(open_picture(data, UNLIMITED)) for data in uploads]
+
+        return self.begin_reading(state, "video", lambda: self.frames_of(images(), request, state))
+
+    def begin_reading(
+        self, state: RequestState, field: str, read: Callable[[], Iterable[Tensor]]
+    ) -> Future[None] | None:
+        self.begin(state, frames := list[Tensor]())
 
         def run() -> None:
-            images: Iterable[Image.Image]
-            if request.starts_from == "video":
-                images = read_frames(data, **request.reading(UNLIMITED, UNLIMITED))
-            else:
-                images = [by_its_tags(open_picture(data, UNLIMITED))]
             try:
-                frames.extend(self.fit(each, request).to(self.context.dtype) for each in images)
+                frames.extend(each.to(self.context.dtype) for each in read())
             except BadClip as fault:  # it has passed the check, perhaps on a server with another FFmpeg
-                raise Refused(f"video: {fault}", "video") from None
+                raise Refused(f"{field}: {fault}", field) from None
 
         return self.readers.submit(run) if self.vae else None
 
     @step
-    def encode(self, state: RequestState) -> Tensor | None:
+    def encode(self, state: RequestState) -> Any:
         """Encode one more latent frame. Returns them all after the last."""
         if not self.vae:
             return None

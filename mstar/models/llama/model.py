@@ -11,12 +11,19 @@ from typing import Any, ClassVar, Self
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.models import Output, Refused, Request, Session, WeightSet
 from mstar.models.budget import Budget
-from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES
+from mstar.models.checkpoint import INDEXES, TOKENIZER_FILES, read_json
 from mstar.models.llama.architecture import Architecture
 from mstar.models.llama.detokenizer import Detokenizer
 from mstar.models.llama.memory import LlamaMemory
 from mstar.models.llama.options import Options
-from mstar.models.llama.params import NO_LIMIT, PROMPT_FIELDS, REPLY_LIMITS, SAMPLING_FIELDS, Params
+from mstar.models.llama.params import (
+    DESCRIPTIONS,
+    NO_LIMIT,
+    PROMPT_FIELDS,
+    REPLY_LIMITS,
+    SAMPLING_FIELDS,
+    Params,
+)
 from mstar.models.llama.tokenizer import Tokenizer
 from mstar.models.measuring.model import MeasuredModel
 
@@ -46,6 +53,7 @@ class Llama(MeasuredModel[TextJob, Architecture]):
     small_files = ("config.json", "generation_config.json", INDEXES, *TOKENIZER_FILES)
     probes = "mstar.models.llama.node:probe"
     transformer_node = "LLM"
+    weight_options = frozenset({"adapters", "quantization"})  # offloaded, each token would copy all weights
 
     def __init__(self, config: DeploymentConfig) -> None:
         super().__init__(config)
@@ -62,6 +70,11 @@ class Llama(MeasuredModel[TextJob, Architecture]):
             Params.parse(self._own_defaults)
         except Refused as error:
             raise ConfigError(f"request_defaults: {error.message}") from None
+
+    @classmethod
+    def serves(cls, folder: Path) -> bool:
+        """Any model of transformers' counts, so that `open` says what is wrong with one of another kind."""
+        return (file := folder / "config.json").exists() and "model_type" in read_json(file)
 
     def notices(self) -> list[str]:
         unused = ", ".join(self.options.unused)
@@ -123,8 +136,11 @@ class Llama(MeasuredModel[TextJob, Architecture]):
 
     def request_fields(self, modality: str) -> Mapping[str, Any]:
         schemas = Params.model_json_schema()["properties"]
-        names = (*sorted(SAMPLING_FIELDS), "max_tokens", "stop_token_ids", "ignore_eos")
-        return {name: schemas[name] for name in names}
+        return {name: schemas[name] | {"description": text} for name, text in DESCRIPTIONS.items()}
+
+    def field_defaults(self, modality: str) -> Mapping[str, Any]:
+        params = self.default_params if hasattr(self, "defaults") else Params.parse({})  # until `open`
+        return params.model_dump(include=set(DESCRIPTIONS), exclude_none=True)
 
     def canary(self) -> Request:
         """Ask for one prefill and, if the KV budget allows, one decode, whatever the defaults say."""

@@ -101,7 +101,6 @@ NEUTRAL: dict[str, list[object]] = {
     "lora_path": [""],
     "mm_processor_kwargs": [{}],
     "no_stop_trim": [False],
-    "priority": [0],
     "prompt_logprobs": [False],
     "return_hidden_states": [False],
     "return_logprob": [False],

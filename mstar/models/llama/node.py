@@ -13,7 +13,7 @@ from mstar.models.llama.memory import prefill_factors
 from mstar.models.llama.model import Llama
 from mstar.models.llama.sampling import Sampling, sample
 from mstar.models.llama.transformer import Transformer
-from mstar.models.loading import open_weights
+from mstar.models.loading import open_transformer
 from mstar.models.measuring.rank import MetaRank, Reading, probe_weights, probed_meshes
 from mstar.models.measuring.samples import Samples
 from mstar.models.memory import Place
@@ -37,7 +37,7 @@ class LLM(Node):
             # cuDNN builds a plan for each shape, and every decode step has a new length.
             torch.backends.cuda.enable_cudnn_sdp(False)
         architecture = Architecture.read(context.checkpoint)
-        weights = open_weights(context, "", architecture.weights_stem)
+        weights = open_transformer(context, "", architecture.weights_stem)
         self.transformer = Transformer(weights, architecture, context.tp, context.sp)
 
     def warm_up(self) -> None:

@@ -14,6 +14,16 @@ from mstar.models.llama.neutral import IGNORED, NEUTRAL, OF_THE_PENALTY, require
 REPLY_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")  # the first that is given holds
 NO_LIMIT = sys.maxsize
 SAMPLING_FIELDS = {"repetition_penalty", "temperature", "min_p", "top_k", "top_p"}
+DESCRIPTIONS = {  # of the fields that `/docs` and the page show
+    "temperature": "0 takes the likeliest token, and higher values vary more.",
+    "top_p": "Sample among the likeliest tokens that make up this share.",
+    "top_k": "Sample among this many tokens, or with 0 among all.",
+    "min_p": "Leave out tokens below this share of the likeliest one's probability.",
+    "repetition_penalty": "Above 1, tokens that have come before are less likely.",
+    "max_tokens": "The longest reply.",
+    "stop_token_ids": "Further tokens that end the reply.",
+    "ignore_eos": "Go on past the end of the reply.",
+}
 PROMPT_FIELDS = ("messages", "prompt_token_ids")
 MOST_MESSAGES = 10_000
 ROUTE_FIELDS = ("model", "prompt", "seed", "stream", "stream_options")

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mstar.distributed import CommGroup
 from mstar.layers.attention import Heads
+from mstar.layers.blocks import Blocks
 from mstar.layers.linear import Linear, RowLinear
 from mstar.layers.mlp import MLP
 from mstar.layers.module import Layer, registered
@@ -80,9 +81,8 @@ class Transformer(Layer):
         )
         # Not a buffer: it stays in float32 on the CPU, so that every device gets the same angles.
         self.frequencies = scaled_frequencies(architecture)
-        self.blocks = nn.ModuleList(
-            Block(weights, architecture, at, self.heads, tp) for at in range(architecture.num_hidden_layers)
-        )
+        indices = range(architecture.num_hidden_layers)
+        self.blocks = Blocks(weights, (Block(weights, architecture, at, self.heads, tp) for at in indices))
         self.norm = RMSNorm(weights, "model.norm", architecture.hidden_size, architecture.rms_norm_eps)
         table = architecture.vocab_size, architecture.hidden_size, tp
         has_head = "lm_head.weight" in weights

@@ -19,7 +19,7 @@ from mstar.config import ConfigError, DeploymentConfig
 from mstar.mesh import HeadShare, Layout
 from mstar.mesh.shards import check_heads
 from mstar.models.measuring.profile import Profile, weight_factors
-from mstar.models.memory import Place
+from mstar.models.memory import BlockBytes, Place
 from mstar.models.model import Job, Model
 
 log = logging.getLogger("mstar.memory")
@@ -46,6 +46,7 @@ class MeasuredModel(Model[Job], Generic[Job, A]):
 
     architecture: A
     profile: Profile | None = None
+    is_stored_in_fp8 = False
     _folder: Path | None = None
 
     @abstractmethod
@@ -88,11 +89,26 @@ class MeasuredModel(Model[Job], Generic[Job, A]):
             self.profile = self.shipped_profile()
 
     def weight_bytes(self, node: str, tp_size: int, place: int) -> int | None:
-        if not self.profile or tp_size > len((heads := self.architecture.heads).queries):
+        if not self.profile or tp_size > len(self.architecture.heads.queries):
             return None
+        wide, blocks = (self._estimate(f"{node} {each}", tp_size, place) for each in ("weights", "blocks"))
+        return wide - blocks + self.block_bytes(node, tp_size, place).total
+
+    def block_bytes(self, node: str, tp_size: int, place: int) -> BlockBytes:
+        """They are measured wide. Nearly all of a block is matrices, and its largest is under 0.6 of it."""
+        total, largest = (self._estimate(f"{node} {each}", tp_size, place) for each in ("blocks", "block"))
+        if node == self.transformer_node and (self.is_stored_in_fp8 or self.config.quantization == "fp8"):
+            return BlockBytes(
+                total // self.bytes_per_weight, largest // self.bytes_per_weight, largest * 6 // 10
+            )
+        return BlockBytes(total, largest)
+
+    def _estimate(self, quantity: str, tp_size: int, position: int) -> int:
+        assert self.profile
         # A position past the node's SP x TP ranks is in its second half.
-        sp_size = max((each.sp_size for each in Layout.of(self.config).replicas(node)), default=1)
-        return self.profile.estimate(f"{node} weights", weight_factors(Place(tp_size, sp_size, place), heads))
+        replicas = Layout.of(self.config).replicas(quantity.rpartition(" ")[0])
+        place = Place(tp_size, max((each.sp_size for each in replicas), default=1), position)
+        return self.profile.estimate(quantity, weight_factors(place, self.architecture.heads))
 
     def _cached_profile(self) -> Profile | None:
         fields: dict[str, Any] = {"model": self.config.model, "model_kwargs": self.measured_kwargs()}

@@ -13,6 +13,7 @@ from torch import Tensor
 from mstar.distributed import CommGroup
 from mstar.distributed.backends.torch_distributed import TorchBackend
 from mstar.distributed.backends.transport import Transport
+from mstar.layers.blocks import Blocks
 from mstar.mesh import HeadShare
 from mstar.models.measuring.meter import Meter
 from mstar.models.measuring.profile import weight_factors
@@ -67,6 +68,7 @@ class MetaRank:
 
     def __init__(self, model: Model[Any], folder: Path, place: Place) -> None:
         self.weight_bytes: dict[str, int] = {}
+        self.block_bytes: dict[str, list[int]] = {}
         self.meter = self.meter_type()
         self._model, self._nodes, self._backends = model, dict[str, Node](), dict[str, MetaBackend]()
         groups = (
@@ -82,10 +84,12 @@ class MetaRank:
     def node(self, name: str) -> Any:
         if name not in self._nodes:
             node_type = import_class(self._model.nodes[name], Node)
+            earlier = set(Blocks.made)
             with torch.inference_mode(), self.meter_type() as meter:
                 self._nodes[name] = node_type(self._context)
             gc.collect(1)  # what the constructor has dropped may be in a cycle
             self.weight_bytes[name] = meter.live_bytes
+            self.block_bytes[name] = [size for each in set(Blocks.made) - earlier for size in each.sizes]
         return self._nodes[name]
 
     @contextlib.contextmanager
@@ -103,7 +107,7 @@ class MetaRank:
     def new_request(self) -> RequestState:
         """Count from nothing again, and return an empty state for a node."""
         self.meter = self.meter_type()
-        return RequestState(0, Path())
+        return RequestState()
 
     def _new_group(self, axis: str, size: int, rank: int) -> CommGroup:
         transport = Transport(tuple(range(size)), rank)
@@ -119,9 +123,14 @@ def probe_weights(model: Model[Any], folder: Path, heads: HeadShare, samples: Sa
         rank = MetaRank(model, folder, place)
         for name in model.nodes:
             rank.node(name)
-            samples.add(
-                f"{name} weights", WEIGHT_TERMS, weight_factors(place, heads), rank.weight_bytes[name]
-            )
+            blocks = rank.block_bytes[name]
+            sizes = {
+                "weights": rank.weight_bytes[name],
+                "blocks": sum(blocks),
+                "block": max(blocks, default=0),
+            }
+            for quantity, size in sizes.items():
+                samples.add(f"{name} {quantity}", WEIGHT_TERMS, weight_factors(place, heads), size)
 
 
 def probed_meshes(heads: HeadShare) -> list[tuple[int, int]]:

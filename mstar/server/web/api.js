@@ -1,7 +1,13 @@
 // Calls to the server. Paths are relative, so that they keep a gateway's prefix.
 
 const ANSWER_WITHIN_MS = 5000;
-let apiKey = "";
+
+// What a reload keeps, and closing the tab forgets. Servers behind one gateway differ in their paths.
+const storageKey = name => `mstar ${location.pathname} ${name}`;
+const recall = name => sessionStorage.getItem(storageKey(name));
+const remember = (name, text) => text ? sessionStorage.setItem(storageKey(name), text) : sessionStorage.removeItem(storageKey(name));
+
+let apiKey = recall("key") ?? "";
 
 class ApiError extends Error {
   constructor({ message, code, param, status }, reply) {

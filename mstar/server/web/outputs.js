@@ -4,7 +4,9 @@ const MEDIA_TYPES = { png: "image/png", jpeg: "image/jpeg", webp: "image/webp", 
 const USUAL_FORMATS = { image: "png", video: "mp4", audio: "wav" };
 const PLAYERS = {
   image: src => el("img", { src, alt: "The generated image" }),
-  video: src => Object.assign(el("video", { src }), { controls: true, autoplay: true, loop: true, muted: true, playsInline: true }),
+  // A browser starts only a muted video by itself, so one with sound waits for its user.
+  video: (src, hasSound) => Object.assign(el("video", { src }),
+    { controls: true, autoplay: !hasSound, loop: !hasSound, muted: !hasSound, playsInline: true }),
   audio: src => el("audio", { src, controls: "" }),
 };
 
@@ -26,6 +28,13 @@ function actionTable(bytes, { shape: [, width], raw_action_dim: used = width }) 
   return el("pre.code.table", { tabindex: 0 }, rows.map(line).join("\n"));
 }
 
+function settingsView(modality, { settings, checkpoint }) {
+  const again = Object.assign(el("button", { type: "button" }, "Use these settings"), { onclick: () => useSettings(modality, settings) });
+  const { prompt, ...rest } = settings, shown = Object.entries(rest).map(([name, value]) => [spaced(name), asText(value)]);
+  return el("details.settings", el("summary", "Settings"), el("p.whole", prompt),
+    facts({ ...Object.fromEntries(shown), checkpoint: checkpoint && dotted(checkpoint.name, checkpoint.digest) }), again);
+}
+
 /** `data` is bytes or a blob. */
 function outputView(modality, data, metadata) {
   const isPcm = modality === "audio" && metadata.sample_rate;
@@ -33,9 +42,11 @@ function outputView(modality, data, metadata) {
   // Only known types, since a blob has this page's origin.
   const type = MEDIA_TYPES[format] ?? "application/octet-stream";
   const href = URL.createObjectURL(new Blob(isPcm ? [wavHeader(data.length, metadata), data] : [data], { type }));
+  const hasSound = format === "mp4" && metadata.settings?.generate_sound;
   return el("figure",
-    modality === "action" && metadata.shape ? actionTable(data, metadata) : PLAYERS[type.split("/")[0]]?.(href),
-    el("figcaption", el("small", dotted(`seed ${metadata.seed}`, metadata.size), " · ",
+    modality === "action" && metadata.shape ? actionTable(data, metadata) : PLAYERS[type.split("/")[0]]?.(href, hasSound),
+    el("figcaption", el("small", dotted(`seed ${metadata.seed}`, metadata.size, hasSound && "with sound"), " · ",
       el("a", { href, download: `${modality}-${metadata.seed}.${format}` }, `save ${format}`))),
+    metadata.settings && settingsView(modality, metadata),
     metadata.notice && el("div.notice.warn", metadata.notice));
 }

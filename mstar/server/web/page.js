@@ -11,6 +11,7 @@ const STORE_TROUBLES = {
 };
 let lastHealth = null, lastStatus = null;  // each with its `heardAt`
 let lockedOut = null;  // the 401 that the present key got
+let schemaOf = null;  // the state of the server in which its schema was read
 let isFresh = false;  // whether the last poll brought `lastStatus`
 
 const heardNow = body => ({ ...body, heardAt: Date.now() / 1000 });
@@ -40,20 +41,19 @@ function showStatus(status) {
   showDomains(status);
   showTimeline(status);
   showFaults(status);
-  showModalities(status.modalities);
-  $("jobs-card").hidden = !status.modalities.includes("video");
+  hasJobs = Boolean(status.job_modality);
+  update($("introduction"), status.introduction && el("div.notice.busy", status.introduction));
+  $("prompt").hidden = !status.takes_prompt;
+  $("prompt").placeholder = status.example_prompt || (hasJobs ? "a red fox in the snow" : "What is the capital of France?");
+  $("jobs-card").hidden = !status.job_modality;
   $("details").hidden = false;
   $("lock").hidden = true;
 }
 
 function forgetStatus() {
-  if (lastStatus) {
-    // A job outlives its server, so a request under way is left to end by itself.
-    if (!running) forgetAnswer();
-    forgetJobs();
-  }
+  forgetJobs();  // but results stay on screen, and a request under way is left to end by itself
   lastStatus = chosenCell = null;
-  for (const id of ["model", "summary", "notices", "domains", "timeline", "faults"]) update($(id));
+  for (const id of ["model", "summary", "notices", "domains", "timeline", "faults", "introduction"]) update($(id));
   $("details").hidden = true;
 }
 
@@ -104,6 +104,10 @@ async function refresh() {
   document.body.classList.toggle("stale", !isFresh);
   if (!isFresh) return showTrouble(answer);
   update($("stale"));
+  // A model may learn its fields as it starts, and an edit of the config may change their defaults.
+  if (schemaOf !== (schemaOf = toJson([answer.started_at, answer.status, answer.config]))) {
+    await callJson("v1/schema").then(showSchema, () => schemaOf = null);
+  }
   showStatus(heardNow(answer));
 }
 
@@ -118,6 +122,7 @@ async function repeat(task, milliseconds) {
 $("unlock").onsubmit = event => {
   event.preventDefault();
   apiKey = $("key").value.trim();
+  remember("key", apiKey);
   lockedOut = null;
   update($("key-error"));
 };
@@ -130,4 +135,5 @@ $("domains").onclick = ({ target }) => {
 };
 
 await repeat(refresh, POLL_MS);
+goOnAfterReload();
 repeat(() => isFresh && !$("jobs-card").hidden && !document.hidden && refreshJobs(), JOBS_POLL_MS);

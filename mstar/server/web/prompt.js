@@ -1,40 +1,20 @@
-// The form that tries a prompt. A video is a job, which has progress; all else streams from /generate.
+// Running what the form asks for. A picture or a video is a job, which has progress; all else streams from /generate.
 
 const JOB_POLL_MS = 400;
 const JOB_SILENCE_MS = 60_000;
 const UPLOAD_WITHIN_MS = 120_000;
+const MOST_AT_ONCE = 100;
+const IMAGE_PRIORITY = -1;  // so that it waits for a step of a video, as a direct request would, and not for its end
 let running = null;  // the AbortController of the request under way
+let hasJobs = false;
+let ownJobs = [];  // of the request under way, those that are still to be shown
 
-const fieldsShown = () => [...$("try").querySelectorAll("label:not([hidden]) [name]")];
 const pause = milliseconds => new Promise(resolve => setTimeout(resolve, milliseconds));
 
-function showModalities(modalities) {
-  const select = $("modality"), usual = ["text", "image", "video"];
-  const names = [...new Set([...usual.filter(name => modalities.includes(name)), ...modalities])];
-  if (names.join() === [...select.options].map(option => option.value).join()) return;
-  select.replaceChildren(...names.map(name => new Option(name)));
-  showFields();
-}
-
-function showFields() {
-  const modality = $("modality").value;
-  for (const label of $("try").querySelectorAll("[data-for]")) label.hidden = !label.dataset.for.includes(modality);
-  $("prompt").placeholder = modality === "text" ? "What is the capital of France?" : "a red fox in the snow";
-}
-
-/** An empty field is left to the server's default. */
-function readFields() {
-  const given = fieldsShown().filter(input => input.value.trim());
-  const valueOf = input => input.type === "number" ? input.valueAsNumber : input.value.trim();
-  return { ...Object.fromEntries(given.map(input => [input.name, valueOf(input)])), ...readExtraFields() };
-}
-
-function readExtraFields() {
-  try {
-    const extra = parseJson($("extra").value.trim() || "{}");
-    if (extra?.constructor === Object) return extra;
-  } catch {}
-  throw new ApiError({ message: 'Other fields must be a JSON object, such as {"fps": 12}.', param: "extra" });
+/** The tab's storage has them too, so that a reload goes on with them. */
+function keepJobs(jobs) {
+  ownJobs = jobs;
+  remember("jobs", jobs.length ? toJson(jobs) : null);
 }
 
 function formOf(fields) {
@@ -55,7 +35,8 @@ async function* linesOf(reply) {
   }
 }
 
-async function stream({ modality, prompt, fields, file, signal, report }) {
+async function stream({ modality, prompt, fields, files, signal, report }) {
+  const file = files.image ?? files.video;
   // As JSON where it can be, since a form turns each newline into CRLF.
   const given = { text: prompt, output_modalities: modality, model_kwargs: fields };
   const reply = await call("generate", { method: "POST", body: file ? formOf({ ...given, files: file }) : toJson(given), signal });
@@ -80,34 +61,50 @@ async function stream({ modality, prompt, fields, file, signal, report }) {
   }
 }
 
-/** A job makes one video, so `n` of them run in turn, with the seeds that one request would use. */
-async function runJobs({ prompt, fields: { n = 1, ...fields }, file, signal, report }) {
-  for (let done = 0; done < n; done++) {
-    const body = file ? formOf({ prompt, ...fields, input_reference: file }) : toJson({ prompt, ...fields });
+/** A job makes one output, so `n` of them are made at once, with the seeds that one request would use. */
+async function makeJobs({ prompt, fields: { n = 1, ...fields }, files, signal }) {
+  if (!(Number.isInteger(n) && n >= 1 && n <= MOST_AT_ONCE)) {
+    throw new ApiError({ message: `Count must be a whole number from 1 to ${MOST_AT_ONCE}.`, param: "n" });
+  }
+  while (ownJobs.length < n && !signal.aborted) {
+    const body = Object.keys(files).length ? formOf({ prompt, ...fields, ...files }) : toJson({ prompt, ...fields });
     // Stop does not cut this short: the job could be made all the same, and only its id can cancel it.
-    const made = await callJson("v1/videos", { method: "POST", body, signal: AbortSignal.timeout(UPLOAD_WITHIN_MS) });
-    const job = await followJob(made, signal, (state, percent) =>
-      report(dotted(n > 1 && `video ${done + 1} of ${n}`, state), (done + percent / 100) / n));
-    $("answer").append(await videoOf(job, signal));
+    const job = await callJson("v1/videos", { method: "POST", body, signal: AbortSignal.timeout(UPLOAD_WITHIN_MS) });
+    keepJobs([...ownJobs, job]);
     fields.seed = `${BigInt(job.seed) + 1n}`;
   }
-  report("");
 }
 
-async function followJob(job, signal, report) {
+async function followJobs(signal, report) {
+  const count = ownJobs.length;
+  try {
+    for (let done = 0; done < count; done++) {
+      const job = await followFirstJob(signal, (state, percent) =>
+        report(dotted(count > 1 && `${done + 1} of ${count}`, state), (done + percent / 100) / count));
+      $("answer").append(await resultOf(job, signal));
+      keepJobs(ownJobs.slice(1));
+    }
+    report("");
+  } catch (error) {
+    for (const { id } of signal.aborted ? ownJobs.toReversed() : []) {
+      await callJson(jobPath(id), { method: "DELETE" }).catch(failure => {
+        if (failure.status !== 404) throw new ApiError({ message: `${id} may still be running: ${failure.message}` });
+      });
+    }
+    throw error;
+  }
+}
+
+async function followFirstJob(signal, report) {
+  let [job] = ownJobs;
   for (let heardAt = Date.now(); job.status !== "completed";) {
     if (job.status === "failed") throw new ApiError({ ...job.error, message: `${job.id} failed: ${job.error.message}` });
     report(dotted(job.status === "queued" ? "queued" : `${job.progress}%`,
       job.restarts && `resumed ${counted(job.restarts, "time")}`), job.progress);
     await pause(JOB_POLL_MS);
-    if (signal.aborted) {
-      await callJson(jobPath(job), { method: "DELETE" }).catch(error => {
-        if (error.status !== 404) throw new ApiError({ message: `${job.id} may still be running: ${error.message}` });
-      });
-      throw signal.reason;
-    }
+    signal.throwIfAborted();
     try {
-      job = await callJson(jobPath(job));
+      job = ownJobs[0] = await callJson(jobPath(job.id));
       heardAt = Date.now();
     } catch (error) {
       if (error.status < 429) throw error;  // after any other the job may well go on, even on a restarted server
@@ -120,17 +117,16 @@ async function followJob(job, signal, report) {
 }
 
 async function generate(signal, report) {
-  const modality = $("modality").value, file = $("file").closest("[hidden]") ? undefined : $("file").files[0];
-  const request = { modality, prompt: $("prompt").value, fields: readFields(), file, signal, report };
-  try {
-    await (modality === "video" ? runJobs : stream)(request);
-  } catch (error) {
-    // A user's own model need not know a field that this page filled in by itself.
-    const input = fieldsShown().find(each => each.name === error.param);
-    if (error.status !== 400 || !input?.value || input.value !== input.defaultValue) throw error;
-    input.value = "";
-    await generate(signal, report);
-  }
+  const modality = $("modality").value, files = Object.fromEntries(uploads().map(input => [input.name, input.files[0]]));
+  const request = { modality, prompt: $("prompt").value, fields: readFields(), files, signal, report };
+  const { output_format } = schema[modality].defaults, isImageJob = modality === "image" && output_format;
+  if (!hasJobs || !(modality === "video" || isImageJob)) return stream(request);
+  const asImage = isImageJob && { output_format, priority: IMAGE_PRIORITY };
+  let refusal = null;
+  await makeJobs({ ...request, fields: { ...asImage, ...request.fields } }).catch(error => refusal = error);
+  if (isImageJob && refusal?.code === "queue_full" && !ownJobs.length) return stream(request);
+  await followJobs(signal, report);
+  if (refusal) throw refusal;
 }
 
 function showFailure(error) {
@@ -157,8 +153,7 @@ function showRunning(isRunning) {
   if (hadFocus && !isRunning) $("go").focus();
 }
 
-$("try").onsubmit = async event => {
-  event.preventDefault();
+async function run(work) {
   if (running) return;
   forgetAnswer();
   running = new AbortController();
@@ -170,7 +165,7 @@ $("try").onsubmit = async event => {
   $("progress").removeAttribute("value");
   showRunning(true);
   try {
-    await generate(signal, (text, share) => {
+    await work(signal, (text, share) => {
       detail = text;
       if (share) $("progress").value = share;
     });
@@ -182,11 +177,21 @@ $("try").onsubmit = async event => {
   clearInterval(ticking);
   tell();
   running = null;
+  keepJobs([]);
   showRunning(false);
+}
+
+function goOnAfterReload() {
+  ownJobs = parseJson(recall("jobs") ?? "[]");
+  if (ownJobs.length) run(followJobs);
+}
+
+$("try").onsubmit = event => {
+  event.preventDefault();
+  run(generate);
 };
 
 $("stop").onclick = () => running?.abort();
-$("modality").onchange = showFields;
 $("prompt").onkeydown = event => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();

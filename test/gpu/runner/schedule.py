@@ -7,6 +7,7 @@ FIRST = [
     "resuming",
     "kept_weights",
     "cosmos3",
+    "families",
     "llama",
     "recovery",
     "resuming_text",

@@ -49,7 +49,9 @@ def numbers_in(job):
 @pytest.fixture
 def in_process(monkeypatch):
     """Clips are tried without a process for each."""
-    monkeypatch.setattr(intake, "rate_of_clip", lambda data, _: clip.read_rate(data, 10**6))
+    monkeypatch.setattr(
+        intake, "length_of_clip", lambda data, *_: [*clip.read_length(data, None, 10**6).values()]
+    )
     monkeypatch.setattr(intake, "check_clip", lambda data, how, _: next(clip.read_frames(data, **how)).size)
 
 
@@ -66,14 +68,14 @@ def test_a_plain_clip_is_just_decoded(how):
 @pytest.mark.parametrize("rate", [10, Fraction(25, 2), FILM, 24, NTSC, 60, 120, 240], ids=str)
 def test_at_its_own_rate_every_frame_is_taken_once(rate, how):
     data = numbered(20, rate=rate, **how)
-    assert (fps := clip.read_rate(data, 10**6)) == float(rate)
+    assert (fps := clip.read_length(data, None, 10**6)["fps"]) == float(rate)
     assert numbers(read(data, 20, fps)) == numbers(read(data, 20, fps, from_end=True)) == list(range(20))
 
 
 @pytest.mark.parametrize("how", [{}, WEBM], ids=["mp4", "webm"])
 def test_a_varying_rate_is_the_usual_one_and_a_stall_is_held(how):
     data = numbered(8, times=[0, 33, 68, 100, 200, 232, 267, 300], rate=1000, **how)
-    assert clip.read_rate(data, 10**6) == 30
+    assert clip.read_length(data, None, 10**6)["fps"] == 30
     assert numbers(read(data, 10, 30)) == [0, 1, 2, 3, 3, 3, 4, 5, 6, 7]
 
 

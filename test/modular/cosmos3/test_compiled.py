@@ -27,8 +27,8 @@ def serve_and_count(rank, fields, folder):
 
 
 def test_an_uneven_mesh_runs_one_graph_and_matches_diffusers(tmp_path):
-    fields = deployment(checkpoint("other"), 3, 2, **COMPILED)
-    frames, *_ = run_ranks(6, serve_and_count, fields, str(tmp_path), timeout_s=300)
+    fields = deployment(checkpoint("other"), 3, **COMPILED)  # the stage `compile` has SP
+    frames, *_ = run_ranks(3, serve_and_count, fields, str(tmp_path), timeout_s=300)
     for ours, theirs in zip(frames, expected("other"), strict=True):
         assert_same_pixels(ours, theirs)
 

@@ -73,7 +73,7 @@ def test_the_state_is_a_clean_row_at_frame_0(rank):
 
 def test_the_picture_is_padded_by_reflection_and_not_squeezed():
     levels = torch.from_numpy(np.array(PICTURE)).movedim(-1, 0) / 127.5 - 1
-    torch.testing.assert_close(fit_for_droid(PICTURE, 736, 544), F.pad(levels, (0, 96, 0, 4), "reflect"))
+    torch.testing.assert_close(fit_for_droid([PICTURE], 736, 544), F.pad(levels, (0, 96, 0, 4), "reflect"))
 
 
 def joint_targets_by_diffusers(steps, tier, canvas, size):
@@ -81,7 +81,7 @@ def joint_targets_by_diffusers(steps, tier, canvas, size):
     pipeline = recipes.with_even_sigmas(cosmos3.pipeline(cosmos3.checkpoint()), 5)
     text = f"open the drawer. {VIEWS} The video is 0.0 seconds long and is of 15 FPS. "
     text += f"This video is of {canvas[1]}x{canvas[0]} resolution."
-    frames = fit_for_droid(PICTURE, *canvas)[None, :, None].expand(-1, -1, steps + 1, -1, -1)
+    frames = fit_for_droid([PICTURE], *canvas)[None, :, None].expand(-1, -1, steps + 1, -1, -1)
     sizes = torch.tensor([canvas[1], canvas[0], size[1], size[0]], dtype=torch.float32)
     prepare_latents, prepare_segment = pipeline.prepare_latents, pipeline._prepare_action_segment
 

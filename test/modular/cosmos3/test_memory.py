@@ -19,10 +19,10 @@ from mstar.mesh import Layout
 from mstar.models import RequestState
 from mstar.models.cosmos3.architecture import TransformerConfig
 from mstar.models.cosmos3.dit import Dit
-from mstar.models.cosmos3.published import WAN_VAE
 from mstar.models.cosmos3.request import Cosmos3Request
 from mstar.models.cosmos3.transformer import Transformer
 from mstar.models.diffusion.sequence import SequenceShard, Video
+from mstar.models.diffusion.vae.config import WAN_22_VAE
 from mstar.models.registry import load_model
 from test.support.contexts import context_of
 from test.support.cosmos3 import deployment, edited_checkpoint
@@ -89,7 +89,10 @@ class MetaGroup:
         return x
 
     def all_to_all(self, x, scatter_dim, gather_dim, scatter_sizes, gather_sizes):
-        assert (x.size(scatter_dim), x.size(gather_dim)) == (sum(scatter_sizes), gather_sizes[self.rank])
+        assert x.size(scatter_dim) == sum(scatter_sizes)
+        assert (
+            x.size(gather_dim) if gather_dim != scatter_dim else scatter_sizes[self.rank]
+        ) == gather_sizes[self.rank]
         self.calls += 1
         shape = list(x.shape)
         shape[scatter_dim], shape[gather_dim] = scatter_sizes[self.rank], sum(gather_sizes)
@@ -111,15 +114,17 @@ def test_a_shipped_config_fits_the_published_shapes(name):
     assert weights.bytes / 1e9 == pytest.approx(int(stated), abs=0.5)
 
     del model.text_layers[1:-1], model.layers[2:]  # the rest are the same again
-    video = Video(Cosmos3Request(width=1280, height=720, num_frames=189), WAN_VAE, 2, None)
+    video = Video(Cosmos3Request(width=1280, height=720, num_frames=189), WAN_22_VAE, 2, None)
     sequence = SequenceShard([video], sp.world_size, sp.rank, torch.device("meta"))
     own = sequence.sizes[sp.rank]
     prompt = model.encode_prompt(range(300), torch.empty(own, config.head_dim // 2, device="meta"))
     patches = torch.empty(own, config.patch_features, device="meta")
     x = model.embed(sequence, patches, model.embed_timesteps(torch.tensor([995]))[0])
     tp.calls = 0
-    assert model(x, prompt, sequence).shape == patches.shape
-    assert tp.calls == 4 and sp.calls <= 4  # two a layer each: q, k and v travel together
+    assert model(x, [prompt], sequence)[0].shape == patches.shape
+    assert (
+        tp.calls == 4 * (tp.world_size > 1) and sp.calls <= 4
+    )  # two a layer each: q, k and v travel together
 
 
 def write_zeros(path, shapes):

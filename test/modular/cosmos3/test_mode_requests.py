@@ -91,7 +91,7 @@ def variant(name="plain", **fields):
         ((), {"guidance_interval": [2000, 3000]}, "guidance_interval", "from 0 to 1000"),
         ((), {"extra_params": "[1]"}, "extra_params", "JSON object"),
         ((), {"extra_args": {"seed": 1}}, "extra_args", "send seed beside it"),
-        ((), {"extra_params": {"depth": True}}, "depth", "transfer with control videos is not served"),
+        ((), {"extra_params": {"depth": True}}, "depth", "send it in control_videos"),
         ((), {"max_sequence_length": 9}, "prompt", "the 9 of max_sequence_length"),
     ],
 )

@@ -34,9 +34,8 @@ def velocity(model, tokens=7):
     robot = {"domain_id": 1, "action_chunk_size": 2, "raw_action_dim": 8}
     request = Cosmos3Request(width=16, height=16, num_frames=4 * (tokens - 3) + 1, **robot)
     segments = [Video(request, VaeConfig(z_dim=48), 2, None), Actions(model.config, request)]
-    return model(
-        torch.randn(tokens, model.config.hidden_size), prompt, SequenceShard(segments, 1, 0, model.device)
-    )
+    x = torch.randn(tokens, model.config.hidden_size)
+    return model(x, [prompt], SequenceShard(segments, 1, 0, model.device))[0]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("plain", "float32"), ("other", "bfloat16")])

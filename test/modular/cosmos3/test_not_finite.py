@@ -39,7 +39,7 @@ def assert_fails(one_rank, request, what):
 @pytest.mark.parametrize("strips", [1, 2])
 def test_frames(one_rank, monkeypatch, value, strips):
     monkeypatch.setattr(LocalSession, "pieces", lambda *_: strips)
-    with spoiling(one_rank.nodes["vae_decoder"].vae.module.decoder.conv_out, value):
+    with spoiling(one_rank.nodes["vae_decoder"].vae.module.decoder.mid_block.attentions[0], value):
         assert_fails(one_rank, video("a kite", **CLIP), "frames")
         assert one_rank.run(video("a kite", **CLIP))[0].outputs
 
@@ -70,9 +70,9 @@ def decode_twice(rank, fields, url):
     view = GlobalParallelConfig(config).per_worker_config[f"worker-{rank}"]
     view.init_dist(url, torch.device("cpu"))
     node, verdicts = load_nodes(config, view)["vae_decoder"], []
-    if rank == 1:
-        spoiling(node.vae.module.decoder.conv_out, math.nan)
-    for _ in range(2):
+    bias = node.vae.module.decoder.conv_out.bias
+    for value in math.nan if rank else 0, 0:
+        bias[0] = value
         node.start(state := RequestState(rank, Path()), torch.zeros(len(node.vae.mean), 2, 2, 2))
         verdicts.append([node.decode(state) for _ in range(2)])
     return verdicts

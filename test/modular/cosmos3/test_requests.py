@@ -55,7 +55,7 @@ def accepted(model, modality="video", **params):
         ("response_format", "url", "b64_json"),
         ("quality", "hd", "num_inference_steps"),
         ("sound", "data:audio/wav;base64,AAAA", "sound as an input is not served"),
-        ("edge", {"control_path": "x"}, "transfer with control videos is not served"),
+        ("edge", {"control_path": "x"}, "send it in control_videos"),
         ("video", "data:video/mp4;base64,AAAA", "not an mp4, mov or webm"),
         ("enable_safety_check", False, "only the operator"),
         ("enable_guardrail", False, "only the operator"),

@@ -42,11 +42,27 @@ def test_a_field_matches_diffusers(one_rank, ours, theirs):
     assert_same_pixels(frames(one_rank, **ours), expected)
 
 
-def test_a_guidance_interval_guides_only_its_own_steps(one_rank):
-    transformer, passes = one_rank.nodes["dit"].transformer, []
-    with transformer.register_forward_hook(lambda *args: passes.append(1)):
-        frames(one_rank, guidance_interval=[400, 1000])  # the timesteps are 995, 930 and 128
-    assert len(passes) == 5
+@pytest.fixture
+def batches(one_rank, monkeypatch):
+    """It gains the number of passes in each batch."""
+    transformer, sizes = one_rank.nodes["dit"].transformer, []
+    forward = transformer.forward
+    monkeypatch.setattr(transformer, "forward", lambda *args: sizes.append(len(args[1])) or forward(*args))
+    return sizes
+
+
+def test_a_guidance_interval_guides_only_its_own_steps(one_rank, batches):
+    frames(one_rank, guidance_interval=[400, 1000])  # the timesteps are 995, 930 and 128
+    assert batches == [2, 2, 1]
+
+
+def test_only_a_small_requests_passes_are_one_batch_and_the_pixels_are_the_same(
+    one_rank, batches, monkeypatch
+):
+    together = frames(one_rank)
+    monkeypatch.setattr("mstar.models.diffusion.denoiser.BATCHED_TOKENS", 1)
+    assert_same_pixels(frames(one_rank), together)
+    assert batches == [2] * 3 + [1] * 6
 
 
 def test_the_switches_of_a_checkpoint_are_followed(tmp_path):

@@ -88,7 +88,9 @@ def test_m_stars_request_defaults_apply_below_our_own():
 
 @pytest.mark.parametrize("name", [name for name in bundled_configs() if name.startswith("cosmos3")])
 def test_a_shipped_config_is_valid(name):
-    assert all("noise" in notice for notice in load_model(load_config(name)).notices())
+    assert all(
+        "noise" in notice or "demonstration" in notice for notice in load_model(load_config(name)).notices()
+    )
 
 
 def test_only_more_ranks_than_query_heads_are_refused():
@@ -198,7 +200,7 @@ def test_the_tiny_checkpoint_is_seeded_and_built_once(tmp_path, monkeypatch):
     model.measure()
     planned = model.weight_bytes("dit", 1, 0)
     built = model.prepare()
-    assert built.fingerprint() == built._replace(folder=str(checkpoint())).fingerprint()
+    assert built.digest(["*.json"]) == built._replace(folder=str(checkpoint())).digest(["*.json"])
     monkeypatch.setattr(tiny, "build", None)
     assert model.prepare() == built
     model.open(Path(built.folder))

@@ -23,7 +23,7 @@ def changed(mode, **fields):
 def passes(monkeypatch):
     """It gains an item with each pass through the layers."""
     counted, forward = [], Transformer.forward
-    monkeypatch.setattr(Transformer, "forward", lambda *args: counted.append(1) or forward(*args))
+    monkeypatch.setattr(Transformer, "forward", lambda *args: counted.extend(args[2]) or forward(*args))
     return counted
 
 

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import itertools
+from unittest import mock
 
 import pytest
 import torch
-from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanUpsample
 
 from mstar.distributed import CommGroup, GlobalParallelConfig
 from mstar.models import Refused
 from mstar.models.diffusion.vae.config import VaeConfig
-from mstar.models.diffusion.vae.decoding import StripDecoder
+from mstar.models.diffusion.vae.strip_decoder import StripDecoder
 from mstar.models.diffusion.vae.strips import Strip
 from test.support import cosmos3
 from test.support.cosmos3_ranks import LocalSession, video
@@ -36,7 +37,8 @@ def make_decoder(name, rows):
     fields = {"base_dim": 4, "z_dim": 4, **VAES[name]}
     vae = AutoencoderKLWan(**fields).double().requires_grad_(False)
     latents = torch.randn(1, 4, 3, rows, 1, dtype=torch.float64)
-    return vae.decoder, VaeConfig(**fields), vae.post_quant_conv(latents), vae.decode(latents).sample
+    with mock.patch.object(WanUpsample, "forward", torch.nn.Upsample.forward):  # which rounds to float32
+        return vae.decoder, VaeConfig(**fields), vae.post_quant_conv(latents), vae.decode(latents).sample
 
 
 def decode(module, strip, latents, group=None):

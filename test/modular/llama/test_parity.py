@@ -102,10 +102,10 @@ def test_tiny_checkpoints_match_transformers_alone_and_in_a_batch(run_tiny, tiny
     assert_equal_on_every_rank([result[name] for result in run_tiny(mesh)], *tiny[1][name])
 
 
-@pytest.mark.parametrize("mesh", ["3x1", "2x2-shm"])  # the tiny checkpoints meet the others
-def test_smollm2_matches_transformers_alone_and_in_a_batch(run, smollm2, mesh):
+def test_smollm2_matches_transformers_alone_and_in_a_batch(run, smollm2):
+    """Its 9 heads do not divide. The tiny checkpoints meet the other meshes."""
     case, expected = smollm2
-    assert_equal_on_every_rank([result["real"] for result in run(mesh, {"real": case})], *expected)
+    assert_equal_on_every_rank([result["real"] for result in run("2x2-shm", {"real": case})], *expected)
 
 
 def test_the_cache_is_sharded_by_head_and_the_vocabulary_by_row(run_tiny):

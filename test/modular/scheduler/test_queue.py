@@ -79,3 +79,10 @@ class Queue(RuleBasedStateMachine):
 
 TestQueue = Queue.TestCase
 TestQueue.settings = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+def test_priority_comes_before_cost_and_age():
+    queue = RequestQueue(1, 10)
+    for number, (cost, priority) in enumerate([(100, 0), (1, 5), (100, 0), (100, -1), (1, 0)]):
+        queue.add(ticket_of(number, cost, priority))
+    assert [each.number for each in queue] == [3, 4, 0, 2, 1]

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mstar import bounded_json
-from mstar.media.uploads import FIELDS, take_upload
+from mstar.media.uploads import FIELDS, take_uploads
 from mstar.models import Refused
 from mstar.server import forms
 from mstar.server.errors import error_response
@@ -142,10 +142,10 @@ def test_a_damaged_body_is_read_or_refused(label, changes, label_changes):
 def test_a_data_uri_gives_its_bytes_and_anything_else_is_read_or_refused(data, name, changes, other):
     uri = b"data:image/png;base64," + base64.encodebytes(data)
     for whole in (uri.decode(), {"image_url": uri.decode()}, json.dumps({"image_url": uri.decode()})):
-        assert take_upload({name: whole}, ()).data == data
+        assert take_uploads({name: whole}, ()).first.data == data
     for value in (damaged(uri, changes).decode("latin-1"), other, json.dumps(other)):
         with at_worst_refused():
-            take_upload({name: value}, ())
+            take_uploads({name: value}, ())
 
 
 @seeded

@@ -36,6 +36,17 @@ class VaeConfig(BaseModel):
         return self
 
 
+WAN_22_VAE = VaeConfig(  # the defaults are Wan 2.1's
+    base_dim=160,
+    decoder_base_dim=256,
+    z_dim=48,
+    is_residual=True,
+    in_channels=12,
+    patch_size=2,
+    scale_factor_spatial=16,
+)
+
+
 def frames_in(latent_frames: int) -> int:
     return 1 + FRAMES_PER_LATENT * (latent_frames - 1)
 

@@ -29,6 +29,10 @@ class HalfVae:
             load_module(self.module, name, weights)
         for name in HALVES["decoder" if half == "encoder" else "encoder"]:
             delattr(self.module, name)
+        # A CPU leaves its weights in the mapping that its ranks share.
+        for each in self.module.parameters() if half == "decoder" and context.device.type != "cpu" else ():
+            if each.ndim > 3:
+                each.data = each.data.movedim(1, -1).contiguous().movedim(-1, 1)  # channels last
         self.config = VaeConfig.model_validate(fields)
         if lacks_conv3d(context.device, context.dtype):
             log.warning(

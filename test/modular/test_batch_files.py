@@ -1,0 +1,162 @@
+"""The rows of `mstar batch`, as people save them, and the data set's record of them."""
+
+import json
+
+import pytest
+
+from mstar.batch.data_set import DataSet
+from mstar.batch.rows import read_rows
+from mstar.batch.tables import with_decimal_points
+from mstar.config import ConfigError
+
+PROMPT = 'a fox, "red"; in\tsnow\nat dusk, café'
+QUOTED = '"' + PROMPT.replace('"', '""') + '"'
+TABLES = {
+    "comma": f"id,prompt,guidance_scale\na,{QUOTED},3.5\n",
+    "semicolon": f"id;prompt;guidance_scale\r\na;{QUOTED};3,5\r\n",
+    "tab": f"id\tprompt\tguidance_scale\ra\t{QUOTED}\t3.5",
+    "a BOM and capitals": f"\ufeff ID ,Prompt,Guidance Scale\na, {QUOTED},3.5\n",
+    "blank rows and columns": f"\n,,,,\n,id,prompt,guidance_scale,\n,,,,\n,a,{QUOTED},3.5,\n\n",
+    "a title": f"sep=;\nVideo;;\nWeek 3, with rain;;\n\nid;prompt;guidance_scale\na;{QUOTED};3,5\n",
+}
+
+
+@pytest.fixture
+def rows_of(tmp_path):
+    def read(text, name="rows.csv"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_rows(tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_as_a_spreadsheet_saves_it(rows_of, name):
+    (row,) = rows_of(TABLES[name])
+    fields = with_decimal_points(row.fields, {"guidance_scale"})
+    assert (row.id, row.fault, fields) == ("a", "", {"prompt": PROMPT, "guidance_scale": "3.5"})
+
+
+def test_a_single_column_keeps_its_commas(rows_of):
+    assert [row.fields["prompt"] for row in rows_of('Prompt\na, b; c\n"d, e"\n')] == ["a, b; c", "d, e"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prompt\na\ncafé\n".encode("cp1252"), r"rows.csv:3: it is not UTF-8"),
+        ("prompt\na\n".encode("utf-16"), "not UTF-8"),
+        ("prompt\na\n".encode("utf-16-le"), "not UTF-8"),
+        ("a fox\na hare\n", "no header"),
+        ("prompt,Prompt\na,b\n", "the column prompt is there twice"),
+        ("id,prompt\n", "no rows"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(rows_of, content, message):
+    with pytest.raises(ConfigError, match=message):
+        rows_of(content)
+
+
+def test_every_bad_row_has_its_line_and_its_cause(rows_of):
+    lines = [
+        'a,"two\nlines",',
+        "A,x,",
+        "../up,x,",
+        "/etc/x,x,",
+        "b,x,gone.png",
+        "c,x,,more",
+        'd,"x"y,',
+        "e,x,",
+        'f,"open,',
+    ]
+    faults = {row.line: row.fault for row in rows_of("\n".join(["id,prompt,image", *lines]))}
+    causes = {
+        4: "line 2 has",
+        5: "slash",
+        6: "slash",
+        7: "gone.png",
+        8: "no column",
+        9: "quotes",
+        11: "quotes",
+    }
+    assert {line for line in faults if faults[line]} == causes.keys()
+    assert all(cause in faults[line] for line, cause in causes.items())
+    rows = rows_of('{"prompt": "a\u2028b", "id": 7}\n\n[1]\n{"prompt":\n', "rows.jsonl")
+    assert [(row.line, row.id, row.fault[:10]) for row in rows] == [
+        (1, "7", ""),
+        (3, "", "it must be"),
+        (4, "", "it is not "),
+    ]
+
+
+def test_the_digest_follows_an_inputs_bytes_and_not_its_name_or_the_priority(rows_of, tmp_path):
+    for name, content in {"a": "1", "b": "1", "c": "2"}.items():
+        (tmp_path / name).write_text(content)
+    a, b, c = rows_of("prompt,control_depth,priority\nx,a,\nx,b,3\nx,c,\n")
+    (nested,) = rows_of('{"prompt": "x", "control_videos": {"depth": "a"}}', "rows.jsonl")
+    assert a.digest == b.digest == nested.digest != c.digest and a.fields["control_depth"] == tmp_path / "a"
+
+
+def test_rows_with_no_id_keep_their_files_as_the_list_changes(rows_of, tmp_path):
+    def run(prompts, name="rows.csv"):
+        rows = rows_of("\n".join(["prompt", *prompts]), name)
+        with DataSet.open(tmp_path / "out", tmp_path / name) as data_set:
+            data_set.begin(rows, pending := data_set.pending(rows))
+            for row in pending:
+                row.suffix = "mp4"
+                (tmp_path / "out" / row.file).touch()
+                data_set.add(row, {})
+        return {int(row.id): row.fields["prompt"] for row in pending}
+
+    manifest = tmp_path / "out/manifest.jsonl"
+    assert run("aab") == {1: "a", 2: "a", 3: "b"}
+    assert run("xaab") == {4: "x"}
+    assert run("xaac") == {3: "c"}
+    assert run("y", "other.csv") == {5: "y"}
+    manifest.write_bytes(manifest.read_bytes()[:-9])  # as a kill tears it
+    (tmp_path / "out/00002.mp4").unlink()
+    assert run("xaac") == {2: "a"}
+    assert run("aacz") == {5: "z"}  # and the file of the row that has gone stays
+    assert sorted(json.loads(line)["id"] for line in manifest.read_text().splitlines()) == [
+        f"0000{n}" for n in "12345"
+    ]
+
+
+def test_a_row_that_is_under_way_keeps_its_number(rows_of, tmp_path):
+    new, old = rows = rows_of("prompt\nnew\nold\n")
+    with DataSet.open(tmp_path / "out", tmp_path / "rows.csv") as data_set:
+        data_set.pending(rows, [(old.digest, "00001")])
+    assert (new.id, old.id) == ("00002", "00001")
+
+
+def test_a_label_is_no_edit_and_another_table_replaces_nothing(rows_of, tmp_path):
+    def begin(text, name="rows.csv"):
+        rows = rows_of(f"id,prompt,image,seed,metadata[Scene]\n{text}", name)
+        data_set = DataSet(tmp_path / "out", tmp_path / name)
+        return data_set, rows, data_set.pending(rows)
+
+    (tmp_path / "out/.mstar-batch").mkdir(parents=True)
+    for name in "a.png", "out/a.mp4":
+        (tmp_path / name).touch()
+    data_set, (row,), _ = begin("a,x,a.png,7.0,k")
+    row.suffix = "mp4"
+    assert row.fields["seed"] == 7 and "would replace" in data_set.why_taken(row)
+    data_set.add(row, {})
+    data_set, rows, pending = begin("a,x,a.png,7.0,kitchen")
+    data_set.begin(rows, pending)
+    line = json.loads((tmp_path / "out/manifest.jsonl").read_text())
+    assert (pending, line["metadata"], line["inputs"]) == ([], {"Scene": "kitchen"}, {"image": "../a.png"})
+    data_set, _, (row,) = begin("a,y", "other.csv")
+    assert "a row of ../rows.csv" in data_set.why_taken(row)
+
+
+def test_a_folder_in_use_or_with_a_foreign_manifest_is_refused(tmp_path):
+    with (
+        DataSet.open(tmp_path, "a"),
+        pytest.raises(ConfigError, match="another"),
+        DataSet.open(tmp_path, "a"),
+    ):
+        pass
+    (tmp_path / "manifest.jsonl").write_text('{"mine": 1}\n')
+    with pytest.raises(ConfigError, match=r"manifest\.jsonl:1"), DataSet.open(tmp_path, "a"):
+        pass
