@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/Dockerfile -t mstar .
-# docs/containers.md explains the arguments.
+# docker/README.md explains the arguments.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
@@ -53,4 +53,4 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=30m --retries=3 \
 
 ENTRYPOINT ["tini", "--", "mstar"]
 # It exits with 2 unless MSTAR_API_KEY is set.
-CMD ["serve", "cosmos3_tiny_tp2_sp2", "--host", "0.0.0.0", "--port", "8000"]
+CMD ["serve", "cosmos3_demo", "--host", "0.0.0.0", "--port", "8000"]

@@ -1,4 +1,4 @@
-# docker compose -f docker/compose.yaml up tiny    random weights on the CPU, no download
+# docker compose -f docker/compose.yaml up tiny    the demonstration model on the CPU, no download
 # docker compose -f docker/compose.yaml up nano    Cosmos3-Nano on 4 NVIDIA GPUs
 # docker compose -f docker/compose.yaml up pair    two tiny servers with one queue of jobs, behind nginx
 name: mstar
@@ -22,7 +22,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile
       args: [TORCH_VARIANT=cpu, TORCH_INDEX_URL]
-    command: [serve, cosmos3_tiny_tp2_sp2, --host, 0.0.0.0, --port, "8000", --no-auth, --allowed-hosts, localhost]
+    command: [serve, cosmos3_demo, --host, 0.0.0.0, --port, "8000", --no-auth, --allowed-hosts, localhost]
 
   nano:
     <<: *server

@@ -1,4 +1,4 @@
-# Prometheus alert rules for a scrape job whose name contains "mstar". docs/monitoring.md says what to do about each.
+# Prometheus alert rules for a scrape job whose name contains "mstar". docs/operate.md says what to do about each.
 groups:
   - name: mstar
     rules:
