@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from mstar.checkpoint.original_names import Rows, Target, readings_of
 from mstar.checkpoint.weight_files import CheckpointError
 from mstar.config.schema import Adapter
 
@@ -28,28 +28,13 @@ OF_OTHER_PARTS = {
     "text_encoder_2": r"text_encoder_2_|lora_te2_",
     "text_encoder": r"text_encoder_|lora_te1?_",
 }
-# The names of Wan's own repository, and diffusers' for them.
-RENAMED = {
-    r"_attn_([qkv])_(weight|bias)": r"_attn_to_\1_\2",
-    r"_attn_o_": "_attn_to_out_0_",
-    r"_attn_([kv])_img": r"_attn_add_\1_proj",
-    r"norm_k_img": "norm_added_k",
-    r"_self_attn_": "_attn1_",
-    r"_cross_attn_": "_attn2_",
-    r"_ffn_0_": "_ffn_net_0_proj_",
-    r"_ffn_2_": "_ffn_net_2_",
-    r"_norm3_": "_norm2_",
-    r"_modulation_weight": "_scale_shift_table",
-    r"^head_head_": "proj_out_",
-    r"^head_scale": "scale",
-    r"^(text|time)_embedding_0_": r"condition_embedder_\1_embedder_linear_1_",
-    r"^(text|time)_embedding_2_": r"condition_embedder_\1_embedder_linear_2_",
-    r"^time_projection_1_": "condition_embedder_time_proj_",
-    **{
-        f"^img_emb_proj_{index}_": f"condition_embedder_image_embedder_{name}_"
-        for index, name in ((0, "norm1"), (1, "ff_net_0_proj"), (3, "ff_net_2"), (4, "norm2"))
-    },
-}
+
+
+class Update(NamedTuple):
+    """What an adapter holds for one weight."""
+
+    names: dict[str, str]  # of its tensors, by their role
+    rows: Rows
 
 
 def place_tensors(
@@ -59,8 +44,8 @@ def place_tensors(
     keys: Iterable[str],
     parts: Sequence[str],
     denoisers: Sequence[str],
-) -> dict[str, dict[str, str]]:
-    """Return, for each of the `keys` of `part` that the adapter changes, its tensors' `names` by their role.
+) -> dict[str, Update]:
+    """Return an update, out of the tensors with `names`, for each of the `keys` of `part` that they change.
 
     Raises `CheckpointError` unless each tensor is placed here, or belongs to another of `parts`.
     """
@@ -69,31 +54,37 @@ def place_tensors(
     has_second = any(name.startswith("transformer_2.") for name in names)
     targets = [adapter.target] if adapter.target else denoisers[:1] if has_second else denoisers
     known = {key.replace(".", "_"): key for key in keys}
-    updates: dict[str, dict[str, str]] = defaultdict(dict)
-    unplaced = []
+    updates: dict[str, Update] = {}
+    unplaced = set()
     for name in names:
         owners, rest = _owners_of(name, targets)
         if part not in owners and set(owners) <= set(parts):
             continue
-        role, spellings = _meaning_of(name, rest)
-        key = next((known[each] for each in spellings if each in known), None)
-        if part in owners and key and role not in updates[key]:
-            updates[key][role] = name
-        else:
-            unplaced.append(name)
-    for roles in updates.values():
-        unplaced += roles.values() if roles.keys() - {"diff"} and not {"down", "up"} <= roles.keys() else ()
+        role, readings = _meaning_of(name, rest)
+        found = next((each for each in readings if all(target.name in known for target in each)), [])
+        if part not in owners or not found:
+            unplaced.add(name)
+            continue
+        for target in found:
+            if (
+                updates.setdefault(known[target.name], Update({}, target.rows)).names.setdefault(role, name)
+                != name
+            ):
+                unplaced.add(name)
+    for roles, _ in updates.values():
+        if roles.keys() - {"diff"} and not {"down", "up"} <= roles.keys():
+            unplaced.update(roles.values())
     if unplaced or not names:
-        found = (
+        count = (
             f"{len(unplaced)} of its {len(names)} tensors, such as {min(unplaced)}, find"
             if names
             else "it is empty, so it finds"
         )
         raise CheckpointError(
-            f"adapters: {adapter.path}: {found} no place in {part or 'the model'}; it is for another model, "
+            f"adapters: {adapter.path}: {count} no place in {part or 'the model'}; it is for another model, "
             "of another kind than LoRA, or has names that only diffusers' load_lora_weights() converts"
         )
-    return dict(updates)
+    return updates
 
 
 def _owners_of(name: str, targets: Sequence[str]) -> tuple[Sequence[str], list[str]]:
@@ -102,24 +93,20 @@ def _owners_of(name: str, targets: Sequence[str]) -> tuple[Sequence[str], list[s
     for part, prefix in OF_OTHER_PARTS.items():
         if found := re.match(prefix, flat):
             rest = flat[found.end() :]
-            return [part], [
-                rest,
-                rest.removeprefix("text_model_"),
-            ]  # which transformers has dropped from CLIP
+            # transformers has dropped that level from one class of CLIP.
+            return [part], [rest, rest.removeprefix("text_model_")]
     found = OF_THE_DENOISER.match(flat)
     assert found
     # What seems to be the prefix may belong to the name, as in `transformer_blocks`.
     return targets, [flat[found.end() :], flat.removeprefix("base_model_model_")]
 
 
-def _meaning_of(name: str, rests: Sequence[str]) -> tuple[str, list[str]]:
+def _meaning_of(name: str, rests: Sequence[str]) -> tuple[str, list[list[Target]]]:
+    """Return a tensor's role, and each set of weights that it may be for."""
     for pattern, (role, ending) in ENDINGS.items():
         if found := re.search(rf"\.({pattern})$", name):
             spellings = [f"{rest[: -len(found[0])]}_{ending}" for rest in rests]
-            renamed = spellings[0]
-            for old, new in RENAMED.items():
-                renamed = re.sub(old, new, renamed)
-            return role, [*spellings, renamed]
+            return role, [*([Target(each)] for each in spellings), *readings_of(spellings[0])]
     return "", []
 
 

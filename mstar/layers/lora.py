@@ -39,15 +39,27 @@ class Lora:
 
     def add_to(self, values: Tensor, key: str, shape: Sequence[int], parts: Sequence[range] = ()) -> None:
         """`values` is the slice `parts` of the weight `key`, in float32."""
-        names, index = self._updates.get(key, {}), [slice(part.start, part.stop) for part in parts]
+        if key not in self._updates:
+            return
+        (names, rows_of), index = self._updates[key], [slice(part.start, part.stop) for part in parts]
         tensors = {role: self._stored.in_float32(name) for role, name in names.items()}
-        if (diff := tensors.get("diff")) is not None:
-            self._check(diff.numel() == math.prod(shape), names["diff"], key, shape)
+
+        def own_rows(role: str, width: int) -> Tensor:
+            self._check(tensors[role].numel() % width == 0, names[role], key, shape)
+            rows = rows_of(len(matrix := tensors[role].reshape(-1, width)), shape[0])
+            self._check(
+                len(rows) == shape[0] and rows[0] >= 0 and rows[-1] < len(matrix), names[role], key, shape
+            )
+            return matrix[list(rows)]
+
+        if "diff" in tensors:
+            diff = own_rows("diff", math.prod(shape[1:]))
             values.add_(diff.view(*shape)[tuple(index)], alpha=self._scale)
         if "down" in tensors:
-            down, up = tensors["down"].flatten(1), tensors["up"].flatten(1)
-            fits = up.shape == (shape[0], len(down)) and down.size(1) == math.prod(shape[1:])
+            down = tensors["down"].flatten(1)
+            fits = tensors["up"].size(1) == len(down) and down.size(1) == math.prod(shape[1:])
             self._check(fits, names["down"], key, shape)
+            up = own_rows("up", len(down))
             alpha = float(tensors["alpha"]) if "alpha" in tensors else None
             factor = self._scale * self._settings.factor(key.removesuffix(".weight"), len(down), alpha)
             columns = down.view(-1, *shape[1:])[(slice(None), *index[1:])].flatten(1)

@@ -5,7 +5,14 @@ import re
 
 import pytest
 import torch
-from diffusers import WanPipeline
+from diffusers import (
+    FluxPipeline,
+    FluxTransformer2DModel,
+    StableDiffusionXLPipeline,
+    UNet2DConditionModel,
+    WanPipeline,
+)
+from diffusers.utils import convert_unet_state_dict_to_peft
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -14,6 +21,7 @@ from mstar.checkpoint.lora_format import place_tensors
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.config.schema import Adapter
 from mstar.distributed import GlobalParallelConfig
+from mstar.layers.lora import Lora
 from mstar.models import Request
 from test.support import cosmos3, llama, pipelines, tuning
 from test.support.cosmos3 import assert_same_pixels
@@ -102,9 +110,106 @@ def test_diffusers_reads_those_names_as_we_do(tuned, tmp_path, name):
     )
     placed = place_tensors(Adapter(path=path), tensors, *parts, tuning.matrices(base), parts, parts)
     assert len(placed) == len(lora) == 20
-    for key, names in placed.items():
+    for key, (names, _) in placed.items():
         down, up = (theirs[f"transformer.{key[:-7]}.lora_{each}.weight"] for each in "AB")
         torch.testing.assert_close(up @ down, tensors[names["up"]] @ tensors[names["down"]] * ALPHA / RANK)
+
+
+def assert_read_as_diffusers_does(file, model, part, originals, theirs_of):
+    """`originals` has the shape of each weight by its name there. The model is on the meta device."""
+    generator, weights = torch.Generator().manual_seed(0), dict(model.named_parameters())
+    lora = {
+        name: (torch.randn(RANK, *rest, generator=generator), torch.randn(rows, RANK, generator=generator))
+        for name, (rows, *rest) in originals.items()
+    }
+    tensors = load_file(path := save_lora(file, lora, "{}.lora_down.weight", "{}.lora_up.weight"))
+    ours, theirs = Lora(Adapter(path=path), part, weights, [part], [part]), theirs_of(tensors)
+    modules = {key.removeprefix(f"{part}.").split(".lora_")[0]: key.split(".lora_")[0] for key in theirs}
+    assert {f"{each}.weight" for each in modules} == {key for key in weights if key in ours}
+    for module, stem in modules.items():
+        shape = weights[f"{module}.weight"].shape
+        down, up = (theirs[f"{stem}.lora_{each}.weight"] for each in "AB")
+        corner = (up @ down[:, :2].flatten(1)).view(shape[0], 2, *shape[2:])
+        ours.add_to(
+            values := torch.zeros_like(corner), f"{module}.weight", shape, [range(shape[0]), range(2)]
+        )
+        torch.testing.assert_close(values, corner)
+
+
+def test_fluxs_own_names_at_the_published_width(tmp_path):
+    with torch.device("meta"):
+        model = FluxTransformer2DModel(num_layers=1, num_single_layers=2, guidance_embeds=True)
+    width = 3072
+    of_a_stream = {
+        "attn_qkv": (3, 1),
+        "attn_proj": (1, 1),
+        "mlp_0": (4, 1),
+        "mlp_2": (1, 4),
+        "mod_lin": (6, 1),
+    }
+    widths = {
+        f"double_blocks_0_{each}_{name}": x for each in ("img", "txt") for name, x in of_a_stream.items()
+    }
+    widths |= {"single_blocks_1_linear1": (7, 1), "single_blocks_1_linear2": (1, 5)}
+    widths |= {"single_blocks_1_modulation_lin": (3, 1), "final_layer_adaLN_modulation_1": (2, 1)}
+    shapes = {name: (width * rows, width * columns) for name, (rows, columns) in widths.items()}
+    shapes |= {"img_in": (width, 64), "txt_in": (width, 4096), "final_layer_linear": (64, width)}
+    for name, inputs in {"time": 256, "guidance": 256, "vector": 768}.items():
+        shapes |= {f"{name}_in_in_layer": (width, inputs), f"{name}_in_out_layer": (width, width)}
+    named = {f"lora_unet_{name}": each for name, each in shapes.items()}
+    file = tmp_path / "a.safetensors"
+    assert_read_as_diffusers_does(file, model, "transformer", named, FluxPipeline.lora_state_dict)
+
+
+def test_sdxls_own_names(tmp_path):
+    with torch.device("meta"):
+        model = UNet2DConditionModel(
+            block_out_channels=(32, 64, 128),
+            down_block_types=("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
+            up_block_types=(*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
+            transformer_layers_per_block=(1, 1, 2),
+            use_linear_projection=True,
+        )
+    shapes = {
+        "input_blocks_1_0_in_layers_2": (32, 32, 3, 3),
+        "input_blocks_3_0_op": (32, 32, 3, 3),
+        "input_blocks_4_0_skip_connection": (64, 32, 1, 1),
+        "input_blocks_5_1_proj_in": (64, 64),
+        "input_blocks_8_1_transformer_blocks_1_attn2_to_k": (128, 1280),
+        "middle_block_1_transformer_blocks_0_ff_net_2": (128, 512),
+        "middle_block_2_emb_layers_1": (128, 128),
+        "output_blocks_2_1_transformer_blocks_1_attn1_to_out_0": (128, 128),
+        "output_blocks_3_1_proj_out": (64, 64),
+        "output_blocks_5_2_conv": (64, 64, 3, 3),
+        "output_blocks_8_0_out_layers_3": (32, 32, 3, 3),
+    }
+
+    def theirs_of(tensors):
+        return convert_unet_state_dict_to_peft(
+            StableDiffusionXLPipeline.lora_state_dict(tensors, unet_config=model.config)[0]
+        )
+
+    named = {f"lora_unet_{name}": each for name, each in shapes.items()}
+    assert_read_as_diffusers_does(tmp_path / "a.safetensors", model, "unet", named, theirs_of)
+
+
+def test_a_flux_lora_as_comfyui_has_it(tmp_path):
+    base, fields = pipelines.checkpoint("flux"), {"size": "48x32", "num_inference_steps": 3}
+    lora = random_lora(base, pattern=r"single_transformer_blocks\.1\.(attn\.to_|proj_mlp)")
+    names = [
+        f"single_transformer_blocks.1.{each}" for each in ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp")
+    ]
+    lora = {name: (lora[names[0]][0], lora[name][1]) for name in names}
+    fused = {"single_blocks.1.linear1": (lora[names[0]][0], torch.cat([up for _, up in lora.values()]))}
+    path = with_alphas(tmp_path / "a.safetensors", fused, "diffusion_model.")
+    ours = pixels(
+        pipelines.deployment(base, adapters=path), tmp_path, Request("image", "a kite", fields, seed=7)
+    )
+    expected = stock_pixels(
+        merged(base, tmp_path / "merged", transformer=updates_of(lora, ALPHA / RANK)), **fields
+    )
+    assert abs(expected.astype(int) - stock_pixels(base, **fields)).max() > 2
+    assert_same_pixels(ours, expected)
 
 
 def test_two_adapters_with_differences_and_a_target_on_an_uneven_mesh(tmp_path):
