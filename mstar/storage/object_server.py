@@ -59,7 +59,8 @@ class ObjectServer:
                     data = self._answer(msgpack.decode(frames[0].buffer, type=Piece), frames[-1].buffer)
                 except (OSError, DecodeError) as error:
                     failure = getattr(error, "errno", None), getattr(error, "strerror", None) or str(error)
-                socket.send_multipart([msgpack.encode(failure), data], copy=False)
+                # With a copy, which CURVE makes anyway. Without, pyzmq starts three threads of its own.
+                socket.send_multipart([msgpack.encode(failure), data])
 
     def _answer(self, piece: Piece, data: memoryview) -> bytearray:
         out = bytearray(min(piece.wanted, PIECE_BYTES))
