@@ -4,44 +4,44 @@ import os
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.report import Row, main
 from test.support import job_model
 from test.support.server import MSTAR, Server, environment
 
-SHORT, LONG = 100, 10_000
+SHORT, LONG, ROUNDS = 100, 10_000, 3
+CAPTION = "a robot arm puts a block into the box. " * 50  # as long as those that Cosmos3 was trained on
 
 
 def run(device: str) -> list[Row]:
+    """The short batches run both before and after the long one, since the machine's speed drifts."""
+    figures, around = defaultdict(list), [1, SHORT] * ROUNDS
     with tempfile.TemporaryDirectory() as scratch, Server(job_model.deployment(scratch), scratch) as server:
-        (one_s, _), (short_s, short_mb), (long_s, long_mb) = (
-            _batch(server, Path(scratch), n) for n in (1, SHORT, LONG)
-        )
-    each_ms = [
-        1000 * (seconds - one_s) / (count - 1) for seconds, count in ((short_s, SHORT), (long_s, LONG))
-    ]
+        for count in *around, LONG, *around:
+            figures[count].append(_batch(server, Path(tempfile.mkdtemp(dir=scratch)), count))
+    (one_s, _), (short_s, short_mb), (long_s, long_mb) = (np.median(figures[n], 0) for n in (1, SHORT, LONG))
+    each_ms = 1000 * (short_s - one_s) / (SHORT - 1), 1000 * (long_s - one_s) / (LONG - 1)
+    against = f"{LONG:,} rows against {SHORT}"
     return [
-        Row(
-            f"a row's time, less the command's start, {LONG:,} rows against {SHORT}", *each_ms, "ms", 1 / 1.1
-        ),
-        Row(f"the command's peak memory, {LONG:,} rows against {SHORT}", short_mb, long_mb, "MB"),
+        Row(f"a row's time, less the command's start, {against}", *each_ms, "ms", 1 / 1.1),
+        Row(f"the command's peak memory, {against}", short_mb, long_mb, "MB", 1 / 1.1),
     ]
 
 
 def _batch(server: Server, folder: Path, count: int) -> tuple[float, float]:
-    rows = folder / f"{count}.csv"
-    rows.write_text("prompt\n" + "".join(f"a robot arm puts block {n} into the box\n" for n in range(count)))
-    command, began = (
-        [*MSTAR, "batch", rows, "-o", folder / str(count), "--url", server.url],
-        time.perf_counter(),
-    )
+    with (rows := folder / "rows.csv").open("w") as file:
+        file.writelines(["prompt\n", *(f"{n}: {CAPTION}\n" for n in range(count))])
+    command, began = [*MSTAR, "batch", rows, "-o", folder, "--url", server.url], time.perf_counter()
     process = subprocess.Popen(
         command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode, seconds = os.waitstatus_to_exitcode(status), time.perf_counter() - began
-    if process.returncode or len(list((folder / str(count)).glob("*.mp4"))) != count:
+    if process.returncode or len(list(folder.glob("*.mp4"))) != count:
         raise AssertionError(f"the batch of {count} rows exited with {process.returncode}, or lacks files")
     return seconds, usage.ru_maxrss / 1000
 

@@ -95,7 +95,7 @@ class DataSet:
     def _describe(self, row: Row) -> dict[str, Any]:
         return {
             "inputs": {name: os.path.relpath(path, self.folder) for name, path in row.inputs.items()},
-            "metadata": row.metadata or {},
+            "metadata": row.metadata,
             "table": self._table,
             "row": row.digest,
             "after": row.after,

@@ -1,78 +1,114 @@
 """`Row`: one request of a data set, with what tells whether it has been edited."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from mstar.batch.tables import Record, read_csv, read_jsonl, read_text
+from mstar.batch.tables import Record, read_records
 from mstar.client.bodies import is_media_field
 from mstar.config import ConfigError
 
 MOST_ID_BYTES = 200
 
 
+class Spool:
+    """Keeps the rows' contents on disk, so that long prompts take no memory, and the table may be edited."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._lock = file, threading.Lock()
+
+    def put(self, content: dict[str, Any]) -> int:
+        at = self._file.seek(0, os.SEEK_END)
+        self._file.write(json.dumps(content, default=str).encode() + b"\n")
+        return at
+
+    def get(self, at: int) -> dict[str, Any]:
+        with self._lock:
+            self._file.seek(at)
+            return dict(json.loads(self._file.readline()))
+
+
 @dataclass(slots=True)
 class Row:
     line: int
-    id: str  # empty until the data set numbers it
-    fields: dict[str, Any]  # with each input as a Path
+    spool: Spool
+    at: int = 0  # where that has its content, if it has a `digest`
+    id: str = ""  # empty until the data set numbers it
     digest: str = ""  # of the fields and the inputs' bytes
     fault: str = ""
     suffix: str = ""  # of its file, once the server has checked it
-    metadata: dict[str, Any] | None = None  # the user's labels, for the manifest alone
     is_numbered: bool = False  # the file gave it no id
     after: str | None = None  # then the number of the row before it
 
     @property
+    def fields(self) -> dict[str, Any]:
+        """With each input as a Path."""
+        return self._read("fields") | self.inputs
+
+    @property
     def inputs(self) -> dict[str, Path]:
-        return {name: value for name, value in self.fields.items() if isinstance(value, Path)}
+        return {name: Path(path) for name, path in self._read("inputs").items()}
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The user's labels, for the manifest alone."""
+        return self._read("metadata")
 
     @property
     def file(self) -> str:
         return f"{self.id}.{self.suffix}"
 
+    def _read(self, part: str) -> dict[str, Any]:
+        return dict(self.spool.get(self.at)[part]) if self.digest else {}
 
-def read_rows(file: Path) -> list[Row]:
+
+@contextlib.contextmanager
+def open_rows(file: Path) -> Iterator[list[Row]]:
     """A bad row has its `fault`. Raises `ConfigError` where the file as a whole cannot be read."""
-    text = read_text(file)
-    is_jsonl = file.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{")
-    digest_of, lines = functools.cache(_digest_of), dict[str, int]()
-    rows = [
-        _row_of(each, file.parent, digest_of)
-        for each in (read_jsonl(text) if is_jsonl else read_csv(text, file))
-    ]
+    with tempfile.TemporaryFile() as scratch:
+        spool, digest_of = Spool(scratch), functools.lru_cache(_digest_of)
+        rows = [_row_of(each, file.parent, spool, digest_of) for each in read_records(file)]
+        if not rows:
+            raise ConfigError(f"{file}: it has no rows")
+        _mark_repeated_ids(rows)
+        yield rows
+
+
+def _mark_repeated_ids(rows: list[Row]) -> None:
+    lines = dict[str, int]()
     for row in rows:
         # Some file systems take A.mp4 and a.mp4 for one file.
         if row.id and (first := lines.setdefault(row.id.casefold(), row.line)) != row.line:
             row.fault = f"id: line {first} has {row.id!r} too"
-    if not rows:
-        raise ConfigError(f"{file}: it has no rows")
-    return rows
 
 
-def _row_of(record: Record, folder: Path, digest_of: Callable[[Path], str]) -> Row:
-    fields = dict(record.fields)
-    row = Row(record.line, "", fields, fault=record.fault)
+def _row_of(record: Record, folder: Path, spool: Spool, digest_of: Callable[[Path], str]) -> Row:
+    row, fields = Row(record.line, spool, fault=record.fault), record.fields
     if row.fault:
         return row
     try:
         row.id = _checked_id(fields.pop("id", ""))
         row.is_numbered = not row.id
-        row.metadata = _take_metadata(fields)
+        metadata = _take_metadata(fields)
         _tidy(fields)
-        for name in (name for name in fields if is_media_field(name) and isinstance(fields[name], str)):
-            if not fields[name].startswith("data:"):
-                fields[name] = folder / os.path.expanduser(fields[name])  # noqa: PTH111 (Path's may raise)
-        content = {name: value for name, value in fields.items() if name != "priority"}
-        row.digest = hashlib.sha256(
-            json.dumps(content, sort_keys=True, default=digest_of).encode()
-        ).hexdigest()[:32]
+        inputs = {
+            name: folder / os.path.expanduser(value)  # noqa: PTH111 (Path's may raise)
+            for name, value in fields.items()
+            if is_media_field(name) and isinstance(value, str) and not value.startswith("data:")
+        }
+        content = {name: value for name, value in (fields | inputs).items() if name != "priority"}
+        text = json.dumps(content, sort_keys=True, default=digest_of)
+        row.digest = hashlib.sha256(text.encode()).hexdigest()[:32]
+        row.at = spool.put({"fields": fields, "inputs": inputs, "metadata": metadata})
     except ValueError as error:
         row.fault = str(error)
     return row
@@ -91,9 +127,9 @@ def _checked_id(given: object) -> str:
     return name
 
 
-def _take_metadata(fields: dict[str, Any]) -> dict[str, Any] | None:
+def _take_metadata(fields: dict[str, Any]) -> dict[str, Any]:
     columns = [name for name in fields if name.startswith("metadata[") and name.endswith("]")]
-    return _take_object(fields, "metadata") | {name[9:-1]: fields.pop(name) for name in columns} or None
+    return _take_object(fields, "metadata") | {name[9:-1]: fields.pop(name) for name in columns}
 
 
 def _tidy(fields: dict[str, Any]) -> None:

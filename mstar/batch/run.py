@@ -5,12 +5,13 @@ killed one finds the same jobs, and needs no journal of its own.
 """
 
 import hashlib
+import os
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from mstar.batch.data_set import DataSet
@@ -58,7 +59,7 @@ class Run:
             if (digest, name) not in wanted and name in ids:
                 self._client.delete_video(job_id)
 
-    def check(self, rows: Sequence[Row], inputs: set[Path], *, afresh: bool) -> Iterator[Row]:
+    def check(self, rows: Sequence[Row], inputs: set[str], *, afresh: bool) -> Iterator[Row]:
         """Yield each row once it has its `suffix` or its `fault`. No result may replace one of `inputs`.
 
         Rows that an earlier run has checked are not sent again, since the GPUs idle meanwhile.
@@ -95,15 +96,16 @@ class Run:
             if len(self.jobs) == before:
                 time.sleep(POLL_S)
 
-    def _why_taken(self, row: Row, inputs: set[Path]) -> str:
-        is_input = (target := self._data_set.folder / row.file).resolve() in inputs
+    def _why_taken(self, row: Row, inputs: set[str]) -> str:
+        is_input = os.path.realpath(target := self._data_set.folder / row.file) in inputs
         why = f"its result would replace the input {target}" if is_input else self._data_set.why_taken(row)
         return why and f"{why}; delete that file, or use another id or folder"
 
     def _check(self, row: Row) -> Row:
         if not (row.fault or row.suffix):
             try:
-                row.suffix = self._client.check_video(**self._request_of(row)).get("output_format", "mp4")
+                checked = self._client.check_video(**self._request_of(row))
+                row.suffix = sys.intern(checked.get("output_format", "mp4"))
             except (MStarError, OSError, TypeError, ValueError) as error:
                 row.fault = _fault_of(error)
         return row
@@ -130,7 +132,7 @@ class Run:
             try:
                 self.jobs[job_id] = row, (job := self._client.get_video(job_id))
                 if job["status"] == "completed":
-                    row.suffix = job.get("output_format", row.suffix)
+                    row.suffix = sys.intern(job.get("output_format", row.suffix))
                     self._client.download_video(job_id, self._data_set.folder / row.file)
                     self._data_set.add(row, job)
                 elif job["status"] == "failed":

@@ -1,7 +1,7 @@
 """Reading JSONL, and CSV as spreadsheets save it."""
 
+import copy
 import csv
-import io
 import itertools
 import json
 import re
@@ -14,6 +14,7 @@ from mstar.config import ConfigError
 DELIMITERS = ",;\t"
 USUAL_COLUMNS = re.compile(r"id|prompt|image|video|seed|size|control_\w+")
 MOST_TITLE_ROWS = 20
+NOT_UTF8 = re.compile(r"[\0\udc80-\udcff]")  # a zero of UTF-16, or a byte that did not decode
 
 csv.field_size_limit(2**30)
 
@@ -24,22 +25,27 @@ class Record(NamedTuple):
     fault: str = ""
 
 
-def read_text(file: Path) -> str:
+def read_records(file: Path) -> Iterator[Record]:
+    """Raises `ConfigError` where the file as a whole cannot be read."""
+    (lines,) = itertools.tee(_lines_of(file), 1)  # a copy of this can look ahead, in a pipe too
+    first = next(filter(str.strip, copy.copy(lines)), "")
+    is_jsonl = file.suffix.lower() in (".jsonl", ".ndjson", ".json") or first.lstrip().startswith("{")
+    return _read_jsonl(lines) if is_jsonl else _read_csv(lines, file)
+
+
+def _lines_of(file: Path) -> Iterator[str]:
     try:
-        data = file.read_bytes()
-        text = data.decode("utf-8-sig")
+        with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as lines:
+            for number, line in enumerate(lines, 1):
+                if NOT_UTF8.search(line):
+                    raise ConfigError(f'{file}:{number}: it is not UTF-8 text; save it as "CSV UTF-8"')
+                yield line
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ConfigError(f'{file}:{line}: it is not UTF-8 text; save it as "CSV UTF-8"') from None
-    if "\0" in text:
-        raise ConfigError(f'{file}: it is not UTF-8 text; save it as "CSV UTF-8"')
-    return text
 
 
-def read_jsonl(text: str) -> Iterator[Record]:
-    for line, content in enumerate(io.StringIO(text, newline=None), 1):
+def _read_jsonl(lines: Iterator[str]) -> Iterator[Record]:
+    for line, content in enumerate(lines, 1):
         if not content.strip():
             continue
         try:
@@ -53,12 +59,12 @@ def read_jsonl(text: str) -> Iterator[Record]:
             yield Record(line, {}, 'it must be an object, such as {"prompt": "a fox"}')
 
 
-def read_csv(text: str, file: Path) -> Iterator[Record]:
+def _read_csv(lines: Iterator[str], file: Path) -> Iterator[Record]:
     """Empty cells are left out, and the others are text."""
-    delimiter, header_line, columns = _find_header(text, file)
+    delimiter, header_line, columns = _find_header(lines, file)
     for name in (name for name in columns if name and columns.count(name) > 1):
         raise ConfigError(f"{file}:{header_line}: the column {name} is there twice")
-    for line, cells, fault in _rows(text, delimiter):
+    for line, cells, fault in _rows(lines, delimiter):
         if line <= header_line or not (fault or any(map(str.strip, cells))):
             continue
         pairs = [(name, cell.strip()) for name, cell in itertools.zip_longest(columns, cells, fillvalue="")]
@@ -77,11 +83,11 @@ def with_decimal_points(fields: dict[str, Any], fractions: Collection[str]) -> d
     }
 
 
-def _find_header(text: str, file: Path) -> tuple[str, int, list[str]]:
+def _find_header(lines: Iterator[str], file: Path) -> tuple[str, int, list[str]]:
     """Take the delimiter and the early row that give the most of the usual columns."""
     found = []
     for delimiter in DELIMITERS:
-        filled = (row for row in _rows(text, delimiter) if any(row[1]))
+        filled = (row for row in _rows(copy.copy(lines), delimiter) if any(row[1]))
         for line, cells, _ in itertools.islice(filled, MOST_TITLE_ROWS):
             columns = [_column_name(cell) for cell in cells]
             if known := sum(bool(USUAL_COLUMNS.fullmatch(name)) for name in columns):
@@ -107,11 +113,9 @@ def _column_name(cell: str) -> str:
     return "_".join(name.lower().split()) + bracket + rest
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str], str]]:
+def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str], str]]:
     """Yield each row's first line, its cells and any fault."""
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1
         try:

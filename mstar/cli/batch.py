@@ -1,6 +1,7 @@
 """`mstar batch`."""
 
 import contextlib
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -45,15 +46,14 @@ def batch(
 ) -> None:
     """Make a data set: a file for each row, and a manifest. Run it again to go on, or after editing rows."""
     from mstar.batch.data_set import DataSet
-    from mstar.batch.rows import read_rows
+    from mstar.batch.rows import open_rows
     from mstar.batch.run import Run
     from mstar.client import MStarError
 
     if (config and url) or (overrides and not config):
         raise ConfigError("give --url for a running server, or --config with any --set to start one")
-    rows = read_rows(file)
     try:
-        with DataSet.open(output, file) as data_set:
+        with open_rows(file) as rows, DataSet.open(output, file) as data_set:
             if config and not data_set.pending(rows):  # then no server need load for minutes
                 data_set.begin(rows, [])
                 return typer.echo(f"all {len(rows)} rows are in {output}")
@@ -106,7 +106,7 @@ def _server(
 
 
 def _check(run: "Run", rows: Sequence["Row"], pending: Sequence["Row"], file: Path, *, afresh: bool) -> None:
-    inputs = {each.resolve() for row in rows for each in row.inputs.values()}
+    inputs = {os.path.realpath(each) for row in rows for each in row.inputs.values()}
     with showing.showing_progress() as show:
         for done, _ in enumerate(run.check(pending, inputs, afresh=afresh), 1):
             show("checking the rows", 10 * (10 * done // len(pending)))

@@ -1,11 +1,15 @@
 """The rows of `mstar batch`, as people save them, and the data set's record of them."""
 
+import contextlib
 import json
+import os
+import tracemalloc
+from pathlib import Path
 
 import pytest
 
 from mstar.batch.data_set import DataSet
-from mstar.batch.rows import read_rows
+from mstar.batch.rows import open_rows
 from mstar.batch.tables import with_decimal_points
 from mstar.config import ConfigError
 
@@ -25,9 +29,10 @@ TABLES = {
 def rows_of(tmp_path):
     def read(text, name="rows.csv"):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_rows(tmp_path / name)
+        return stack.enter_context(open_rows(tmp_path / name))
 
-    return read
+    with contextlib.ExitStack() as stack:
+        yield read
 
 
 @pytest.mark.parametrize("name", TABLES)
@@ -55,6 +60,29 @@ def test_a_single_column_keeps_its_commas(rows_of):
 def test_a_file_that_cannot_be_read_says_why(rows_of, content, message):
     with pytest.raises(ConfigError, match=message):
         rows_of(content)
+
+
+@pytest.mark.parametrize(("header", "row"), [("id,prompt", "{},{}"), ("", '{{"id": {}, "prompt": "{}"}}')])
+def test_long_prompts_take_no_memory_and_outlast_an_edit_of_the_file(tmp_path, header, row):
+    (file := tmp_path / "rows").write_text(
+        "\n".join([header, *(row.format(n, "a" * 5000) for n in range(2000))])
+    )
+    tracemalloc.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(tracemalloc.stop)
+        rows = stack.enter_context(open_rows(file))
+        assert tracemalloc.get_traced_memory()[1] < file.stat().st_size / 5
+        file.write_text("prompt\nother\n")
+        assert (rows[-1].id, rows[-1].fields) == ("1999", {"prompt": "a" * 5000})
+
+
+def test_rows_from_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as pipe:  # noqa: PTH123
+        pipe.write("a title\nid;prompt\na;b\n")
+        pipe.close()
+        with open_rows(Path(f"/dev/fd/{reading}")) as (row,):
+            assert (row.id, row.fields) == ("a", {"prompt": "b"})
 
 
 def test_every_bad_row_has_its_line_and_its_cause(rows_of):
