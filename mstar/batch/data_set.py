@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import filelock
 
 from mstar.batch.rows import Row
-from mstar.client.files import whole_file
 from mstar.config import ConfigError
+from mstar.files import whole_file
 
 MANIFEST = "manifest.jsonl"
 OWN_FOLDER = ".mstar-batch"

@@ -15,11 +15,11 @@ from mstar.client import videos
 from mstar.client.bodies import Uploads, form_parts, json_body
 from mstar.client.errors import MStarError, TimedOut
 from mstar.client.exchange import CONNECT_S, Exchange, Patience, TryAgain, read_json
-from mstar.client.files import whole_file
 from mstar.client.results import Chunk, FilePath, GenerateResult, ImageChunk, MediaFile, read_chunk
 from mstar.client.retries import Effect
 from mstar.client.streams import stream_chunks
 from mstar.client.videos import Job, OnProgress
+from mstar.files import whole_file
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

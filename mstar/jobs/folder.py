@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from mstar.files import sync_folder, whole_file
 from mstar.jobs.permissions import make_file, make_folder
 from mstar.jobs.records import JOB_ID, Claim, JobRecord
 from mstar.storage.folders import check_room
@@ -36,7 +37,7 @@ class JobFolder:
         for folder in (self.path, self._work, self._results):
             make_folder(folder)
         for folder in (self.path, self.path.parent, self.path.parent.parent):
-            _sync_folder(folder)
+            sync_folder(folder)
 
     def check(self) -> None:
         """Raises if the volume is away, full or cannot be written."""
@@ -75,29 +76,11 @@ def is_orphan(file: JobFile, job: JobRecord | None) -> bool:
     return file.claim.attempt < job.attempt and file.path.suffix in (".result", ".partial")
 
 
-@contextlib.contextmanager
-def writing_whole(path: Path) -> Iterator[BinaryIO]:
-    """`path` appears only once all of it is on disk, and then survives a loss of power."""
-    partial = path.with_name(f"{path.name}.partial")
+def writing_whole(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    """As `whole_file`, with the store's permissions, and a name by which an orphan is known."""
     make_folder(path.parent)
-    try:
-        make_file(partial)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    _sync_folder(path.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    make_file(partial := path.with_name(f"{path.name}.partial"))
+    return whole_file(path, partial)
 
 
 def _files_in(folder: Path) -> Iterator[JobFile]:
