@@ -5,7 +5,6 @@ import logging
 from typing import Any, cast
 
 from mstar.cluster.cluster import Cluster
-from mstar.cluster.memory import available_memory
 from mstar.memory.advice import advise, check_offload_fits, check_weights_fit, describe_largest
 from mstar.memory.plan import MemoryPlan, Planner
 from mstar.mesh import Layout, Placement, name_ranks
@@ -55,8 +54,8 @@ class MemoryCheck:
             log.info("the model does not say how large its weights are, so its memory is not planned")
             return None
         check_weights_fit(planner, plan)
-        if not cluster.settled:  # later, the blocks are among what is in use
-            check_offload_fits(planner, plan, placement.ranks_by_host[0], available_memory())
+        for host, prepared in list(cluster.present.items()):
+            check_offload_fits(planner, plan, placement.ranks_by_host[host], prepared.available_bytes, host)
         return cls(planner, placement.layout, limits, cluster)
 
     def log_what_fits(self) -> None:

@@ -32,8 +32,10 @@ def check_weights_fit(planner: Planner, plan: MemoryPlan) -> None:
             )
 
 
-def check_offload_fits(planner: Planner, plan: MemoryPlan, ranks: Iterable[int], available: int) -> None:
-    """Raises `ConfigError` unless the host of `ranks` has room for the blocks that they offload."""
+def check_offload_fits(
+    planner: Planner, plan: MemoryPlan, ranks: Iterable[int], available: int, host: int
+) -> None:
+    """Raises `ConfigError` unless `host` has room for the blocks that its `ranks` offload."""
     shares: dict[Hashable, int] = {}
     for rank, each in ((rank, plan.ranks[rank]) for rank in ranks):
         # Ranks with the same TP shard of the node with the most blocks map one kept copy.
@@ -43,8 +45,8 @@ def check_offload_fits(planner: Planner, plan: MemoryPlan, ranks: Iterable[int],
     if sum(shares.values()) > available:
         needed, free = name_both(sum(shares.values()), available)
         raise ConfigError(
-            f"offload: the blocks need {needed} of this host's memory, but {free} is available. Use more or "
-            "larger devices, more memory, or quantization: fp8"
+            f"offload: the blocks need {needed} of host {host}'s memory, but {free} is available. "
+            "Use more or larger devices, more memory, or quantization: fp8"
         )
 
 

@@ -95,6 +95,7 @@ class Prepared(Message):
     checkpoint_digest: str = ""  # of one that may run jobs
     findings: dict[str, Any] | None = None  # the model's
     adapter_files: tuple[str, ...] = ()  # of the config's adapters, in their order
+    available_bytes: int = 0  # of the host's own memory, before any weights
 
 
 class HostFailed(Message):

@@ -95,6 +95,7 @@ def prepare_host(setup: HostSetup, config: DeploymentConfig) -> Prepared | HostF
         checkpoint_digest=digest,
         adapter_files=tuple(each.path for each in adapters),
         findings=dict(model.findings) if model else {},
+        available_bytes=available_memory(),
     )
 
 

@@ -1,20 +1,23 @@
 """`offload`: streaming blocks, and when the memory plan asks for it."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from mstar.cluster.cluster import Cluster
+from mstar.conductor.memory_check import MemoryCheck
 from mstar.config import ConfigError, load_config
 from mstar.layers.blocks import Blocks
 from mstar.layers.linear import Linear
 from mstar.layers.weights import MetaWeights
-from mstar.memory.advice import check_offload_fits
 from mstar.memory.plan import Planner, Settled
 from mstar.mesh import Layout
 from mstar.models import ShapeFlags
 from mstar.models.registry import load_model
+from mstar.protocol.hosts import Prepared
 from test.support import cosmos3, pipelines
 from test.support.cosmos3_ranks import OneRank, video
 
@@ -74,12 +77,18 @@ def test_a_request_that_only_offloading_fits_is_told_so(mstar):
 
 @pytest.mark.parametrize(("kept", "needed"), [("auto", 28), ("false", 110)])
 def test_a_host_without_room_for_the_blocks_is_refused(kept, needed):
-    model = load_model(load_config("cosmos3_nano_4gpu", [f"keep_weights={kept}"]))
-    model.measure()
-    plan = (planner := Planner(model, "cuda")).plan(Layout.of(model.config), lambda _: 24 * GB)
-    check_offload_fits(planner, plan, range(4), needed * GB)
-    with pytest.raises(ConfigError, match="of this host's memory"):
-        check_offload_fits(planner, plan, range(4), (needed - 2) * GB)
+    def check(*gigabytes):
+        """Each of two hosts has a replica on four cards."""
+        groups = "node_groups=[{node_names: [dit, vae_decoder], ranks: [0, 1, 2, 3, 4, 5, 6, 7], sp_size: 4}]"
+        config = load_config("cosmos3_nano", [f"keep_weights={kept}", "device_memory=24GB", groups])
+        cluster = Cluster(config, SimpleNamespace(clock=None, host_count=2), None)
+        for host, each in enumerate(gigabytes):
+            cluster.present[host] = Prepared("a", "cuda", None, {}, available_bytes=each * GB)
+        return MemoryCheck.of(load_model(config), cluster)
+
+    assert check(needed, needed)
+    with pytest.raises(ConfigError, match="of host 1's memory"):
+        check(needed, needed - 2)
 
 
 def test_what_a_rank_finds_free_takes_the_place_of_the_flat_margin():
