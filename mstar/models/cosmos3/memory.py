@@ -10,7 +10,8 @@ from mstar.models.cosmos3.actions import CANVASES
 from mstar.models.cosmos3.architecture import Cosmos3Architecture
 from mstar.models.cosmos3.guardrail import footprint as guardrail
 from mstar.models.cosmos3.guardrail.files import NVIDIA_CHECKER
-from mstar.models.cosmos3.request import HINTS, NVIDIA_BY_HINT, Cosmos3Request
+from mstar.models.cosmos3.recipes import NVIDIA_BY_HINT
+from mstar.models.cosmos3.request import HINTS, Cosmos3Request
 from mstar.models.diffusion.architecture import Architecture
 from mstar.models.diffusion.flow import DiffusionJob
 from mstar.models.diffusion.memory import DiffusionMemory, Shape, is_first

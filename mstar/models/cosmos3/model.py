@@ -30,15 +30,12 @@ from mstar.models.cosmos3.guardrail.files import (
 )
 from mstar.models.cosmos3.memory import Cosmos3Memory
 from mstar.models.cosmos3.options import MSTAR_DEFAULTS, Cosmos3Options, with_mstar_defaults
+from mstar.models.cosmos3.recipes import DROID, EDGE_DROID, NVIDIA_BY_HINT, RECIPES
 from mstar.models.cosmos3.request import (
     ACTION_FIELDS,
     CLIP_FIELDS,
     CONTROL_FIELDS,
-    DROID,
-    EDGE_DROID,
     HINTS,
-    NVIDIA_BY_HINT,
-    RECIPES,
     Cosmos3Request,
 )
 from mstar.models.diffusion.flow import DiffusionJob
