@@ -1,10 +1,7 @@
 """A job store in format 1 opens, whole, in every release. Never edit job_store_1/."""
 
 import json
-import shutil
-import sqlite3
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +9,7 @@ import pytest
 from test.support import cosmos3
 from test.support.job_model import wait_for_job
 from test.support.server import Server
+from test.support.stored_jobs import copy_store
 
 FIXTURE = Path(__file__).with_name("job_store_1")
 JOBS = json.loads((FIXTURE / "listed.json").read_text())  # completed, failed, half done, and queued
@@ -21,18 +19,7 @@ RENEW = f"UPDATE mstar_jobs SET finished_at = {time.time()} WHERE finished_at IS
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def results(request, tmp_path):
-    folder, url = shutil.copytree(FIXTURE, tmp_path / "results"), None
-    if request.param == "sqlite":
-        with closing(sqlite3.connect(folder / "mstar-jobs/jobs.sqlite3")) as connection, connection:
-            connection.execute(RENEW)
-    else:
-        import psycopg
-
-        with psycopg.connect(url := request.getfixturevalue("postgres").new_database()) as connection:
-            connection.execute(
-                f"{(FIXTURE / 'postgresql.sql').read_text()}; SET search_path = public; {RENEW}"
-            )
-    return {"folder": str(folder), "database": url}
+    return copy_store(FIXTURE, tmp_path, request, RENEW)
 
 
 def test_its_finished_jobs_are_served_and_the_others_finished(results, tmp_path):

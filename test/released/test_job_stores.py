@@ -1,10 +1,7 @@
 """Job stores in formats 2 and 3 open, whole, in every release. Never edit their folders."""
 
 import json
-import shutil
-import sqlite3
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +11,7 @@ from mstar.models.cosmos3.architecture import SMALL_FILES
 from test.support import controls, cosmos3
 from test.support.job_model import wait_for_job
 from test.support.server import Server
+from test.support.stored_jobs import copy_store
 
 SECOND, THIRD = (Path(__file__).with_name(f"job_store_{number}") for number in (2, 3))
 CLIP = {"size": "64x48", "num_frames": 5, "num_inference_steps": 4}
@@ -26,24 +24,13 @@ def listed_in(fixture):
 @pytest.fixture(params=["sqlite", "postgresql"])
 def results(request, tmp_path, fixture):
     """The tiny checkpoint's files name the diffusers that built them, so the jobs get its present digest."""
-    folder, url = shutil.copytree(fixture, tmp_path / "results"), None
     then, now = (
         listed_in(fixture)[0]["checkpoint"]["digest"],
         Checkpoint(str(cosmos3.checkpoint())).digest(SMALL_FILES),
     )
     renew = f"UPDATE mstar_jobs SET identity = replace(identity, '{then}', '{now}');"
     renew += f"UPDATE mstar_jobs SET fetched_at = {time.time()} WHERE fetched_at IS NOT NULL"
-    if request.param == "sqlite":
-        with closing(sqlite3.connect(folder / "mstar-jobs/jobs.sqlite3")) as connection:
-            connection.executescript(renew)
-    else:
-        import psycopg
-
-        with psycopg.connect(url := request.getfixturevalue("postgres").new_database()) as connection:
-            connection.execute(
-                f"{(fixture / 'postgresql.sql').read_text()}; SET search_path = public; {renew}"
-            )
-    return {"folder": str(folder), "database": url}
+    return copy_store(fixture, tmp_path, request, renew)
 
 
 @pytest.mark.parametrize("fixture", [THIRD], ids=["format 3"])
