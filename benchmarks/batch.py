@@ -1,6 +1,6 @@
 """What a row of `mstar batch` costs in a long file against a short one, on a model with no weights."""
 
-import os
+import re
 import subprocess
 import tempfile
 import time
@@ -36,14 +36,16 @@ def _batch(server: Server, folder: Path, count: int) -> tuple[float, float]:
     with (rows := folder / "rows.csv").open("w") as file:
         file.writelines(["prompt\n", *(f"{n}: {CAPTION}\n" for n in range(count))])
     command, began = [*MSTAR, "batch", rows, "-o", folder, "--url", server.url], time.perf_counter()
-    process = subprocess.Popen(
-        command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode, seconds = os.waitstatus_to_exitcode(status), time.perf_counter() - began
+    quiet, peak_kb = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}, 0
+    with subprocess.Popen(command, env=environment(), **quiet) as process:
+        while process.poll() is None:  # its ru_maxrss would start at the peak of this process
+            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak_kb = int(found[1])
+            time.sleep(0.01)
+    seconds = time.perf_counter() - began
     if process.returncode or len(list(folder.glob("*.mp4"))) != count:
         raise AssertionError(f"the batch of {count} rows exited with {process.returncode}, or lacks files")
-    return seconds, usage.ru_maxrss / 1000
+    return seconds, peak_kb / 1000
 
 
 if __name__ == "__main__":
