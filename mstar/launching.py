@@ -44,7 +44,8 @@ def launch(
         ).absolute()
         home.mkdir(0o700, parents=True, exist_ok=True)
         log, key = home / "server.log", secrets.token_urlsafe()
-        log.unlink(missing_ok=True)  # a server that is still stopping may write to the old one
+        with contextlib.suppress(FileNotFoundError):  # it may say why this launch was needed
+            log.replace(home / "server.previous.log")
         command = [sys.executable, "-P", "-m", __name__, "serve", os.fspath(source), "--port", "0", *flags]
         environment = {"MSTAR_RESULTS_FOLDER": str(home), **os.environ, "MSTAR_API_KEY": key}
         with log.open("wb") as file:

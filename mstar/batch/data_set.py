@@ -6,7 +6,7 @@ import json
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -39,9 +39,15 @@ class DataSet:
             os.path.relpath(table, folder),
         )
         self._manifest, self._name_file = folder / MANIFEST, self.own_folder / "name"
+        self._replacing = self.own_folder / "replacing"  # the digest and the id of the last row to do so
         self._made = {each["id"]: _brief(each) for each in self._entries()}
-        self._is_new = not self._name_file.exists()
-        self.name = uuid.uuid4().hex if self._is_new else self._name_file.read_text()  # in its jobs' keys
+        if self._replacing.exists():
+            digest, name = json.loads(self._replacing.read_bytes())
+            if name in self._made and self._made[name].row != digest:  # its file may be either row's
+                self._made[name] = self._made[name]._replace(row="")
+        self._under_way, self._own_tables = set[str](), {self._table}
+        # It is in its jobs' keys.
+        self.name = self._name_file.read_text() if self._name_file.exists() else uuid.uuid4().hex
 
     @classmethod
     @contextlib.contextmanager
@@ -55,42 +61,76 @@ class DataSet:
         with held:
             yield cls(folder, table)
 
-    def pending(self, rows: Sequence[Row], under_way: Iterable[tuple[str, str]] = ()) -> list[Row]:
+    def pending(self, rows: Sequence[Row], under_way: Collection[tuple[str, str]] = ()) -> list[Row]:
         """Number the rows that have no id, and return those still to be made. A job is a digest and an id."""
         self._number(rows, under_way)
+        self._mark_shortened_ids(rows)
+        self._under_way = {name for _, name in under_way}
+        # A table that has been renamed or moved is known by its finished rows.
+        self._own_tables |= {self._made[row.id].table for row in rows if self._has(row)}
         return [row for row in rows if row.fault or not self._has(row)]
 
     def why_taken(self, row: Row) -> str:
         """Say why its file must not be written. Only an edit of its own row may replace a result."""
         made, target = self._made.get(row.id), self.folder / row.file
-        if made and made.table != self._table and (self.folder / made.file).exists():
+        if made and made.table not in self._own_tables and self.replaces(row):
             return f"id: {self.folder / made.file} is the result of a row of {made.table}"
-        return f"its result would replace {target}" if not made and self._is_new and target.exists() else ""
+        is_ours = (made and made.file == row.file) or row.id in self._under_way
+        return f"its result would replace {target}" if not is_ours and target.exists() else ""
 
     def replaces(self, row: Row) -> bool:
         return row.id in self._made and (self.folder / self._made[row.id].file).exists()
 
-    def begin(self, rows: Sequence[Row], pending: Sequence[Row]) -> None:
-        """Rewrite the manifest with the rows' present labels, and without those that are to be made again."""
-        if self._is_new:
-            with whole_file(self._name_file) as file:
-                file.write(self.name.encode())
+    @contextlib.contextmanager
+    def filling(self, rows: Sequence[Row]) -> Iterator[None]:
+        """Around `add`. Afterwards the manifest has one line for each file."""
+        with whole_file(self._name_file) as file:
+            file.write(self.name.encode())
         for partial in self.folder.glob(".mstar-*.partial"):
             partial.unlink()
-        stale, by_id = {row.id for row in pending}, {row.id: row for row in rows}
-        with whole_file(self._manifest) as file:
-            for entry in (each for each in self._entries() if each["id"] not in stale):
-                file.write(_line_of(entry | (self._describe(row) if (row := by_id.get(entry["id"])) else {})))
+        self._rewrite({row.id: row for row in rows if self._has(row)})
+        try:
+            yield
+        finally:
+            if self._replacing.exists():
+                self._rewrite({})
 
-    def add(self, row: Row, job: dict[str, Any]) -> None:
-        """Its file must be on disk."""
-        if (old := self._made.get(row.id)) and old.file != row.file:  # it was in another format
+    def add(self, row: Row, job: dict[str, Any], download: Callable[[Path], object]) -> None:
+        """An older result keeps its line until here, so an edit that is stopped and undone costs nothing."""
+        if old := self._made.get(row.id):
+            with whole_file(self._replacing) as file:
+                file.write(json.dumps([row.digest, row.id]).encode())
+            self._made[row.id] = old._replace(row="")
+        download(self.folder / row.file)
+        if old and old.file != row.file:  # it was in another format
             (self.folder / Path(old.file).name).unlink(missing_ok=True)
         entry = {"id": row.id, "file": row.file, **{name: job[name] for name in OF_THE_JOB if name in job}}
         with self._manifest.open("ab") as file:
-            file.write(_line_of(entry | self._describe(row)))
+            file.write(_line_of(entry := entry | self._describe(row)))
             file.flush()
             os.fsync(file.fileno())
+        if old:
+            self._made[row.id] = _brief(entry)
+
+    def _rewrite(self, relabelled: dict[str, Row]) -> None:
+        """Keep the last line of each id. One whose file was being replaced matches no row from then on."""
+        last = {entry["id"]: at for at, entry in enumerate(self._entries())}
+        with whole_file(self._manifest) as file:
+            for at, entry in enumerate(self._entries()):
+                if last[name := entry["id"]] == at:
+                    entry |= {"row": self._made[name].row} if name in self._made else {}
+                    file.write(
+                        _line_of(entry | (self._describe(relabelled[name]) if name in relabelled else {}))
+                    )
+        self._replacing.unlink(missing_ok=True)
+
+    def _mark_shortened_ids(self, rows: Sequence[Row]) -> None:
+        """Spreadsheets and pandas turn 0001 into 1, which would be made a second time."""
+        ids = {row.id for row in rows}
+        gone = {name.lstrip("0"): name for name in self._made.keys() - ids if name.isdecimal()}
+        for row in (row for row in rows if row.id in gone and row.id not in self._made):
+            if self._made[gone[row.id]].row == row.digest:
+                row.fault = "id: it has lost the leading zeros of a finished row's; keep that column as text"
 
     def _describe(self, row: Row) -> dict[str, Any]:
         return {

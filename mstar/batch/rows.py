@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ from mstar.client.bodies import is_media_field
 from mstar.config import ConfigError
 
 MOST_ID_BYTES = 200
+SWITCHES = ("true", "false")
 
 
 class Spool:
@@ -67,6 +69,12 @@ class Row:
     def file(self) -> str:
         return f"{self.id}.{self.suffix}"
 
+    def check_inputs(self) -> None:
+        """Days may pass between reading a row and sending it."""
+        for name, path in self.inputs.items():
+            if _digest_of(path) != self._read("digests")[name]:
+                raise ValueError(f"{path} has changed since this run began")
+
     def _read(self, part: str) -> dict[str, Any]:
         return dict(self.spool.get(self.at)[part]) if self.digest else {}
 
@@ -96,19 +104,20 @@ def _row_of(record: Record, folder: Path, spool: Spool, digest_of: Callable[[Pat
     if row.fault:
         return row
     try:
-        row.id = _checked_id(fields.pop("id", ""))
+        row.id = _checked_id(_whole(fields.pop("id", "")))
         row.is_numbered = not row.id
         metadata = _take_metadata(fields)
-        _tidy(fields)
+        fields |= {f"control_{hint}": path for hint, path in _take_object(fields, "control_videos").items()}
+        fields |= {"seed": _whole(fields["seed"])} if "seed" in fields else {}
         inputs = {
             name: folder / os.path.expanduser(value)  # noqa: PTH111 (Path's may raise)
             for name, value in fields.items()
             if is_media_field(name) and isinstance(value, str) and not value.startswith("data:")
         }
-        content = {name: value for name, value in (fields | inputs).items() if name != "priority"}
-        text = json.dumps(content, sort_keys=True, default=digest_of)
-        row.digest = hashlib.sha256(text.encode()).hexdigest()[:32]
-        row.at = spool.put({"fields": fields, "inputs": inputs, "metadata": metadata})
+        digests = {name: digest_of(path) for name, path in inputs.items()}
+        content = {name: _unspelt(name, value) for name, value in fields.items() if name != "priority"}
+        row.digest = hashlib.sha256(json.dumps(content | digests, sort_keys=True).encode()).hexdigest()[:32]
+        row.at = spool.put({"fields": fields, "inputs": inputs, "digests": digests, "metadata": metadata})
     except ValueError as error:
         row.fault = str(error)
     return row
@@ -132,11 +141,19 @@ def _take_metadata(fields: dict[str, Any]) -> dict[str, Any]:
     return _take_object(fields, "metadata") | {name[9:-1]: fields.pop(name) for name in columns}
 
 
-def _tidy(fields: dict[str, Any]) -> None:
-    fields |= {f"control_{hint}": path for hint, path in _take_object(fields, "control_videos").items()}
-    # pandas writes whole numbers so where a column has a blank. Longer ones it has rounded.
-    if whole := re.fullmatch(r"(-1|\d{1,15})\.0", str(fields.get("seed"))):
-        fields["seed"] = int(whole[1])
+def _whole(value: object) -> object:
+    """pandas writes whole numbers so where a column has a blank. Longer ones it has rounded."""
+    found = re.fullmatch(r"(-1|0|[1-9]\d{0,14})[.,]0", str(value))
+    return int(found[1]) if found else value
+
+
+def _unspelt(name: str, value: object) -> object:
+    """Let 6, 6.0 and "6" be one value, so that saving a table with another program is no edit."""
+    if name in ("prompt", "negative_prompt"):
+        return value
+    if re.fullmatch(r"-?\d+(\.\d+)?", text := str(value).lower()):
+        return str(Decimal(text).normalize())
+    return text if text in SWITCHES else value
 
 
 def _take_object(fields: dict[str, Any], name: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ A row's job has a key made of the data set's name, the row's id and its digest. 
 killed one finds the same jobs, and needs no journal of its own.
 """
 
+import functools
 import hashlib
 import os
 import re
@@ -12,21 +13,28 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from mstar.batch.data_set import DataSet
 from mstar.batch.rows import Row
-from mstar.batch.tables import with_decimal_points
+from mstar.batch.tables import DECIMAL_COMMAS, with_decimal_points
 from mstar.client import MStarClient, MStarError, TimedOut
 from mstar.client.videos import Job
 
 CHECKED_AT_ONCE = 4
-POLL_S = 0.1
+POLL_S = 0.1, 1.0  # the least and the most
 LEAST_AHEAD = 4
 STALL_S = 6 * 3600  # others' work may come first for long
 MARK = "mstar_batch"  # in a job's metadata
 ROWS_OWN = (400, 404, 413, 422)  # the statuses of a refusal that the other rows need not meet
 NO_ROOM = ("queue_full", "store_full")
+STRANDED = "the job waits for a server that can run it"  # a notice, after a change of the deployment
+
+
+class Left(NamedTuple):
+    job: Job
+    digest: str  # of its row
+    id: str
 
 
 class Run:
@@ -34,30 +42,34 @@ class Run:
         """`ahead` is how many jobs the server has at once: by default two for each replica."""
         self._client, self._data_set, self._priority = client, data_set, priority
         self._ahead = ahead or max(LEAST_AHEAD, 2 * len(client.status()["instances"]))
-        self._fractions = {
-            name
+        self._number_types = {
+            name: each["type"]
             for schema in client.schema().values()
             for name, field in schema["fields"].items()
-            if any(each.get("type") == "number" for each in field.get("anyOf", [field]))
+            for each in field.get("anyOf", [field])
+            if each.get("type") in DECIMAL_COMMAS
         }
         self.jobs: dict[str, tuple[Row, Job]] = {}  # under way, by id
         self.waiting_for = ""
 
-    def jobs_left(self) -> dict[str, tuple[str, str]]:
-        """Find the jobs that a killed run has left, each with its row's digest and id."""
-        marks = (
-            (job["id"], job["metadata"].get(MARK, "").split(" ", 2)) for job in self._client.list_videos()
-        )
-        return {job_id: (mark[1], mark[2]) for job_id, mark in marks if mark[0] == self._data_set.name}
+    def jobs_left(self) -> list[Left]:
+        """Find the jobs that a killed run has left."""
+        marks = ((job, job["metadata"].get(MARK, "").split(" ", 2)) for job in self._client.list_videos())
+        return [Left(job, *mark[1:]) for job, mark in marks if mark[0] == self._data_set.name]
 
     def drop_stale(
-        self, jobs: dict[str, tuple[str, str]], rows: Sequence[Row], pending: Sequence[Row]
+        self, left: Sequence[Left], rows: Sequence[Row], pending: Sequence[Row], *, is_only_server: bool
     ) -> None:
-        """Delete those of rows that are finished, or have been edited since."""
-        wanted, ids = {(row.digest, row.id) for row in pending}, {row.id for row in rows}
-        for job_id, (digest, name) in jobs.items():
-            if (digest, name) not in wanted and name in ids:
-                self._client.delete_video(job_id)
+        """Delete those that no row wants, but for work that another table's row may be owed."""
+        for job, digest, name in left:
+            is_spare = any(row.id == name for row in rows) or (job["status"], job["progress"]) == (
+                "queued",
+                0,
+            )
+            is_wanted = any((row.digest, row.id) == (digest, name) for row in pending)
+            is_stranded = is_only_server and job.get("notice", "").startswith(STRANDED)
+            if is_stranded or (is_spare and not is_wanted):
+                self._client.delete_video(job["id"])
 
     def check(self, rows: Sequence[Row], inputs: set[str], *, afresh: bool) -> Iterator[Row]:
         """Yield each row once it has its `suffix` or its `fault`. No result may replace one of `inputs`.
@@ -79,7 +91,8 @@ class Run:
 
     def make(self, rows: Sequence[Row]) -> Iterator[Row | None]:
         """Yield each row as it ends, with any `fault`, and None after each look at the jobs."""
-        waiting, seen, changed_at = deque(rows), None, time.monotonic()
+        waiting, seen = deque(rows), None
+        changed_at = ended_at = time.monotonic()
         while waiting or self.jobs:
             yield from self._submit(waiting)
             before = len(self.jobs)
@@ -93,8 +106,10 @@ class Run:
                 raise TimedOut(
                     f"waited {STALL_S} s for any row to get further; {self.waiting_for or 'all are queued'}"
                 )
-            if len(self.jobs) == before:
-                time.sleep(POLL_S)
+            if len(self.jobs) < before:
+                ended_at = time.monotonic()
+            else:
+                time.sleep(min(max(POLL_S[0], (time.monotonic() - ended_at) / 100), POLL_S[1]))
 
     def _why_taken(self, row: Row, inputs: set[str]) -> str:
         is_input = os.path.realpath(target := self._data_set.folder / row.file) in inputs
@@ -115,11 +130,12 @@ class Run:
         while waiting and len(self.jobs) < self._ahead:
             key = hashlib.sha256(self._mark_of(row := waiting[0]).encode()).hexdigest()
             try:
+                row.check_inputs()
                 job = self._client.create_video(
                     idempotency_key=key, wait_for_room=False, **self._request_of(row)
                 )
                 self.jobs[job["id"]] = row, job
-            except (MStarError, OSError) as error:
+            except (MStarError, OSError, ValueError) as error:
                 if isinstance(error, MStarError) and error.code in NO_ROOM:
                     self.waiting_for = error.message
                     return
@@ -133,8 +149,7 @@ class Run:
                 self.jobs[job_id] = row, (job := self._client.get_video(job_id))
                 if job["status"] == "completed":
                     row.suffix = sys.intern(job.get("output_format", row.suffix))
-                    self._client.download_video(job_id, self._data_set.folder / row.file)
-                    self._data_set.add(row, job)
+                    self._data_set.add(row, job, functools.partial(self._client.download_video, job_id))
                 elif job["status"] == "failed":
                     row.fault = job["error"]["message"]
                 else:
@@ -155,7 +170,7 @@ class Run:
         return f"{self._data_set.name} {row.digest} {row.id}"
 
     def _request_of(self, row: Row) -> dict[str, Any]:
-        fields = with_decimal_points(row.fields, self._fractions)
+        fields = with_decimal_points(row.fields, self._number_types)
         return {"prompt": "", "priority": self._priority, **fields, "metadata": {MARK: self._mark_of(row)}}
 
 
@@ -165,4 +180,6 @@ def _fault_of(error: Exception) -> str:
         return str(error)
     if error.status not in ROWS_OWN:
         raise error
+    if error.code == "unknown_parameter":
+        return f"{error.message} (call a column of your own metadata[{error.param}])"
     return error.message

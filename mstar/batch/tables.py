@@ -5,7 +5,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from mstar.config import ConfigError
 DELIMITERS = ",;\t"
 USUAL_COLUMNS = re.compile(r"id|prompt|image|video|seed|size|control_\w+")
 MOST_TITLE_ROWS = 20
+DECIMAL_COMMAS = {"number": r"-?\d+,\d+", "integer": r"-?\d+,0"}  # by a field's type in JSON Schema
 NOT_UTF8 = re.compile(r"[\0\udc80-\udcff]")  # a zero of UTF-16, or a byte that did not decode
 
 csv.field_size_limit(2**30)
@@ -68,16 +69,17 @@ def _read_csv(lines: Iterator[str], file: Path) -> Iterator[Record]:
         if line <= header_line or not (fault or any(map(str.strip, cells))):
             continue
         pairs = [(name, cell.strip()) for name, cell in itertools.zip_longest(columns, cells, fillvalue="")]
+        del pairs[: not columns[0] and pairs[0][1].isdecimal()]  # pandas' index
         if any(cell and not name for name, cell in pairs):
             fault = f"it has a cell under no column; put text that holds {delimiter!r} in double quotes"
         yield Record(line, {name: cell for name, cell in pairs if cell}, fault)
 
 
-def with_decimal_points(fields: dict[str, Any], fractions: Collection[str]) -> dict[str, Any]:
+def with_decimal_points(fields: dict[str, Any], types: Mapping[str, str]) -> dict[str, Any]:
     """Much of the world's spreadsheets write 3,5. In a field for a list, that is two numbers."""
     return {
         name: value.replace(",", ".")
-        if name in fractions and re.fullmatch(r"-?\d+,\d+", str(value))
+        if name in types and re.fullmatch(DECIMAL_COMMAS[types[name]], str(value))
         else value
         for name, value in fields.items()
     }

@@ -55,11 +55,21 @@ def batch(
     try:
         with open_rows(file) as rows, DataSet.open(output, file) as data_set:
             if config and not data_set.pending(rows):  # then no server need load for minutes
-                data_set.begin(rows, [])
-                return typer.echo(f"all {len(rows)} rows are in {output}")
+                with data_set.filling(rows):
+                    return typer.echo(f"all {len(rows)} rows are in {output}")
+            if config and _list_faults(rows, file):
+                typer.echo(
+                    "the server will check the other rows; Ctrl-C if you will mend these first", err=True
+                )
             with _server(config, overrides or [], data_set.own_folder, url, api_key, wait) as server:
                 left = (run := Run(server, data_set, priority, ahead)).jobs_left()
-                _check(run, rows, pending := data_set.pending(rows, left.values()), file, afresh=check)
+                _check(
+                    run,
+                    rows,
+                    pending := data_set.pending(rows, [each[1:] for each in left]),
+                    file,
+                    afresh=check,
+                )
                 edited = sum(map(data_set.replaces, pending))
                 to_do = (
                     f"{len(pending)} to make"
@@ -68,9 +78,9 @@ def batch(
                 typer.echo(f"all {len(rows)} rows are good: {to_do}", err=not check)
                 if check:
                     return None
-                data_set.begin(rows, pending)
-                run.drop_stale(left, rows, pending)
-                _make(run, pending, len(rows))
+                with data_set.filling(rows):
+                    run.drop_stale(left, rows, pending, is_only_server=bool(config))
+                    _make(run, pending, len(rows))
     except (MStarError, OSError, ValueError) as error:
         if isinstance(error, ConfigError):
             raise
@@ -117,7 +127,7 @@ def _check(run: "Run", rows: Sequence["Row"], pending: Sequence["Row"], file: Pa
 
 
 def _make(run: "Run", pending: Sequence["Row"], total: int) -> None:
-    ended, began, work_before = 0, time.monotonic(), None
+    ended, began, work_before, told = 0, time.monotonic(), None, ""
     with showing.showing_progress(by_lines=False) as show:
         for row in run.make(pending):
             ended += row is not None
@@ -127,8 +137,8 @@ def _make(run: "Run", pending: Sequence["Row"], total: int) -> None:
             if work > work_before and ended < len(pending):
                 left_s = (len(pending) - work) * (time.monotonic() - began) / (work - work_before)
                 said += f", {timedelta(seconds=round(left_s))} left"
-            if run.waiting_for:
-                said += f"; waiting: {printable(run.waiting_for)}"
+            if run.waiting_for and run.waiting_for != told:
+                typer.echo(f"waiting: {printable(told := run.waiting_for)}", err=True)
             show(said, 100 * (total - len(pending) + work) / total)
             if row and (row.fault or not showing.is_at_terminal()):
                 typer.echo(

@@ -97,12 +97,28 @@ def _data_uri(name: str, media: object, fields: dict[str, Any]) -> object:
     return f"data:application/octet-stream;base64,{base64.b64encode(_read(name, media, fields)).decode()}"
 
 
+def _with_rate_of_frames(fields: dict[str, Any]) -> dict[str, Any]:
+    """Control videos are read by time, so frames must be written at the rate that the video will have."""
+    nested = fields.get("control_videos")
+    controls = [fields[name] for name in fields if name.startswith("control_") and is_media_field(name)]
+    controls += nested.values() if isinstance(nested, dict) else ()
+    are_frames = [_is_frames("control_", each) for each in controls if each is not None]
+    if fields.get("fps") or not any(are_frames):
+        return fields
+    if not all(are_frames):
+        raise ValueError(
+            "fps: set it to the rate of the control that is a file, since another is bare frames"
+        )
+    return fields | {"fps": FRAMES_FPS}
+
+
 def _to_json(fields: dict[str, Any]) -> bytes:
     def listed(value: Any) -> object:
         if not hasattr(value, "tolist"):  # as arrays and tensors have
             raise TypeError(f"a request's field cannot hold a {type(value).__name__}")
         return value.tolist()
 
+    fields = _with_rate_of_frames(fields)
     inlined = {name: _data_uri(name, fields[name], fields) for name in filter(is_media_field, fields)}
     if isinstance(controls := fields.get("control_videos"), dict):
         inlined["control_videos"] = {

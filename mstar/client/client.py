@@ -236,7 +236,7 @@ class MStarClient:
         return videos.create(exchange, json_body(prompt, fields), idempotency_key)
 
     def check_video(self, prompt: str, **fields: Any) -> dict[str, Any]:
-        """Raise what `create_video` would for these fields, or return their `settings`. It makes no job."""
+        """Raise what `create_video` would for these fields, or return a dict with their `settings`."""
         body = json_body(prompt, fields)
         return self._exchange().request(Effect.CREATES_JOB, "POST", "/v1/videos/check", read_json, **body)
 

@@ -63,7 +63,7 @@ class Conductor(Leader):
         self.find_problem: Callable[[], Problem | None] = lambda: None
         # What two servers must have in common to give the same results. Empty until the model is open.
         self.identity: dict[str, str] = {}
-        self.checkpoint: dict[str, str] | None = None  # its name and digest, for clients
+        self.checkpoint: dict[str, str] | None = None  # its name, digest and dtype, for clients
         self._opened = OpenModel(model)  # which accepts requests
         self._editor: Editor | None = None
         if watcher:  # the leader's file then rules, and a follower's copy may lag behind it
@@ -206,7 +206,12 @@ class Conductor(Leader):
             "model_kwargs": hashlib.sha256(options.encode()).hexdigest()[:16],  # since they may hold a token
         }
         if host.checkpoint:
-            self.checkpoint = {"name": Checkpoint(*host.checkpoint).name, "digest": host.checkpoint_digest}
+            name = Checkpoint(*host.checkpoint).name
+            self.checkpoint = {
+                "name": name,
+                "digest": host.checkpoint_digest,
+                "dtype": self.identity["dtype"],
+            }
 
     def _use(self, opened: OpenModel) -> None:
         self._opened, self.model, self.config = opened, opened.model, opened.model.config

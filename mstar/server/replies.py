@@ -11,7 +11,9 @@ T = TypeVar("T")
 Settings = Annotated[
     dict[str, Any] | None, Field(description="Post these with the same uploads for the same result.")
 ]
-Checkpoint = Annotated[dict[str, str | None] | None, Field(description="The weights' name and digest.")]
+Checkpoint = Annotated[
+    dict[str, str | None] | None, Field(description="The weights' name, digest and dtype.")
+]
 
 
 class Reply(BaseModel):

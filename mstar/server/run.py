@@ -36,6 +36,7 @@ LAST_REPLIES_S = 2.0
 BACKLOG = 4096
 MOST_ACCEPTED_AT_ONCE = 128
 FILE_THREADS = 8
+PONG_S = 600  # a simulator that loads a scene may hold its GIL for minutes, and its client never reconnects
 
 
 class _Server(uvicorn.Server):
@@ -59,6 +60,7 @@ class _Server(uvicorn.Server):
                 ws="websockets-sansio",
                 ws_max_size=recorder.app.state.process.config.limits.max_body_bytes,
                 ws_per_message_deflate=False,
+                ws_ping_timeout=PONG_S,
             )
         )
 

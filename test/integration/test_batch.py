@@ -109,7 +109,8 @@ def test_a_websocket_with_no_key_refuses_other_sites_and_says_that_the_model_is_
         assert "is no robot's policy" in socket.recv(10)
 
 
-def test_with_config_its_server_ends_with_it_and_the_next_goes_on(tmp_path):
+@pytest.mark.parametrize(("change", "resumed_at"), [([], 2), (["--set=model_kwargs.style=ink"], 0)])
+def test_with_config_its_server_ends_with_it_and_the_next_goes_on(tmp_path, change, resumed_at):
     fields = {name: value for name, value in job_model.deployment(tmp_path).items() if name != "results"}
     rows = write_rows(tmp_path / "rows.jsonl", [{}, {"stop_at": 2, "until": str(tmp_path / "go")}])
     arguments = rows, "-o", (out := tmp_path / "out"), "--config", config_path(fields, tmp_path)
@@ -119,8 +120,9 @@ def test_with_config_its_server_ends_with_it_and_the_next_goes_on(tmp_path):
         run.kill()
     wait_until(lambda: all(map(is_gone, descendants)), "the server to end")
     (tmp_path / "go").touch()
-    assert run_mstar("batch", *arguments).returncode == 0
-    assert [json.loads((out / each["file"]).read_text())["resumed_at"] for each in manifest_of(out)] == [0, 2]
+    assert run_mstar("batch", *arguments, *change).returncode == 0
+    made = [json.loads((out / each["file"]).read_text()) for each in manifest_of(out)]
+    assert [each["resumed_at"] for each in made] == [0, resumed_at]
 
 
 def test_a_launch_that_fails_says_why():

@@ -1,8 +1,10 @@
 """The rows of `mstar batch`, as people save them, and the data set's record of them."""
 
 import contextlib
+import functools
 import json
 import os
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -21,6 +23,7 @@ TABLES = {
     "tab": f"id\tprompt\tguidance_scale\ra\t{QUOTED}\t3.5",
     "a BOM and capitals": f"\ufeff ID ,Prompt,Guidance Scale\na, {QUOTED},3.5\n",
     "blank rows and columns": f"\n,,,,\n,id,prompt,guidance_scale,\n,,,,\n,a,{QUOTED},3.5,\n\n",
+    "pandas' index": f",id,prompt,guidance_scale\n0,a,{QUOTED},3.5\n",
     "a title": f"sep=;\nVideo;;\nWeek 3, with rain;;\n\nid;prompt;guidance_scale\na;{QUOTED};3,5\n",
 }
 
@@ -38,7 +41,7 @@ def rows_of(tmp_path):
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_as_a_spreadsheet_saves_it(rows_of, name):
     (row,) = rows_of(TABLES[name])
-    fields = with_decimal_points(row.fields, {"guidance_scale"})
+    fields = with_decimal_points(row.fields, {"guidance_scale": "number"})
     assert (row.id, row.fault, fields) == ("a", "", {"prompt": PROMPT, "guidance_scale": "3.5"})
 
 
@@ -129,11 +132,11 @@ def test_rows_with_no_id_keep_their_files_as_the_list_changes(rows_of, tmp_path)
     def run(prompts, name="rows.csv"):
         rows = rows_of("\n".join(["prompt", *prompts]), name)
         with DataSet.open(tmp_path / "out", tmp_path / name) as data_set:
-            data_set.begin(rows, pending := data_set.pending(rows))
-            for row in pending:
-                row.suffix = "mp4"
-                (tmp_path / "out" / row.file).touch()
-                data_set.add(row, {})
+            pending = data_set.pending(rows)
+            with data_set.filling(rows):
+                for row in pending:
+                    row.suffix = "mp4"
+                    data_set.add(row, {}, Path.touch)
         return {int(row.id): row.fields["prompt"] for row in pending}
 
     manifest = tmp_path / "out/manifest.jsonl"
@@ -169,13 +172,82 @@ def test_a_label_is_no_edit_and_another_table_replaces_nothing(rows_of, tmp_path
     data_set, (row,), _ = begin("a,x,a.png,7.0,k")
     row.suffix = "mp4"
     assert row.fields["seed"] == 7 and "would replace" in data_set.why_taken(row)
-    data_set.add(row, {})
+    data_set.add(row, {}, Path.touch)
     data_set, rows, pending = begin("a,x,a.png,7.0,kitchen")
-    data_set.begin(rows, pending)
-    line = json.loads((tmp_path / "out/manifest.jsonl").read_text())
+    with data_set.filling(rows):
+        line = json.loads((tmp_path / "out/manifest.jsonl").read_text())
     assert (pending, line["metadata"], line["inputs"]) == ([], {"Scene": "kitchen"}, {"image": "../a.png"})
     data_set, _, (row,) = begin("a,y", "other.csv")
     assert "a row of ../rows.csv" in data_set.why_taken(row)
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture
+def fill(rows_of, tmp_path):
+    """Writes each prompt as its row's file, and returns the ids of those made, or the faults."""
+
+    def run(text, name="rows.csv", *, killed_after=None):
+        def download(row, path):
+            path.write_text(row.fields["prompt"])
+            if row.id == killed_after:
+                shutil.copytree(tmp_path / "out", tmp_path / "as killed")
+                raise Killed
+
+        rows = rows_of(f"id,prompt\n{text}".replace(" ", "\n"), name)
+        with contextlib.suppress(Killed), DataSet.open(tmp_path / "out", tmp_path / name) as data_set:
+            for row in (pending := data_set.pending(rows)):
+                row.suffix = "mp4"
+            if faults := [fault for row in pending if (fault := row.fault or data_set.why_taken(row))]:
+                return faults
+            with data_set.filling(rows):
+                for row in pending:
+                    data_set.add(row, {}, functools.partial(download, row))
+        if killed_after:
+            shutil.rmtree(tmp_path / "out")
+            (tmp_path / "as killed").rename(tmp_path / "out")
+        return [row.id for row in pending]
+
+    return run
+
+
+def test_an_edit_that_is_killed_and_undone_costs_only_the_files_that_it_has_replaced(fill, tmp_path):
+    fill(right := "a,x b,x c,x d,x")
+    fill("a,y b,y c,y d,y", killed_after="b")
+    assert fill(right) == ["a", "b"] and fill(right) == []
+    lines = [json.loads(each) for each in (tmp_path / "out/manifest.jsonl").read_text().splitlines()]
+    made = sorted((each["id"], (tmp_path / "out" / each["file"]).read_text()) for each in lines)
+    assert made == [(name, "x") for name in "abcd"]
+
+
+def test_a_renamed_table_may_edit_its_rows_and_no_row_replaces_a_users_file(fill, tmp_path):
+    fill("a,x 007,x")
+    assert fill("a,y 007,x", "copy.csv") == ["a"]
+    (tmp_path / "out/mine.mp4").touch()
+    lost_zeros, foreign = fill("a,y 7,x mine,x", "copy.csv")
+    assert "leading zeros" in lost_zeros and "would replace" in foreign
+
+
+def test_saving_a_table_with_another_program_is_no_edit(rows_of):
+    header = "id,prompt,seed,fps,generate_sound\n"
+    typed, edited = rows_of(f"{header}1,6,-1,10,true\n2,6.0,-1,10,true")
+    (saved,) = rows_of(f"{header}1.0,6,-1.0,10.0,TRUE")
+    (as_json,) = rows_of('{"id": 1.0, "prompt": "6", "seed": -1, "fps": 10, "generate_sound": true}')
+    assert (typed.id, typed.digest) == (saved.id, saved.digest) == (as_json.id, as_json.digest)
+    assert typed.digest != edited.digest
+    integers = {"a": "integer", "b": "integer"}
+    assert with_decimal_points({"a": "2,0", "b": "1,000"}, integers) == {"a": "2.0", "b": "1,000"}
+
+
+def test_an_input_that_changes_during_a_run_fails_its_row(rows_of, tmp_path):
+    (tmp_path / "a.png").write_text("1")
+    (row,) = rows_of("prompt,image\nx,a.png")
+    row.check_inputs()
+    (tmp_path / "a.png").write_text("2")
+    with pytest.raises(ValueError, match="has changed since"):
+        row.check_inputs()
 
 
 def test_a_folder_in_use_or_with_a_foreign_manifest_is_refused(tmp_path):

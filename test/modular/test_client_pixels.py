@@ -45,6 +45,13 @@ def test_frames_arrive_with_their_own_pixels_at_the_requests_rate():
         assert np.array_equal(list(read), frames)
 
 
+def test_a_controls_frames_name_their_rate_so_that_the_server_drops_none():
+    frames = clips.moving(5)
+    assert json.loads(json_body("a", {"control_wsm": frames})["content"])["fps"] == 24
+    with pytest.raises(ValueError, match="fps: set it"):
+        json_body("a", {"control_depth": frames, "control_videos": {"edge": clips.encode(frames)}})
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [(PIXELS.transpose(2, 0, 1), r"but is \[3, 75, 101\]"), (PIXELS * 1.0, "floats from 0 to 1")],
