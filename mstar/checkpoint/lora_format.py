@@ -12,21 +12,23 @@ from mstar.config.schema import Adapter
 
 # By a name's ending: its role, and the ending of the weight that it changes.
 ENDINGS = {
-    r"lora_A(\.default)?\.weight|lora[._]down\.weight": ("down", "weight"),
-    r"lora_B(\.default)?\.weight|lora[._]up\.weight": ("up", "weight"),
+    r"lora_A(\.default)?\.weight|lora(_linear_layer)?[._]down\.weight": ("down", "weight"),
+    r"lora_B(\.default)?\.weight|lora(_linear_layer)?[._]up\.weight": ("up", "weight"),
     r"alpha": ("alpha", "weight"),
     r"diff": ("diff", "weight"),
     r"diff_b": ("diff", "bias"),
     r"diff_m": ("diff", "scale_shift_table"),
 }
+OF_A_PROCESSOR = re.compile(r"\.processor\.(to_(?:[qkv]|out))_lora\.")  # as diffusers' first LoRAs have it
 # From here on, names have underscores for dots, as kohya's do.
 OF_THE_DENOISER = re.compile(
-    r"(base_model_model_)?((model_)?diffusion_model_|lora_unet_|transformer_(?!2_)|unet_)?"
+    r"(base_model_model_)?((model_)?diffusion_model_|lora_unet_|lora_transformer_|transformer_(?!2_)|unet_)?"
 )
 OF_OTHER_PARTS = {
     "transformer_2": r"transformer_2_",
-    "text_encoder_2": r"text_encoder_2_|lora_te2_",
-    "text_encoder": r"text_encoder_|lora_te1?_",
+    "text_encoder_3": r"text_encoder_3_|lora_te3_|text_encoders_t5xxl_transformer_",
+    "text_encoder_2": r"text_encoder_2_|lora_te2_|text_encoders_clip_g_transformer_",
+    "text_encoder": r"text_encoder_|lora_te1?_|text_encoders_clip_l_transformer_",
 }
 
 
@@ -57,10 +59,11 @@ def place_tensors(
     updates: dict[str, Update] = {}
     unplaced = set()
     for name in names:
-        owners, rest = _owners_of(name, targets)
+        plain = OF_A_PROCESSOR.sub(lambda found: f".{found[1].replace('out', 'out.0')}.lora.", name)
+        owners, rest = _owners_of(plain, targets, parts)
         if part not in owners and set(owners) <= set(parts):
             continue
-        role, readings = _meaning_of(name, rest)
+        role, readings = _meaning_of(plain, rest)
         found = next((each for each in readings if all(target.name in known for target in each)), [])
         if part not in owners or not found:
             unplaced.add(name)
@@ -82,17 +85,19 @@ def place_tensors(
         )
         raise CheckpointError(
             f"adapters: {adapter.path}: {count} no place in {part or 'the model'}; it is for another model, "
-            "of another kind than LoRA, or has names that only diffusers' load_lora_weights() converts"
+            "of another kind than LoRA, or has unknown names. If diffusers loads it, serve what fuse_lora() "
+            "and save_pretrained make of it"
         )
     return updates
 
 
-def _owners_of(name: str, targets: Sequence[str]) -> tuple[Sequence[str], list[str]]:
+def _owners_of(name: str, targets: Sequence[str], parts: Sequence[str]) -> tuple[Sequence[str], list[str]]:
     """Return the parts that a tensor is for, and how its name may go on past the prefix that says so."""
     flat = name.replace(".", "_")
     for part, prefix in OF_OTHER_PARTS.items():
         if found := re.match(prefix, flat):
             rest = flat[found.end() :]
+            part = part if part in parts else part.replace("_3", "_2")  # Flux's T5, which trainers call third
             # transformers has dropped that level from one class of CLIP.
             return [part], [rest, rest.removeprefix("text_model_")]
     found = OF_THE_DENOISER.match(flat)

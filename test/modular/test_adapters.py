@@ -212,6 +212,35 @@ def test_a_flux_lora_as_comfyui_has_it(tmp_path):
     assert_same_pixels(ours, expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "part", "module"),
+    [
+        ("unet.mid.attn1.processor.to_out_lora.{}.weight", "unet", "mid.attn1.to_out.0"),
+        (
+            "lora_transformer_transformer_blocks_0_attn_to_k.lora_{}.weight",
+            "unet",
+            "transformer_blocks.0.attn.to_k",
+        ),
+        ("text_encoder.text_model.q_proj.lora_linear_layer.{}.weight", "text_encoder", "q_proj"),
+        (
+            "text_encoders.clip_l.transformer.text_model.q_proj.lora_{}.weight",
+            "text_encoder",
+            "text_model.q_proj",
+        ),
+        ("lora_te3_encoder_block_0_q.lora_{}.weight", "text_encoder_2", "encoder.block.0.q"),
+    ],
+)
+def test_the_names_of_further_trainers(name, part, module):
+    names, parts = (
+        {role: name.format(role) for role in ("down", "up")},
+        ["unet", "text_encoder", "text_encoder_2"],
+    )
+    placed = place_tensors(
+        Adapter(path="a"), names.values(), part, [key := f"{module}.weight"], parts, parts[:1]
+    )
+    assert placed[key].names == names
+
+
 def test_two_adapters_with_differences_and_a_target_on_an_uneven_mesh(tmp_path):
     base = pipelines.checkpoint("wan_experts")
     for_both, for_one, step = random_lora(base), random_lora(base, seed=1), torch.linspace(-0.5, 0.5, 80)
