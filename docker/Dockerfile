@@ -37,6 +37,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt ".[postgres,otel]" $
 # All that is written goes to /cache, /results, /tmp and /dev/shm, so the rest can be mounted read-only.
 ENV XDG_CACHE_HOME=/cache \
     HF_HOME=/cache/huggingface \
+    TRITON_CACHE_DIR=/cache/triton \
     MSTAR_CACHE_DIR=/cache/mstar \
     MSTAR_RESULTS_FOLDER=/results \
     PYTHONUNBUFFERED=1

@@ -5,6 +5,7 @@ import logging
 from typing import Any, cast
 
 from mstar.cluster.cluster import Cluster
+from mstar.cluster.weight_budget import RANK_RESERVE_BYTES
 from mstar.memory.advice import advise, check_offload_fits, check_weights_fit, describe_largest
 from mstar.memory.plan import MemoryPlan, Planner
 from mstar.mesh import Layout, Placement, name_ranks
@@ -55,7 +56,9 @@ class MemoryCheck:
             return None
         check_weights_fit(planner, plan)
         for host, prepared in list(cluster.present.items()):
-            check_offload_fits(planner, plan, placement.ranks_by_host[host], prepared.available_bytes, host)
+            ranks = placement.ranks_by_host[host]
+            reserve = len(ranks) * RANK_RESERVE_BYTES * (prepared.device_type != "cpu")
+            check_offload_fits(planner, plan, ranks, max(0, prepared.available_bytes - reserve), host)
         return cls(planner, placement.layout, limits, cluster)
 
     def log_what_fits(self) -> None:

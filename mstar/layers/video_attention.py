@@ -1,6 +1,6 @@
 """Choosing the kernel for attention over a video's tokens, which is most of a video's time."""
 
-import importlib.util
+import importlib
 import logging
 
 import torch
@@ -43,13 +43,19 @@ def choose_video_kernel(device: torch.device, dtype: torch.dtype, head_dim: int)
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 1, 384, 4, head_dim, generator=generator).to(device, dtype).transpose(2, 3)
     k, v = k[:, :2], v[:, :2]
-    expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), enable_gqa=True).to(dtype)
+    expected, of_a_prompt = (
+        F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal, enable_gqa=True).to(
+            dtype
+        )
+        for causal in (False, True)
+    )
     if flash := _installed_flash(device, dtype):
         try:
             torch.nn.attention.activate_flash_attention_impl(flash)
-            for causal in True, False:  # as a prompt and a video use it
-                got = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-            check_agreement(got, expected)
+            for causal, right in (True, of_a_prompt), (False, expected):
+                check_agreement(
+                    F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True), right
+                )
         except Exception as error:
             torch.nn.attention.restore_flash_attention_impl()
             log.warning("%s steps aside: %s", FLASH[flash][0], error)
@@ -93,6 +99,6 @@ def _major_of(device: torch.device) -> int | None:
 
 def _has(module: str) -> bool:
     try:
-        return importlib.util.find_spec(module) is not None
-    except Exception:  # its parent package is missing, or was built for another torch
+        return bool(importlib.import_module(module))
+    except Exception:  # flash-attn 2.8 has FlashAttention-4's folder, but not what that imports
         return False

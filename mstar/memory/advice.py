@@ -45,7 +45,7 @@ def check_offload_fits(
     if sum(shares.values()) > available:
         needed, free = name_both(sum(shares.values()), available)
         raise ConfigError(
-            f"offload: the blocks need {needed} of host {host}'s memory, but {free} is available. "
+            f"offload: the blocks need {needed} of host {host}'s memory, but its ranks leave {free}. "
             "Use more or larger devices, more memory, or quantization: fp8"
         )
 

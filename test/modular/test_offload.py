@@ -75,7 +75,7 @@ def test_a_request_that_only_offloading_fits_is_told_so(mstar):
     )
 
 
-@pytest.mark.parametrize(("kept", "needed"), [("auto", 28), ("false", 110)])
+@pytest.mark.parametrize(("kept", "needed"), [("auto", 28 + 4 * 8), ("false", 110 + 4 * 8)])
 def test_a_host_without_room_for_the_blocks_is_refused(kept, needed):
     def check(*gigabytes):
         """Each of two hosts has a replica on four cards."""

@@ -121,7 +121,8 @@ class Denoiser(DiffusionNode, ABC, Generic[R]):
 
     def _run_small(self) -> None:
         context, state = self.context, RequestState()
-        side = max(32, self.model.architecture.size_multiple)
+        # One token would not show a wrong stride in a kernel that is on trial.
+        side = max(32, self.model.architecture.size_multiple) * (4 if context.device.type == "cuda" else 1)
         passes, frames = context.cfg.world_size, frames_in(context.sp.world_size)
         fields = {"width": side, "height": side, "num_frames": frames, "num_inference_steps": 2}
         self.prepare(state, fields | {"guidance_scale": passes}, [self.warm_up_prompt()] * passes)

@@ -23,6 +23,7 @@ from mstar.models.wan.architecture import TransformerConfig
 
 Memories = Sequence[KeysAndValues]  # of one block in one pass: of the text, and of any picture
 ROPE_THETA = 10000
+OF_TEXT, OF_PICTURE = ("to_k", "to_v", "norm_k"), ("add_k_proj", "add_v_proj", "norm_added_k")
 
 
 class Tokens(NamedTuple):
@@ -95,10 +96,10 @@ class Memory(nn.Module):
     """Makes cross-attention's keys and values of the text or of the picture."""
 
     def __init__(
-        self, weights: Weights, names: Sequence[str], config: TransformerConfig, heads: Heads
+        self, weights: Weights, name: str, source: Sequence[str], config: TransformerConfig, heads: Heads
     ) -> None:
         super().__init__()
-        key, value, norm = names
+        key, value, norm = (f"{name}.attn2.{each}" for each in source)
         self.kv = heads.load_projection(weights, config.hidden, None, key, value, bias=True)
         self.norm = heads.load_norm(weights, norm, config.eps)
 
@@ -114,13 +115,6 @@ class CrossAttention(Layer):
         super().__init__()
         self.query = heads.load_query(weights, config.hidden, f"{name}.to_q", bias=True)
         self.norm = heads.load_norm(weights, f"{name}.norm_q", config.eps)
-        sources = [
-            ("to_k", "to_v", "norm_k"),
-            *[("add_k_proj", "add_v_proj", "norm_added_k")] * bool(config.image_dim),
-        ]
-        self.memories = nn.ModuleList(
-            Memory(weights, [f"{name}.{each}" for each in names], config, heads) for names in sources
-        )
         self.output = heads.load_output(weights, config.hidden, f"{name}.to_out.0", bias=True)
 
     def forward(
@@ -207,8 +201,14 @@ class Transformer(Layer):
                 self.picture_positions = weights.whole(
                     f"{name}.pos_embed", 1, config.pos_embed_seq_len, width
                 )[0]
-        names = (f"blocks.{index}" for index in range(config.num_layers))
+        names = [f"blocks.{index}" for index in range(config.num_layers)]
         self.blocks = Blocks(weights, (Block(weights, name, config, heads, tp) for name in names))
+        # Apart from the blocks, so that a prompt need not stream all of an offloaded expert.
+        sources = (OF_TEXT, OF_PICTURE) if config.image_dim else (OF_TEXT,)
+        self.memories = Blocks(
+            weights,
+            (nn.ModuleList(Memory(weights, name, x, config, heads) for x in sources) for name in names),
+        )
         self.table = weights.whole("scale_shift_table", 1, 2, hidden, dtype=torch.float32)
         self.output = Linear.whole(weights, "proj_out", hidden, 4 * channels, bias=True)
 
@@ -220,8 +220,8 @@ class Transformer(Layer):
                 self.picture(picture if self.picture_positions is None else picture + self.picture_positions)
             )
         return [
-            [memory(x, self.heads) for memory, x in zip(block.cross_attention.memories, sources, strict=True)]
-            for block in self.blocks
+            [memory(x, self.heads) for memory, x in zip(of_a_block, sources, strict=True)]
+            for of_a_block in self.memories
         ]
 
     def forward(
