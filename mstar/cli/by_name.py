@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,10 @@ class Devices(NamedTuple):
 def names_a_checkpoint(source: str) -> bool:
     """Tell a folder or a hub id from a deployment's name, which if mistyped must start no download."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if found := re.match(r"https?://(huggingface|hf)\.co/([^/]+/[^/?#]+)", source):
+        raise ConfigError(f"{source}: name the checkpoint by its id, {found[2]}")
+    if path.name == "model_index.json" or path.suffix in (".safetensors", ".gguf", ".ckpt"):
+        raise ConfigError(f"{source}: a single file is not served; name a folder that save_pretrained wrote")
     if source in bundled_configs() or os.path.lexists(path):
         return source not in bundled_configs() and path.is_dir()
     is_among_configs = path.parent.name == "configs" or any(path.parent.glob("*.y*ml"))
@@ -54,8 +59,8 @@ def fields_of(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
             f"{source}: it is no deployment file, and has neither diffusers' model_index.json nor "
             f"transformers' config.json; {cure}"
         )
-    locate(source, model_class(fields["model"]).small_files)  # the plan reads them
-    return {"model": fields["model"], "checkpoint": source} | fields
+    locate(source, (family := model_class(fields["model"])).small_files)  # the plan reads them too
+    return {"model": fields["model"], "checkpoint": source} | family.usual_fields(folder) | fields
 
 
 def choose_deployment(

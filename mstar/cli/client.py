@@ -83,6 +83,8 @@ def explain(error: Exception, output: Path) -> tuple[str, int]:
             return f"{error}; give the key with --api-key or MSTAR_API_KEY", 1
         case MStarError(job_id=str(job_id)) if error.status != 404 and not isinstance(error, JobFailed):
             return f"{error}. {where_it_stays(job_id)}", 1
+        case MStarError(param="output_format"):
+            return f"{error}; the name after -o chooses the format", 2
         case MStarError():
             return str(error), 2 if error.status in (400, 413, 422) else 1
         case OSError() if error.filename and Path(error.filename).suffix != ".partial":

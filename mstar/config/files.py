@@ -53,5 +53,9 @@ def find_file(name: str) -> Path:
             f"{name}: this is a folder; give a YAML or JSON file, or a name from `mstar configs`"
         )
     near = closest(file.stem, bundled)
-    mend = f"did you mean the bundled {near}?" if near else "`mstar configs` lists the bundled ones"
+    mend = (
+        f"did you mean the bundled {near}?"
+        if near
+        else "`mstar configs` lists the bundled ones, and a hub id is OWNER/NAME"
+    )
     raise ConfigError(f"{name}: there is no such file or bundled config; {mend}")

@@ -145,6 +145,11 @@ class Model(ABC, Generic[Job]):
         """For `mstar serve NAME`: whether a checkpoint is this family's, by the JSON files at its top."""
         return False
 
+    @classmethod
+    def usual_fields(cls, folder: Path) -> dict[str, Any]:
+        """For `mstar serve NAME`: further keys of the deployment, by the checkpoint's `small_files`."""
+        return {}
+
     @property
     def job_modality(self) -> str | None:
         """What a job of `/v1/videos` makes, if the model has jobs."""

@@ -8,6 +8,7 @@ from mstar.cli import by_name
 from mstar.cli.by_name import Devices, choose_deployment, names_a_checkpoint
 from mstar.config import load_config
 from test.support import cosmos3, llama, pipelines, published
+from test.support.cosmos3_ranks import open_model
 
 
 @pytest.fixture
@@ -62,6 +63,29 @@ def test_a_published_checkpoint_gets_its_bundled_file_for_those_devices(a14b, de
     assert (saved.node_groups, saved.request_defaults) == (bundled.node_groups, {"flow_shift": 12})
 
 
+def test_a_renamed_copy_gets_its_makers_shift_unless_it_has_chosen_one(tmp_path):
+    chosen = pipelines.edited("wan_experts", tmp_path, {"scheduler/scheduler_config.json": {"flow_shift": 7}})
+    assert "request_defaults" not in by_name.fields_of(str(chosen))
+    assert by_name.fields_of(str(pipelines.checkpoint("wan_experts")))["request_defaults"] == {
+        "flow_shift": 12
+    }
+
+
+def test_wans_720p_checkpoint_is_known_by_its_name(tmp_path):
+    fields = choose_deployment(
+        str(pipelines.edited("wan_image", tmp_path / "Wan2.1-I2V-14B-720P", {})), (), 1
+    )
+    defaults = open_model(fields).field_defaults("video")
+    assert (defaults["size"], defaults["flow_shift"]) == ("1280x720", 5)
+
+
+def test_a_pipeline_that_cannot_run_in_bfloat16_gets_float32():
+    dtypes = [
+        by_name.fields_of(str(pipelines.checkpoint(x))).get("dtype") for x in ("ddpm", "stable_diffusion")
+    ]
+    assert dtypes == ["float32", None]
+
+
 def test_smaller_devices_get_a_mesh_that_fits_or_the_reason(mstar, a14b, devices):
     devices(4, 48)
     assert json.loads(mstar("plan", a14b, "--json")[1])["instances"][0]["tp_groups"][0][1:]
@@ -89,6 +113,8 @@ def test_the_probe_of_devices_finds_none_here(monkeypatch):
         (["{parent}"], "did you mean {parent}/"),
         (["{folder}", "--checkpoint", "other"], "is a checkpoint already"),
         (["{folder}", "--watch-config"], "no file to watch"),
+        (["{folder}/model_index.json"], "name a folder"),
+        (["https://huggingface.co/owner/name/tree/main"], "by its id, owner/name"),
         (["diffusers"], "name one with --checkpoint"),
     ],
 )

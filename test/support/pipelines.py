@@ -217,6 +217,41 @@ def stable_diffusion(kind="StableDiffusionPipeline", blocks_all=False):
     )
 
 
+def flux_kontext():
+    import diffusers
+
+    return diffusers.FluxKontextPipeline(**flux().components)
+
+
+def hunyuan_image():
+    """Its guiders count the steps and keep a momentum."""
+    import diffusers
+
+    qwen, (tokenizer, encoder) = qwen_image(), t5("T5")
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 8, "rope_axes_dim": (4, 4), "patch_size": (1, 1)}
+    sizes |= dict.fromkeys(("num_layers", "num_single_layers", "num_refiner_layers"), 1)
+    sizes |= dict.fromkeys(("text_embed_dim", "text_embed_2_dim"), TEXT_WIDTH)
+    return diffusers.HunyuanImagePipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(),
+        diffusers.AutoencoderKLHunyuanImage(3, 3, 4, (32,) * 4, 1, 8, 128, scaling_factor=0.5),
+        *(qwen.text_encoder, qwen.tokenizer, encoder, tokenizer),
+        lively(diffusers.HunyuanImageTransformer2DModel(4, 4, **sizes)),
+        *(diffusers.AdaptiveProjectedMixGuidance(adaptive_projected_guidance_start_step=1) for _ in range(2)),
+    )
+
+
+def latte():
+    """It calls its number of frames `video_length`."""
+    import diffusers
+
+    sizes = {"num_attention_heads": 3, "attention_head_dim": 8, "cross_attention_dim": 24, "num_layers": 1}
+    sizes |= {"sample_size": 4, "patch_size": 2, "in_channels": 4, "out_channels": 8, "video_length": 9}
+    transformer = diffusers.LatteTransformer3DModel(
+        caption_channels=TEXT_WIDTH, norm_type="ada_norm_single", num_embeds_ada_norm=1000, **sizes
+    )
+    return diffusers.LattePipeline(*t5("T5"), picture_vae(4), transformer, diffusers.DDIMScheduler())
+
+
 def ddpm():
     import diffusers
 
@@ -231,6 +266,9 @@ MAKERS = {
     "stable_diffusion_checked": functools.partial(stable_diffusion, blocks_all=True),
     "stable_diffusion_from_image": functools.partial(stable_diffusion, "StableDiffusionImg2ImgPipeline"),
     "ddpm": ddpm,
+    "flux_kontext": flux_kontext,
+    "hunyuan_image": hunyuan_image,
+    "latte": latte,
 }
 
 

@@ -25,6 +25,7 @@ class Interface(BaseModel):
     class_name: str
     components: dict[str, Component]
     parameters: dict[str, Parameter]  # the numbers, switches and texts
+    own_names: dict[str, str]  # what `__call__` calls a parameter that has our name there
     takes_prompt: bool
     takes_generator: bool
     inputs: list[str]  # of `image` and `last_image`
@@ -34,6 +35,11 @@ class Interface(BaseModel):
     @property
     def modality(self) -> Literal["image", "video"]:
         return "video" if "num_frames" in self.parameters else "image"
+
+    @property
+    def follows_picture(self) -> bool:
+        """Whether its size can be chosen only by resizing its picture."""
+        return bool(self.inputs) and "width" not in self.parameters
 
     @property
     def denoisers(self) -> dict[str, Component]:

@@ -12,7 +12,7 @@ from mstar.checkpoint.locate import Checkpoint
 from mstar.config import ConfigError, DeploymentConfig
 from mstar.media.upload_check import check_picture
 from mstar.media.uploads import LAST_IMAGE, Uploads, take_uploads
-from mstar.models.checkpoint import pipeline_class
+from mstar.models.checkpoint import pipeline_class, read_json
 from mstar.models.diffusion.flow import metadata_of
 from mstar.models.diffusion.media_request import ENVELOPE, envelope_of
 from mstar.models.model import Model, Output, Request, Session, WeightSet
@@ -60,6 +60,16 @@ class StockPipeline(Model[PipelineJob]):
     @classmethod
     def serves(cls, folder: Path) -> bool:
         return bool(pipeline_class(folder))
+
+    @classmethod
+    def usual_fields(cls, folder: Path) -> dict[str, Any]:
+        """The oldest pipelines give their UNet's output straight to numpy, which has no bfloat16."""
+        index = read_json(folder / "model_index.json") if (folder / "model_index.json").exists() else {}
+        return (
+            {"dtype": "float32"}
+            if "unet" in index and "vae" not in index and "text_encoder" not in index
+            else {}
+        )
 
     def prepare(self) -> Checkpoint | None:
         checkpoint = super().prepare()
@@ -156,9 +166,8 @@ class StockPipeline(Model[PipelineJob]):
         request, at = job.request, Snapshot(**session.load_snapshot() or {})
         while at.output < request.n:
             seed = request.seed + at.output
-            await session.call(
-                NODE, "start", arguments=request.arguments, pictures=job.pictures, seed=seed, record=at.record
-            )
+            given = {"arguments": request.arguments, "pictures": job.pictures, "size": request.known_size}
+            await session.call(NODE, "start", **given, seed=seed, record=at.record)
             while call := await session.call(NODE, "advance"):
                 index, answer, share = call
                 at.share = max(share, at.share + (1 - at.share) / 10**6)  # it must rise
@@ -169,7 +178,8 @@ class StockPipeline(Model[PipelineJob]):
                     await session.save_snapshot(at, (at.output + at.share) / request.n)
             options = {"output_format": request.output_format, "quality": request.output_compression}
             file, made = await session.call(NODE, "write", fps=request.fps, **options)
-            metadata = metadata_of(request, seed) | {"output_format": request.output_format} | made
+            metadata = metadata_of(request.with_notice_of(made), seed) | made
+            metadata["output_format"] = request.output_format
             session.emit(Output(self.interface.modality, await session.fetch(file), metadata))
             at = Snapshot(at.output + 1)
             await session.save_snapshot(at, at.output / request.n)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 from diffusers import DiffusionPipeline
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mstar.checkpoint.weight_files import choose_entry, names_in
@@ -43,9 +43,8 @@ class Pipeline(Node):
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         assert context.checkpoint
-        torch.backends.cuda.enable_cudnn_sdp(
-            True
-        )  # torch's default, which a rank turns off for our own layers
+        # torch's default, which a rank turns off for our own layers.
+        torch.backends.cuda.enable_cudnn_sdp(True)
         self.interface = survey(context.checkpoint)
         with register_module_parameter_registration_hook(lambda *_: context.advance()):
             self.pipe = _load(context.checkpoint, self.interface, context.dtype)
@@ -61,9 +60,7 @@ class Pipeline(Node):
         for denoiser in self.denoisers:
             pause_after_calls(denoiser)
         self.resumes = True
-        self.writers = ThreadPoolExecutor(
-            2, "write"
-        )  # two, so that a short file need not wait for a long one
+        self.writers = ThreadPoolExecutor(2, "write")  # so that a short file need not wait for a long one
 
     def warm_up(self) -> None:
         name, sp = self.interface.class_name, self.context.sp
@@ -98,8 +95,13 @@ class Pipeline(Node):
         pictures: Mapping[str, bytes],
         seed: int,
         record: Sequence[Any],
+        size: tuple[int, int] | None = None,
     ) -> None:
         images = {name: by_its_tags(open_picture(data, UNLIMITED)) for name, data in pictures.items()}
+        if size and self.interface.follows_picture:
+            images = {
+                name: ImageOps.fit(each, size, Image.Resampling.LANCZOS) for name, each in images.items()
+            }
         state["run"] = self._new_run({**arguments, **images}, record, seed)
         state.cleanup.callback(lambda: "run" in state and state["run"].close())
 
@@ -147,6 +149,7 @@ class Pipeline(Node):
         generator = (
             {"generator": torch.Generator().manual_seed(seed)} if self.interface.takes_generator else {}
         )
+        arguments = {self.interface.own_names.get(name, name): value for name, value in arguments.items()}
         return Run(self.pipe, self.context, {**arguments, **generator, "output_type": "pil"}, seed, record)
 
     def _first_trial(self) -> Trial:
@@ -154,15 +157,17 @@ class Pipeline(Node):
         for arguments in arguments_to_try(self.interface):
             try:
                 trial = Trial(self._new_run, arguments, self.context.dtype)
-                self._images_in(trial.result)
+                if self._images_in(trial.result)[1:] and self.interface.modality == "image":
+                    raise TypeError("it gives several pictures for one, and takes no number of frames")
             except Exception as error:
                 if _is_the_devices(error):
                     raise
                 faults.append(f"{type(error).__name__}: {error}")
             else:
                 return trial
+        why = faults[0] + "; dtype: float32 may serve it" * (self.context.dtype != torch.float32)
         raise ConfigError(
-            f"checkpoint: {self.interface.class_name} cannot be served, since a trial failed: {faults[0]}"
+            f"checkpoint: {self.interface.class_name} cannot be served, since a trial failed: {why}"
         )
 
     def _images_in(self, result: Any) -> list[Image.Image]:
@@ -180,8 +185,10 @@ def _load(folder: Path, interface: Interface, dtype: torch.dtype) -> Any:
     places = ((folder / each.folder, each.stem) for each in interface.components.values())
     variant = max(choose_entry(place, names_in(place), stem).variant for place, stem in places)
     safely = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
+    # As Wan's makers and diffusers' examples have it.
+    dtypes = {"default": dtype} | ({"vae": torch.float32} if interface.class_name.startswith("Wan") else {})
     try:
-        return DiffusionPipeline.from_pretrained(str(folder), dtype=dtype, variant=variant or None, **safely)
+        return DiffusionPipeline.from_pretrained(str(folder), dtype=dtypes, variant=variant or None, **safely)
     except (ValueError, TypeError, ImportError, OSError) as error:
         raise ConfigError(f"checkpoint: diffusers cannot load {interface.class_name}: {error}") from error
 

@@ -1,5 +1,6 @@
 """`PipelineRequest`: the common fields, to which each pipeline's own parameters are added."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -40,8 +41,9 @@ class PipelineRequest(MediaRequest):
             for name, each in interface.parameters.items()
             if name not in (*cls.model_fields, *RATES)
         }
+        fields |= dict.fromkeys(("width", "height") * interface.follows_picture, (Count | None, None))
         rates = (interface.parameters[name].default for name in RATES if name in interface.parameters)
-        fields["fps"] = Fps, next(rates, None) or USUAL_FPS
+        fields["fps"] = Fps, float(next(rates, None) or USUAL_FPS)
         fields["output_format"] = (
             cls.model_fields["output_format"].annotation,
             "mp4" if interface.modality == "video" else "png",
@@ -73,11 +75,25 @@ class PipelineRequest(MediaRequest):
         """Return one of `COUNTS`, if the pipeline has it and its value is known."""
         return getattr(self, name, None)
 
+    @property
+    def known_size(self) -> tuple[int, int] | None:
+        """A side that comes alone stands for both."""
+        width, height = self.count("width"), self.count("height")
+        return (width or height or 0, height or width or 0) if width or height else None
+
+    def with_notice_of(self, made: Mapping[str, Any]) -> Self:
+        """Pipelines round a size or a length, and tell nobody."""
+        sides = self.count("width"), self.count("height")
+        asked = {"size": all(sides) and "{}x{}".format(*sides), "num_frames": self.count("num_frames")}
+        changed = (name for name, value in asked.items() if value and made.get(name, value) != value)
+        notices = (f"the pipeline made {name} {made[name]}, and not {asked[name]}" for name in changed)
+        return self.replace(notices=(*self.notices, *notices))
+
     def over(self, base: Self) -> Self:
         """Return the request with all that it did not ask for taken from `base`."""
         own = self.model_fields_set | self.server_fields
         merged = self.replace(**{name: value for name, value in vars(base).items() if name not in own})
-        if self.size and "width" in self.interface.parameters:
+        if self.size and "width" in type(self).model_fields:
             sides = dict(zip(("width", "height"), self.size, strict=True))
             if not all(sides.values()) or any(self.asked(name) not in (None, sides[name]) for name in sides):
                 refuse("size", "it must be above 0 and agree with width and height; give one or the other")
@@ -85,6 +101,8 @@ class PipelineRequest(MediaRequest):
         elif self.size not in (None, only := self.interface.size):
             why = "makes only {}x{}".format(*only) if only else "chooses the size itself"
             refuse_unserved("size", f"{self.interface.class_name} {why}")
+        if merged.count("max_area") and not self.asked("max_area") and (size := merged.known_size):
+            merged = merged.replace(max_area=math.prod(size))  # or Flux Kontext would keep only its shape
         if seconds := self.seconds or (None if self.asked("num_frames") else base.seconds):
             if self.interface.modality == "image" or self.asked("num_frames"):
                 refuse("seconds", "it is for a video, in place of num_frames")
@@ -95,8 +113,9 @@ class PipelineRequest(MediaRequest):
 
     def check_limits(self, limits: Limits, picture: tuple[int, int] | None = None) -> None:
         """A pipeline that is given no size may take its picture's."""
-        width, height = self.count("width"), self.count("height")
-        size = (width or height or 0, height or width or 0) if width or height else picture or (0, 0)
+        size = self.known_size or picture or (0, 0)
+        if (area := self.count("max_area")) and area != math.prod(size):
+            size = (math.isqrt(abs(area)),) * 2
         check_amounts(limits, self.n, self._amounts("steps"), size, self._amounts("frames"))
 
     def _amounts(self, unit: str) -> Mapping[str, int]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
+from diffusers import ConfigMixin
 from greenlet import greenlet
 
 from mstar.models.node import NodeContext
@@ -91,10 +92,14 @@ class Run:
         self.has_met_nan = False  # since the last call of the denoiser, where pixels are made
         self._context, self._seed, self._calls = context, seed, 0
         self._record = list(reversed(record))
-        # A pipeline keeps the state of its call in itself and in its schedulers. The weights are shared.
+        # A pipeline keeps the state of its call in itself, its schedulers and its guiders.
         own = copy.copy(pipe)
-        schedulers = {name: each for name, each in pipe.components.items() if "scheduler" in name}
-        vars(own).update(copy.deepcopy(schedulers), progress_bar=self._new_progress)
+        stateful = {
+            name: each
+            for name, each in pipe.components.items()
+            if isinstance(each, ConfigMixin) and not isinstance(each, torch.nn.Module)
+        }
+        vars(own).update(copy.deepcopy(stateful), progress_bar=self._new_progress)
         self._greenlet = greenlet(lambda: self._call(own, arguments))
 
     def advance(self) -> Call | None:

@@ -21,7 +21,8 @@ DENOISER = re.compile(r"(\w+_)?(transformer|unet)(_\w+)?")
 # Their `image` has a default of None, and they fail on it.
 NEEDS_PICTURE = re.compile(r"Img2|Image2|ImageTo|I2V|Edit|Variation|Upscale")
 # What the server decides, and text that a pipeline might take for a path or a URL.
-RESERVED = re.compile(r"output_type|return_dict|batch_size|\w+_per_prompt|.*(callback|safe|guard|nsfw).*")
+RESERVED = re.compile(r"_.*|output_type|return_dict|batch_size|\w+_per_prompt|.*(callback|safe|guard|nsfw).*")
+FRAME_COUNTS = ("num_frames", "frames", "video_length")
 NAMES_A_SOURCE = re.compile(r"path|file|dir|url|model|repo|image|video|mask|audio|latent|device")
 
 
@@ -119,11 +120,14 @@ def _interface_of(kind: Any, components: dict[str, Component]) -> Interface:
         )
     if NEEDS_PICTURE.search(kind.__name__):
         needs.add("image")
+    frame_count = next((name for name in FRAME_COUNTS if name in parameters), None)
+    parameters = {"num_frames" if name == frame_count else name: each for name, each in parameters.items()}
     inputs: list[str] = [name for name in ("image", "last_image") if name in signature]
     return Interface(
         class_name=kind.__name__,
         components=components,
         parameters=parameters,
+        own_names={"num_frames": frame_count} if frame_count else {},
         takes_prompt="prompt" in signature,
         takes_generator="generator" in signature,
         inputs=inputs,

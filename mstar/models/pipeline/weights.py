@@ -42,7 +42,8 @@ def store_in_fp8(denoiser: nn.Module) -> None:
     for name, layer in (each for part in blocks for each in part.named_modules()):
         if type(layer) is nn.Linear and not any(word in name for word in ("norm", "mod", "emb")):
             weight = layer.weight.data
-            scales = fp8.scales_of(weight).to(weight.dtype)
+            # In float16 the scale of a row of zeros would round to 0.
+            scales = fp8.scales_of(weight).to(weight.dtype).clamp_(min=torch.finfo(weight.dtype).tiny / 2**7)
             del layer.weight
             layer.__class__ = WidenedLinear
             layer.register_buffer("packed", fp8.to_fp8(weight, scales.float()).view(torch.uint8))

@@ -3,18 +3,18 @@
 import html
 import math
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mstar.checkpoint.weight_files import DIFFUSERS_STEM, TRANSFORMERS_STEM
 from mstar.config import ConfigError
-from mstar.models.checkpoint import pipeline_class
+from mstar.models.checkpoint import pipeline_class, read_json
 from mstar.models.diffusion.flow import Flow
 from mstar.models.diffusion.model import DiffusionModel
 from mstar.models.measuring.profile import Profile
 from mstar.models.model import WeightSet
 from mstar.models.wan import published
 from mstar.models.wan.architecture import PIPELINES, SMALL_FILES, TransformerConfig, WanArchitecture
-from mstar.models.wan.request import WanRequest, makers_defaults
+from mstar.models.wan.request import WanRequest, makers_defaults, makers_shift
 from mstar.refusal import refuse_unserved
 
 
@@ -44,6 +44,18 @@ class Wan(DiffusionModel[WanRequest, WanArchitecture]):
     @classmethod
     def serves(cls, folder: Path) -> bool:
         return pipeline_class(folder) in PIPELINES
+
+    @classmethod
+    def usual_fields(cls, folder: Path) -> dict[str, Any]:
+        """A converted checkpoint may have a shift of 3 whatever its makers use. Any other was chosen."""
+        architecture, scheduler = (
+            WanArchitecture.read(folder),
+            read_json(folder / "scheduler/scheduler_config.json"),
+        )
+        shift = makers_shift(architecture, _is_for_720p(str(folder)))
+        return (
+            {"request_defaults": {"flow_shift": shift}} if scheduler.get("flow_shift") == 3 != shift else {}
+        )
 
     def read_architecture(self, folder: Path) -> WanArchitecture:
         return WanArchitecture.read(folder)
@@ -84,7 +96,7 @@ class Wan(DiffusionModel[WanRequest, WanArchitecture]):
         return list(encoding.ids)
 
     def recipe(self, asked: WanRequest, section: WanRequest, top: WanRequest) -> WanRequest:
-        video = makers_defaults(self.architecture)
+        video = makers_defaults(self.architecture, _is_for_720p(self.config.checkpoint or ""))
         return video.replace(num_frames=1, output_format="png") if asked.kind == "image" else video
 
     def check_default(self, request: WanRequest) -> None:
@@ -105,3 +117,8 @@ class Wan(DiffusionModel[WanRequest, WanArchitecture]):
                 is_given_as_channels=bool(self.architecture.given_channels),
             )
         )
+
+
+def _is_for_720p(checkpoint: str) -> bool:
+    """Only its name tells one of Wan 2.1's image models from its twin for 480p."""
+    return "14b-720p" in checkpoint.lower()

@@ -48,9 +48,16 @@ class WanRequest(DiffusionRequest):
         return super().over(base.replace(guidance_scale_2=None) if is_for_both else base)
 
 
-def makers_defaults(architecture: WanArchitecture) -> WanRequest:
+def makers_shift(architecture: WanArchitecture, is_for_720p: bool) -> int:
+    if architecture.experts[1:]:
+        return 5 if architecture.given_channels else 12
+    return 5 if is_for_720p or architecture.pipeline.expand_timesteps else 3
+
+
+def makers_defaults(architecture: WanArchitecture, is_for_720p: bool) -> WanRequest:
     """The shift is left to the checkpoint's scheduler."""
     usual = WanRequest(width=832, height=480, num_frames=81, fps=16, num_inference_steps=50, guidance_scale=5)
+    usual = usual.replace(width=1280, height=720) if is_for_720p else usual
     if architecture.pipeline.expand_timesteps:
         return usual.replace(width=1280, height=704, num_frames=121, fps=24.0)
     if architecture.experts[1:]:

@@ -1,12 +1,16 @@
 """What a stock pipeline's deployment, checkpoint and requests may be."""
 
+import contextlib
 import json
 
+import diffusers
 import pytest
 
-from mstar.config import ConfigError, DeploymentConfig
+from mstar.config import ConfigError, DeploymentConfig, Limits
 from mstar.models import Refused, Request
 from mstar.models.inspection import inspect_checkpoint
+from mstar.models.pipeline.request import PipelineRequest
+from mstar.models.pipeline.survey import _interface_of
 from mstar.models.registry import load_model
 from test.support import pipelines
 from test.support.cosmos3 import encoded, photo
@@ -28,6 +32,29 @@ def test_a_request_gets_the_pipelines_defaults_under_the_operators():
         **{"true_cfg_scale": 2, "guidance_scale": 1.5, "num_inference_steps": 28, "max_sequence_length": 512},
     }
     assert {"true_cfg_scale", "prompt_2", "size"} <= model.request_fields("image").keys()
+
+
+@pytest.mark.filterwarnings("ignore")  # of importing them
+def test_every_pipeline_of_diffusers_has_requests_or_says_what_it_needs():
+    served, roomy = {}, Limits(max_steps=10**4, max_frames=10**4, max_video_pixels=10**12)
+    for name in (name for name in dir(diffusers) if name.endswith("Pipeline")):
+        with contextlib.suppress(ConfigError, RuntimeError):  # the second for a library that it lacks
+            if issubclass(kind := getattr(diffusers, name), diffusers.DiffusionPipeline):
+                served[name] = interface = _interface_of(kind, {})
+                request = (request_type := PipelineRequest.of(interface))().over(request_type())
+                request.check_limits(roomy)
+                assert (
+                    request.fields_to_repeat().keys() <= request_type.field_schemas(interface.inputs).keys()
+                )
+    assert len(served) > 200
+    assert {served[name].modality for name in ("LTXPipeline", "SanaVideoPipeline")} == {"video"}
+
+
+def test_an_area_follows_the_size_and_is_held_to_the_limits():
+    model = opened("flux_kontext", limits={"max_pixels": 2**20})
+    assert arguments(model, size="64x32")["max_area"] == 64 * 32
+    with pytest.raises(Refused, match=r"limits\.max_pixels"):
+        arguments(model, size="64x32", max_area=2**21)
 
 
 def test_seconds_become_frames_that_any_vae_takes():

@@ -10,6 +10,7 @@ import torch
 
 from mstar.config import ConfigError
 from mstar.models import Refused, Request, RequestState
+from mstar.models.pipeline.weights import store_in_fp8
 from test.support import pipelines
 from test.support.cosmos3 import assert_same_pixels, encoded, photo
 from test.support.cosmos3_ranks import OneRank, generate_on_ranks, video
@@ -181,3 +182,49 @@ def test_pixels_that_are_not_a_number_are_no_black_picture(alone):
         pytest.raises(Refused, match="not a number"),
     ):
         alone("stable_diffusion").run(request_of("stable_diffusion"))
+
+
+def test_requests_that_take_turns_share_no_guider(alone):
+    sizes, pipe = ["64x64", "32x32"], pipelines.stock(pipelines.checkpoint("hunyuan_image"))
+    requests = [Request("image", PROMPT, {"size": each, "num_inference_steps": 4}, seed=3) for each in sizes]
+    for size, session in zip(sizes, alone("hunyuan_image").run(*requests), strict=True):
+        expected = pipelines.reference(pipe, PROMPT, seed=3, size=size, num_inference_steps=4)
+        assert np.array_equal(*session.frames(), expected)
+
+
+def test_a_number_of_frames_under_another_name(alone):
+    fields = {"size": "32x32", "num_inference_steps": 2, "clean_caption": False}
+    (session,) = alone("latte").run(video(PROMPT, 3, num_frames=9, **fields))
+    pipe = pipelines.stock(pipelines.checkpoint("latte"))
+    assert np.array_equal(
+        *session.frames(), pipelines.reference(pipe, PROMPT, seed=3, video_length=9, **fields)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "made"),
+    [("stable_diffusion_from_image", "32x16", "32x16"), ("qwen_image", "72x72", "64x64")],
+)
+def test_a_size_resizes_the_picture_and_one_that_is_not_kept_is_told(alone, name, asked, made):
+    ((output,),) = (each.outputs for each in alone(name).run(request_of(name, size=asked)))
+    assert output.metadata["size"] == made
+    assert (f"size {made}, and not {asked}" in output.metadata.get("notice", "")) == (asked != made)
+
+
+def test_in_16_bits_wans_vae_stays_wide_and_ddpm_names_the_cure(tmp_path):
+    def loaded(name):
+        return OneRank(pipelines.deployment(pipelines.checkpoint(name), dtype="bfloat16"), tmp_path)
+
+    pipe = (rank := loaded("wan_image")).nodes["pipeline"].pipe
+    assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
+    assert rank.run(request_of("wan_image"))[0].frames()[0].shape == reference_of("wan_image").shape
+    with pytest.raises(ConfigError, match="dtype: float32 may"):
+        warm_up(loaded("ddpm"))
+
+
+def test_a_row_of_zeros_survives_fp8_in_float16():
+    model = torch.nn.Sequential(torch.nn.ModuleList([layer := torch.nn.Linear(4, 2, dtype=torch.float16)]))
+    layer.weight.data[0] = 0
+    before = layer.weight.data.clone()
+    store_in_fp8(model)
+    torch.testing.assert_close(layer.weight, before, rtol=0.07, atol=1e-3)
