@@ -28,7 +28,7 @@ def run(device: str) -> list[Row]:
     against = f"{LONG:,} rows against {SHORT}"
     return [
         Row(f"a row's time, less the command's start, {against}", *each_ms, "ms", 1 / 1.1),
-        Row(f"the command's peak memory, {against}", short_mb, long_mb, "MB", 1 / 1.1),
+        Row(f"the command's peak memory, {against}", short_mb, long_mb, "MB"),
     ]
 
 

@@ -62,10 +62,8 @@ class Run:
     ) -> None:
         """Delete those that no row wants, but for work that another table's row may be owed."""
         for job, digest, name in left:
-            is_spare = any(row.id == name for row in rows) or (job["status"], job["progress"]) == (
-                "queued",
-                0,
-            )
+            has_begun = job["status"] != "queued" or job["progress"]
+            is_spare = not has_begun or any(row.id == name for row in rows)
             is_wanted = any((row.digest, row.id) == (digest, name) for row in pending)
             is_stranded = is_only_server and job.get("notice", "").startswith(STRANDED)
             if is_stranded or (is_spare and not is_wanted):

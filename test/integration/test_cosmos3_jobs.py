@@ -36,6 +36,7 @@ def test_a_job_waits_for_a_server_with_its_weights_and_its_sound(tmp_path):
     with Server(cosmos3.deployment(folder, results=results), tmp_path) as server:
         sounding, silent = Video(server, generate_sound=True), Video(server)
         accepted_on = server.http.get(silent.route).json()["checkpoint"]
+        assert accepted_on["dtype"] == "float32"
         server.process.terminate()
         server.wait_exit()
     with Server(cosmos3.deployment(tuned, results=results), tmp_path) as server:
