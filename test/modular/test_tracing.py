@@ -9,7 +9,7 @@ import pytest
 from mstar import tracing
 from mstar.scheduler.request_log import Outcome, RequestLog, StepPlace
 from test.support.collector import Collector
-from test.support.server import environment
+from test.support.server import environment, wait_until
 
 SEND_ONE = """
 from mstar.tracing import tracer_from_environment
@@ -60,6 +60,7 @@ def test_a_collector_that_never_answers_does_not_hold_up_the_exit(monkeypatch, c
         with tracing.tracer_from_environment() as tracer:
             tracer.start("one", {}, is_http=True).end({})
     assert "has not taken the last spans" in caplog.text
+    wait_until(lambda: "Failed to export" in caplog.text, "the exporter's thread to give up")
 
 
 def test_the_line_of_text(caplog):
