@@ -186,7 +186,7 @@ class TestThePlanCommand:
 
     def test_nanos_720p_fits_tp_2_on_24_gb_by_decoding_in_pieces(self, plan):
         whole, cut = plan(*NANO_720P), plan(*NANO_720P, "--device-memory", "24GB")
-        assert whole["fits"] is None and whole["ranks"][0]["peak_bytes"] > 25.7 * GB
+        assert whole["fits"] is None and whole["ranks"][0]["peak_bytes"] > 25.5 * GB
         assert cut["fits"] and cut["ranks"][0]["pieces"]["vae_decoder"] > 1
         assert max(rank["peak_bytes"] for rank in cut["ranks"]) <= 24 * GB
         assert set(cut["ranks"][0]["memory"]) == {

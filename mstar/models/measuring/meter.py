@@ -37,8 +37,9 @@ class Meter(torch_private.DispatchMode):
         else:
             result = _run_quickly(func, args, kwargs, tensors)
         self._follow_storages(tensors, result)
-        # cuDNN and oneDNN copy a convolution's input and output to change their layout.
-        workspace = args[0].nbytes + result.nbytes if name.startswith("conv") else 0
+        # cuDNN and oneDNN copy a convolution's input and output, unless their channels lie last already.
+        is_copied = name.startswith("conv") and args[0].stride(1) != 1
+        workspace = args[0].nbytes + result.nbytes if is_copied else 0
         self.peak_bytes = max(self.peak_bytes, self.live_bytes + workspace)
         if name in PRODUCTS:
             self.flops += 2 * result.numel() * args[0].size(-1)
