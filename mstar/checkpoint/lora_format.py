@@ -1,5 +1,6 @@
 """The names in LoRA files, as diffusers, PEFT, ComfyUI, kohya and lightx2v write them."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -69,10 +70,8 @@ def place_tensors(
             unplaced.add(name)
             continue
         for target in found:
-            if (
-                updates.setdefault(known[target.name], Update({}, target.rows)).names.setdefault(role, name)
-                != name
-            ):
+            update = updates.setdefault(known[target.name], Update({}, target.rows))
+            if update.names.setdefault(role, name) != name:  # another tensor has that place
                 unplaced.add(name)
     for roles, _ in updates.values():
         if roles.keys() - {"diff"} and not {"down", "up"} <= roles.keys():
@@ -106,12 +105,12 @@ def _owners_of(name: str, targets: Sequence[str], parts: Sequence[str]) -> tuple
     return targets, [flat[found.end() :], flat.removeprefix("base_model_model_")]
 
 
-def _meaning_of(name: str, rests: Sequence[str]) -> tuple[str, list[list[Target]]]:
+def _meaning_of(name: str, rests: Sequence[str]) -> tuple[str, Iterable[list[Target]]]:
     """Return a tensor's role, and each set of weights that it may be for."""
     for pattern, (role, ending) in ENDINGS.items():
         if found := re.search(rf"\.({pattern})$", name):
             spellings = [f"{rest[: -len(found[0])]}_{ending}" for rest in rests]
-            return role, [*([Target(each)] for each in spellings), *readings_of(spellings[0])]
+            return role, itertools.chain(([Target(each)] for each in spellings), readings_of(spellings[0]))
     return "", []
 
 

@@ -4,7 +4,7 @@ All names here have underscores for dots, as kohya's do.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 # Given the rows of the original's matrix and of diffusers', it says which of the first make the second.
@@ -106,14 +106,12 @@ REARRANGED = {
 }
 
 
-def readings_of(name: str) -> list[list[Target]]:
-    """Return, for each of the three models, the weights of diffusers that `name` would stand for."""
-    readings = []
+def readings_of(name: str) -> Iterator[list[Target]]:
+    """Yield, for each of the three models, the weights of diffusers that `name` would stand for."""
     for table in WAN, FLUX, SDXL:
         renamed = name
         for old, new in table.items():
             renamed = re.sub(old, new, renamed)
         old = next((each for each in REARRANGED if each in renamed), "")
         targets = REARRANGED.get(old, [Target("")])
-        readings.append([each._replace(name=renamed.replace(old, each.name)) for each in targets])
-    return readings
+        yield [each._replace(name=renamed.replace(old, each.name)) for each in targets]

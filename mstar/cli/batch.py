@@ -63,13 +63,8 @@ def batch(
                 )
             with _server(config, overrides or [], data_set.own_folder, url, api_key, wait) as server:
                 left = (run := Run(server, data_set, priority, ahead)).jobs_left()
-                _check(
-                    run,
-                    rows,
-                    pending := data_set.pending(rows, [each[1:] for each in left]),
-                    file,
-                    afresh=check,
-                )
+                pending = data_set.pending(rows, [(each.digest, each.id) for each in left])
+                _check(run, rows, pending, file, afresh=check)
                 edited = sum(map(data_set.replaces, pending))
                 to_do = (
                     f"{len(pending)} to make"
